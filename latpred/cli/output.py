@@ -1,0 +1,115 @@
+"""How commands print. Results go to standard output; progress and warnings do not."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from latpred.progress import Report
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PIPED_WIDTH = 200
+
+
+def _printable(text: object) -> str:
+    """Users' text may hold terminal escapes; show them instead of obeying them."""
+    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], str(text))
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that reads no markup, so that users' brackets stay brackets."""
+    from rich.console import Console
+
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPED_WIDTH
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def say(text: object = "") -> None:
+    print(_printable(text))
+
+
+def warn(text: object) -> None:
+    print(_printable(text), file=sys.stderr)
+
+
+def _json_ready(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _json_ready(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_ready(item) for item in value]
+    if hasattr(value, "item"):
+        value = value.item()
+    missing = type(value).__name__ == "NAType"
+    return None if missing or (isinstance(value, float) and not math.isfinite(value)) else value
+
+
+def print_json(value: Any) -> None:
+    """One line of strict JSON, with null for what is missing."""
+    print(json.dumps(_json_ready(value), default=str))
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None
+) -> None:
+    """A table in which columns that start with a digit are set to the right."""
+    from rich import box
+    from rich.table import Table
+
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for at, header in enumerate(headers):
+        numeric = all(re.match(r"[-+]?\d|-?$", row[at]) for row in cells)
+        table.add_column(
+            _printable(header), justify="right" if numeric else "left", overflow="fold"
+        )
+    for row in cells:
+        table.add_row(*row)
+    if title:
+        say(title)
+    console().print(table)
+
+
+def format_ms(time_ms: float) -> str:
+    """Four significant digits, with no exponent."""
+    if not math.isfinite(time_ms) or time_ms <= 0:
+        return "0" if time_ms == 0 else "-"
+    return f"{time_ms:,.{max(0, 3 - math.floor(math.log10(time_ms)))}f}"
+
+
+@contextmanager
+def progress() -> Iterator[Report]:
+    """Bars on a terminal, and a line for each stage in a log."""
+    from rich import progress as bars
+
+    screen = console(stderr=True)
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+    )
+    tasks: dict[str, bars.TaskID] = {}
+    with bars.Progress(
+        *columns, console=screen, disable=not screen.is_terminal, redirect_stdout=False
+    ) as shown:
+
+        def report(stage: str, done: float, total: float) -> None:
+            if stage not in tasks:
+                tasks[stage] = shown.add_task(_printable(stage), total=total)
+                if not screen.is_terminal:
+                    warn(f"{stage}...")
+            shown.update(tasks[stage], completed=done, total=total)
+
+        yield report

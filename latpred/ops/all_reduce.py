@@ -1,0 +1,53 @@
+"""A sum across the GPUs of one node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from latpred.hardware import Hardware, Value
+from latpred.ops import physics
+from latpred.ops.base import MAX_NUMEL, Constant, Constants, Cost, Field, Op, Shape, Work
+
+# Below this a link is PCIe or a network, where latency and efficiency are far worse than NVLink's.
+_FABRIC_BYTES_PER_US = 100e3
+
+
+class AllReduce(Op):
+    """`link_gbs` is each GPU's bandwidth to its peers in one direction; 0 takes the GPU's own."""
+
+    name = "all_reduce"
+    fields = (
+        Field("numel", maximum=MAX_NUMEL),
+        Field("gpus", maximum=2**20),
+        Field("link_gbs", "real", 0.0, maximum=1e6),
+    )
+    family_fields = ("numel",)
+    constants: ClassVar = {
+        "floor_us": Constant(4.0, 1.0, 60.0),
+        "peer_us": Constant(0.2, 0.005, 10.0),
+        "bus_latency_gain": Constant(2.5, 1.0, 10.0),
+        "fabric_efficiency": Constant(0.7, 0.2, 1.0),
+        "bus_efficiency": Constant(0.4, 0.05, 1.0),
+        "ramp_us": Constant(6.0, 0.1, 100.0),
+        "overlap": Constant(1.2, 1.0, 6.0),
+    }
+
+    def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
+        yield s.gpus < 2, "gpus={gpus} must be at least 2: one GPU has nothing to reduce."
+
+    def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
+        return Work(s.numel * (s.gpus - 1) / s.gpus, 2 * s.numel * element_bytes)
+
+    def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
+        link_rate = xp.where(s.link_gbs > 0, s.link_gbs * 1e3, hw.link_bytes_per_us)
+        bus = link_rate < _FABRIC_BYTES_PER_US
+        message = s.numel * hw.element_bytes
+        # A ring sends all but its own share twice: once to reduce and once to gather.
+        wire_us = 2 * (s.gpus - 1) / s.gpus * message / link_rate
+        wire_us = wire_us / xp.where(bus, k.bus_efficiency, k.fabric_efficiency)
+        floor_us = (k.floor_us + k.peer_us * s.gpus) * xp.where(bus, k.bus_latency_gain, 1.0)
+        ramp_us = k.ramp_us * wire_us / (wire_us + k.ramp_us)
+        time_us = physics.blend(xp, floor_us, wire_us + ramp_us, k.overlap)
+        features = {"floor_share": floor_us / time_us, "message_bytes": message}
+        return Cost(time_us, 1.0, xp.ceil(s.numel / s.gpus), 1.0, features)

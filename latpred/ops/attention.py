@@ -1,0 +1,154 @@
+"""Fused attention: prefill, chunked prefill and decode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from latpred.hardware import Hardware, Value
+from latpred.ops import physics
+from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
+
+_TILE_KEYS = 64
+_MIN_SPLIT_KEYS = 256
+
+
+def _window(xp: Any, s: Shape) -> Value:
+    """The most keys that one query sees."""
+    return xp.where(s.window > 0, xp.minimum(s.window, s.kv_len), s.kv_len)
+
+
+def _pairs(xp: Any, s: Shape) -> Value:
+    """Query-key pairs of one head. Causal query i of `seq` sees kv_len - seq + i keys."""
+    window = _window(xp, s)
+    short_queries = xp.maximum(window - (s.kv_len - s.seq + 1), 0.0)
+    return s.seq * window - s.causal * short_queries * (short_queries + 1) / 2
+
+
+def _kv_bytes(xp: Any, s: Shape) -> Value:
+    # In formulas, a dtype field holds the bytes of one element.
+    keys = xp.minimum(s.kv_len, _window(xp, s) + s.seq - 1)
+    return 2 * s.bs * s.kv_heads * keys * s.head_dim * s.kv_dtype
+
+
+class Attention(Op):
+    """FLOPs count the two products over unmasked pairs only, and leave out the softmax."""
+
+    name = "attention"
+    fields = (
+        Field("bs"),
+        Field("seq"),
+        Field("kv_len", same_as="seq"),
+        Field("n_heads", maximum=2**16),
+        Field("kv_heads", same_as="n_heads", maximum=2**16),
+        Field("head_dim", maximum=2**16),
+        Field("causal", "flag", True),
+        Field("window", "count", 0),
+        Field("kv_dtype", "dtype", same_as="dtype"),
+    )
+    family_fields = ("n_heads", "kv_heads", "head_dim")
+    constants: ClassVar = {
+        "floor_us": Constant(7.0, 1.0, 60.0),
+        "async_floor_gain": Constant(1.0, 0.4, 3.0),
+        "prefill_floor_gain": Constant(1.0, 0.3, 3.0),
+        "mma_efficiency": Constant(0.8, 0.05, 1.1),
+        "softmax_clocks": Constant(0.02, 0.001, 2.0),  # for each score
+        "sm_bytes_per_clock": Constant(30.0, 2.0, 400.0),
+        "async_load_gain": Constant(1.5, 0.5, 5.0),
+        "block_clocks": Constant(1500.0, 20.0, 50000.0),
+        "decode_block_clocks": Constant(1000.0, 20.0, 50000.0),
+        "decode_rows": Constant(16.0, 2.0, 128.0),
+        "split_kv_us": Constant(2.0, 0.1, 30.0),
+        "overlap": Constant(2.0, 1.0, 12.0),
+        "prefill_traffic": Constant(1.2, 0.5, 6.0),
+        **physics.MEMORY_CONSTANTS,
+        **physics.POWER_CONSTANTS,
+    }
+
+    def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
+        yield (
+            s.n_heads % s.kv_heads != 0,
+            "kv_heads={kv_heads} must divide n_heads={n_heads}: "
+            "each KV head serves a whole number of query heads.",
+        )
+        yield (
+            (s.causal > 0) & (s.kv_len < s.seq),
+            "kv_len={kv_len} is less than seq={seq}. kv_len includes the new tokens; "
+            "for cross-attention pass causal=False.",
+        )
+
+    def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
+        per_token = s.bs * s.n_heads * s.head_dim
+        query_and_output = 2 * per_token * s.seq * element_bytes
+        return Work(4 * per_token * _pairs(xp, s), query_and_output + _kv_bytes(xp, s))
+
+    def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
+        flops, moved = self.work(xp, s, hw.element_bytes)
+        clocks_per_us = hw.clock_ghz * 1e3
+        decode = s.seq < 2
+        group = s.n_heads / s.kv_heads
+        window = _window(xp, s)
+        mean_keys = _pairs(xp, s) / s.seq
+
+        # The query heads that share a KV head are packed into the rows of one tile.
+        rows = s.seq * group
+        widest = xp.where(s.head_dim > 128, 64.0, 128.0)
+        tile_rows = xp.where(decode, 16.0, xp.where(rows > 64, widest, 64.0))
+        blocks = s.bs * s.kv_heads * xp.ceil(rows / tile_rows)
+        # A tile on the edge of the mask is computed whole.
+        edge_keys = xp.where(decode, 0.0, _TILE_KEYS)
+        longest_keys = xp.ceil(window / _TILE_KEYS) * _TILE_KEYS
+        block_keys = xp.minimum(mean_keys + edge_keys, longest_keys + edge_keys)
+        block_keys = xp.minimum(block_keys, xp.ceil(s.kv_len / _TILE_KEYS) * _TILE_KEYS)
+
+        paid_rows = xp.where(decode, k.decode_rows, tile_rows)
+        mma_us = 4 * paid_rows * s.head_dim * hw.sms / (hw.flops_per_us * k.mma_efficiency)
+        softmax_us = paid_rows * k.softmax_clocks / clocks_per_us
+        load_rate = k.sm_bytes_per_clock * xp.where(hw.async_mma > 0, k.async_load_gain, 1.0)
+        load_us = 2 * s.head_dim * s.kv_dtype / (load_rate * clocks_per_us)
+        key_us = physics.blend(xp, mma_us + softmax_us, load_us, 2.0)
+        fixed_us = xp.where(decode, k.decode_block_clocks, k.block_clocks) / clocks_per_us
+
+        waves = blocks / hw.sms
+        even_us = waves * (block_keys * key_us + fixed_us)
+        # With few blocks the longest one sets the time, unless its keys are split among SMs.
+        split = xp.maximum(xp.minimum(1 / waves, longest_keys / _MIN_SPLIT_KEYS), 1.0)
+        longest_us = xp.minimum(
+            longest_keys * key_us, longest_keys / split * key_us + k.split_kv_us
+        )
+        ideal_us = flops / hw.flops_per_us
+        throttled_us = ideal_us * (physics.throttle(xp, ideal_us, hw, k) - 1)
+        compute_us = physics.blend(xp, even_us, longest_us + fixed_us, 3.0) + throttled_us
+
+        kv_bytes = _kv_bytes(xp, s)
+        # A prompt's own keys were just written; only what was cached before it can be cold.
+        old_bytes = kv_bytes * xp.maximum(1 - s.seq / s.kv_len, 0.0)
+        footprint = moved + old_bytes * (physics.weight_copies(xp, hw, k) - 1)
+        cached = old_bytes * physics.l2_share(footprint, hw, k)
+        cached = cached + (moved - old_bytes) * physics.l2_share(moved, hw, k)
+        traffic = xp.where(decode, 1.0, k.prefill_traffic)
+        memory_us = physics.memory_us(xp, moved, cached, hw, k) * traffic
+
+        floor_us = k.floor_us * xp.where(hw.async_mma > 0, k.async_floor_gain, 1.0)
+        floor_us = floor_us * xp.where(decode, 1.0, k.prefill_floor_gain) * 1.8 / hw.clock_ghz
+        time_us = floor_us + physics.blend(xp, compute_us, memory_us, k.overlap)
+        features = {
+            "floor_share": floor_us / time_us,
+            "compute_over_memory": compute_us / memory_us,
+            "ideal_share": ideal_us / time_us,
+            "dram_share": (moved - cached) / hw.dram_bytes_per_us / time_us,
+            "kv_share": kv_bytes / moved,
+            "bytes_over_l2": moved / hw.l2_bytes,
+            "group": group,
+            "mean_keys": mean_keys,
+            "window_share": window / s.kv_len,
+            "query_heads": s.bs * s.n_heads,
+            "tile_waves": waves,
+            "tile_wave_fill": physics.fill(xp, waves, 1.0),
+            "tile_row_fill": physics.fill(xp, rows, tile_rows),
+            "tile_head_waves": s.bs * s.n_heads * xp.ceil(s.seq / 128) / hw.sms,
+            "tile_split_kv": split,
+            "tile_longest_share": longest_us / time_us,
+            "group_alignment": physics.power_of_two_part(xp, group, 16),
+        }
+        return Cost(time_us, tile_rows, _TILE_KEYS, waves, features)

@@ -1,0 +1,86 @@
+"""What every op declares: its fields, its work and its cost formula.
+
+Formulas use arithmetic and the functions of `xp` alone. With numpy as `xp` they run on columns;
+with `latpred.models.jit` they compile. So training and prediction share one definition.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from latpred.hardware import Hardware, Value
+
+MAX_SIZE = 2**31
+MAX_NUMEL = 2**40
+
+# Objects with an attribute for each shape field, and for each fitted constant.
+Shape = Any
+Constants = Any
+
+
+class Field(NamedTuple):
+    name: str
+    kind: Literal["size", "count", "real", "flag", "dtype"] = "size"  # a count may be zero
+    default: float | bool | None = None
+    same_as: str | None = None  # the field whose value is the default
+    maximum: float = MAX_SIZE
+
+    @property
+    def required(self) -> bool:
+        return self.default is None and self.same_as is None
+
+
+class Constant(NamedTuple):
+    """A positive number that training fits, from where it starts and within what bounds."""
+
+    start: float
+    low: float
+    high: float
+
+
+class Work(NamedTuple):
+    flops: Value
+    bytes: Value  # each operand read once and each result written once
+
+
+class Cost(NamedTuple):
+    time_us: Value
+    tile_m: Value
+    tile_n: Value
+    waves: Value
+    # Dimensionless, so that what is learned from them carries over to other GPUs.
+    features: dict[str, Value]
+
+
+class Op(ABC):
+    """One kind of kernel."""
+
+    name: str
+    fields: ClassVar[tuple[Field, ...]]
+    constants: ClassVar[Mapping[str, Constant]]
+    # Rows that agree on these fields come from one layer of one model, and never straddle a split.
+    family_fields: ClassVar[tuple[str, ...]]
+    # Ops with the same formula to borrow from when this one has no rows, the most alike first.
+    neighbours: tuple[str, ...] = ()
+
+    @property
+    def field_names(self) -> tuple[str, ...]:
+        return tuple(field.name for field in self.fields)
+
+    def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
+        """Rules between fields: where each is broken, and a message to format with the shape."""
+        yield from ()
+
+    def unaligned(self, s: Shape) -> Value:
+        """Where the shape forces slower kernels than a slightly larger one would get."""
+        return False
+
+    @abstractmethod
+    def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
+        """The FLOPs and bytes that no implementation can avoid."""
+
+    @abstractmethod
+    def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
+        """The analytic time, and the features that describe how it came about."""

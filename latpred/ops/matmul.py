@@ -1,0 +1,154 @@
+"""`gemm` and `bmm`."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from latpred.hardware import Hardware, Value
+from latpred.ops import physics
+from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
+
+_TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 32))
+_MAX_SPLIT_K = 16
+_MIN_SPLIT_DEPTH = 256
+
+
+def activation_bytes(xp: Any, element_bytes: Value) -> Value:
+    """Quantised GEMMs take and return 16-bit activations."""
+    return xp.maximum(element_bytes, 2.0)
+
+
+class _Matmul(Op):
+    constants: ClassVar = {
+        "floor_us": Constant(2.0, 1.0, 30.0),
+        "mma_efficiency": Constant(0.95, 0.2, 1.15),
+        "sm_bytes_per_clock": Constant(40.0, 4.0, 400.0),
+        "async_load_gain": Constant(1.5, 0.5, 5.0),
+        "store_bytes_per_clock": Constant(30.0, 2.0, 400.0),
+        "tile_clocks": Constant(300.0, 5.0, 10000.0),
+        "step_clocks": Constant(2.0, 0.02, 50.0),
+        "split_k_us": Constant(2.0, 0.3, 20.0),
+        "wave_rigidity": Constant(0.7, 0.05, 1.0),
+        "overlap": Constant(3.0, 1.0, 12.0),
+        "ramp_us": Constant(1.0, 0.02, 20.0),
+        "quantise_cost": Constant(1.0, 0.05, 10.0),
+        **physics.MEMORY_CONSTANTS,
+        **physics.POWER_CONSTANTS,
+    }
+
+    def batch(self, s: Shape) -> Value:
+        return 1.0
+
+    def bias(self, s: Shape) -> Value:
+        return 0.0
+
+    def unaligned(self, s: Shape) -> Value:
+        return (s.N % 8 != 0) | (s.K % 8 != 0)
+
+    def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
+        activations = s.M * (s.K + s.N) + self.bias(s) * s.N
+        moved = s.N * s.K * element_bytes + activations * activation_bytes(xp, element_bytes)
+        return Work(self.batch(s) * 2 * s.M * s.N * s.K, self.batch(s) * moved)
+
+    def _best_tiling(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> list[Value]:
+        """The time, tile, waves and split of the fastest candidate, as a library would choose."""
+        clocks_per_us = hw.clock_ghz * 1e3
+        us_per_flop = hw.sms / (hw.flops_per_us * k.mma_efficiency)
+        load_rate = k.sm_bytes_per_clock * xp.where(hw.async_mma > 0, k.async_load_gain, 1.0)
+        us_per_load = hw.element_bytes / (load_rate * clocks_per_us)
+        store_clocks = activation_bytes(xp, hw.element_bytes) / k.store_bytes_per_clock
+        latency_us = k.step_clocks / clocks_per_us
+        deepest_split = xp.minimum(xp.ceil(s.K / _MIN_SPLIT_DEPTH), _MAX_SPLIT_K)
+        best: list[Value] = []
+        for tile_m, tile_n in _TILES:
+            tiles = self.batch(s) * xp.ceil(s.M / tile_m) * xp.ceil(s.N / tile_n)
+            mma_us = 2 * tile_m * tile_n * us_per_flop
+            load_us = (tile_m + tile_n) * us_per_load + latency_us
+            step_us = xp.sqrt(mma_us * mma_us + load_us * load_us)
+            fixed_us = (k.tile_clocks + tile_m * tile_n * store_clocks) / clocks_per_us
+            even_waves = tiles / hw.sms
+            waves = xp.ceil(even_waves)
+            # Stream-K and resident blocks soften every wave boundary but the first.
+            waves = waves - (1 - k.wave_rigidity) * (waves - xp.maximum(even_waves, 1.0))
+            split = xp.maximum(xp.minimum(xp.floor(hw.sms / tiles), deepest_split), 1.0)
+            whole_us = waves * (s.K * step_us + fixed_us)
+            split_us = waves * (s.K / split * step_us + fixed_us) + k.split_k_us
+            split = xp.where(split_us < whole_us, split, 1.0)
+            this = [xp.minimum(whole_us, split_us), tile_m, tile_n, even_waves * split, split]
+            if best:
+                wins = this[0] < best[0]
+                this = [xp.where(wins, new, old) for new, old in zip(this, best, strict=True)]
+            best = this
+        return best
+
+    def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
+        flops, moved = self.work(xp, s, hw.element_bytes)
+        tiled_us, tile_m, tile_n, waves, split = self._best_tiling(xp, s, hw, k)
+        ideal_us = flops / hw.flops_per_us
+        throttle = physics.throttle(xp, ideal_us, hw, k)
+        compute_us = tiled_us + ideal_us * (throttle - 1)
+
+        batch = self.batch(s)
+        weights = batch * s.N * s.K * hw.element_bytes
+        activations = moved - weights
+        footprint = weights * physics.weight_copies(xp, hw, k) + activations
+        cached = weights * physics.l2_share(footprint, hw, k)
+        cached = cached + activations * physics.l2_share(moved, hw, k)
+        memory_us = physics.memory_us(xp, moved, cached, hw, k)
+        # DRAM takes a while to reach its rate, which only a short read notices in full.
+        dram_us = (moved - cached) / hw.dram_bytes_per_us
+        memory_us = memory_us + k.ramp_us * dram_us / (dram_us + 1)
+
+        quantised = xp.where(hw.element_bytes < 2, k.quantise_cost, 0.0)
+        inputs = batch * s.M * s.K
+        quantise_us = quantised * inputs * (2 + hw.element_bytes) / hw.dram_bytes_per_us
+        time_us = k.floor_us + quantise_us + physics.blend(xp, compute_us, memory_us, k.overlap)
+        square_waves = batch * xp.ceil(s.M / 128) * xp.ceil(s.N / 128) / hw.sms
+        wide_waves = batch * xp.ceil(s.M / 128) * xp.ceil(s.N / 256) / hw.sms
+        features = {
+            "floor_share": k.floor_us / time_us,
+            "compute_over_memory": compute_us / memory_us,
+            "ideal_share": ideal_us / time_us,
+            "dram_share": dram_us / time_us,
+            "weight_share": weights / moved,
+            "input_over_output": s.K / s.N,
+            "weights_over_l2": weights / hw.l2_bytes,
+            "bytes_over_l2": moved / hw.l2_bytes,
+            "tile_waves": waves,
+            "tile_area": tile_m * tile_n,
+            "tile_split_k": split,
+            "tile_square_waves": square_waves,
+            "tile_square_wave_fill": physics.fill(xp, square_waves, 1.0),
+            "tile_wide_wave_fill": physics.fill(xp, wide_waves, 1.0),
+            "tile_m_fill_64": physics.fill(xp, s.M, 64.0),
+            "tile_m_fill_128": physics.fill(xp, s.M, 128.0),
+            "tile_n_fill_128": physics.fill(xp, s.N, 128.0),
+            "m_alignment": physics.power_of_two_part(xp, s.M, 8),
+            "n_alignment": physics.power_of_two_part(xp, s.N, 64),
+            "k_alignment": physics.power_of_two_part(xp, s.K, 64),
+        }
+        return Cost(time_us, tile_m, tile_n, waves, features)
+
+
+class Gemm(_Matmul):
+    """[M, K] times [N, K] transposed, as `F.linear`. Like torch, FLOPs leave out the bias."""
+
+    name = "gemm"
+    fields = (Field("M"), Field("N"), Field("K"), Field("bias", "flag", False))
+    family_fields = ("N", "K")
+    neighbours = ("bmm",)
+
+    def bias(self, s: Shape) -> Value:
+        return s.bias
+
+
+class Bmm(_Matmul):
+    """`bs` products of [M, K] and [K, N]."""
+
+    name = "bmm"
+    fields = (Field("bs"), Field("M"), Field("N"), Field("K"))
+    family_fields = ("N", "K")
+    neighbours = ("gemm",)
+
+    def batch(self, s: Shape) -> Value:
+        return s.bs

@@ -1,0 +1,119 @@
+"""One rank's share of a mixture-of-experts layer: routing and gated experts.
+
+The router's GEMM and the communication between ranks are separate ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from latpred.hardware import Hardware, Value
+from latpred.ops import physics
+from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
+from latpred.ops.matmul import activation_bytes
+
+
+def _expert_weights(s: Shape) -> Value:
+    """Elements of the gate, up and down projections that one rank holds of one expert."""
+    return 3 * s.hidden * s.inter / s.tp
+
+
+class Moe(Op):
+    """FLOPs and bytes are those of an average rank under balanced routing."""
+
+    name = "moe"
+    fields = (
+        Field("tokens"),
+        Field("hidden"),
+        Field("inter"),
+        Field("experts", maximum=2**20),
+        Field("top_k", maximum=2**20),
+        Field("tp", default=1, maximum=2**16),
+        Field("ep", default=1, maximum=2**16),
+        Field("skew", "real", 1.2, maximum=10),
+    )
+    family_fields = ("hidden", "inter", "top_k", "experts")
+    constants: ClassVar = {
+        "floor_us": Constant(15.0, 2.0, 150.0),
+        "mma_efficiency": Constant(0.7, 0.05, 1.1),
+        "pad_rows": Constant(30.0, 1.0, 300.0),
+        "depth_overhead": Constant(100.0, 1.0, 3000.0),
+        "hot_rank_gain": Constant(1.5, 0.05, 10.0),
+        "hot_rank_exponent": Constant(0.5, 0.1, 1.2),
+        "reach": Constant(0.8, 0.1, 4.0),
+        "reach_exponent": Constant(0.7, 0.2, 1.5),
+        "own_traffic": Constant(2.0, 0.05, 20.0),
+        "all_traffic": Constant(1.0, 0.005, 20.0),
+        "token_traffic": Constant(1.0, 0.02, 40.0),
+        "serial_clocks": Constant(3.0, 0.05, 50.0),
+        "overlap": Constant(2.0, 1.0, 12.0),
+        **physics.MEMORY_CONSTANTS,
+        **physics.POWER_CONSTANTS,
+    }
+
+    def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
+        yield s.top_k > s.experts, "top_k={top_k} must be at most experts={experts}."
+        yield s.experts % s.ep != 0, "ep={ep} must divide experts={experts}."
+        yield s.tp > s.inter, "tp={tp} must be at most inter={inter}."
+
+    def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
+        routed = s.tokens * s.top_k / s.ep
+        active = xp.minimum(routed, s.experts / s.ep)
+        activations = 2 * s.tokens * s.hidden * activation_bytes(xp, element_bytes)
+        moved = active * _expert_weights(s) * element_bytes + activations
+        return Work(2 * routed * _expert_weights(s), moved)
+
+    def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
+        local = s.experts / s.ep
+        width = s.inter / s.tp
+        all_routed = s.tokens * s.top_k
+        # The layer waits for its busiest rank, which gets more than an even share.
+        unevenness = k.hot_rank_gain * s.skew * xp.sqrt(xp.log(s.ep))
+        hot = 1 + unevenness / xp.power(local, k.hot_rank_exponent)
+        most = s.tokens * xp.minimum(s.top_k, local)
+        routed = xp.minimum(xp.maximum(all_routed / s.ep * hot, 1.0), most)
+        load = routed / local
+        skewed = local * (1 - xp.exp(-k.reach * xp.power(load, k.reach_exponent)))
+        skew_share = xp.minimum(s.skew, 1.0)
+        balanced = xp.minimum(routed, local)
+        active = balanced + skew_share * (xp.minimum(skewed, balanced) - balanced)
+        active = xp.maximum(active, xp.maximum(routed / s.tokens, 1.0))
+
+        weights = active * _expert_weights(s) * hw.element_bytes
+        footprint = weights * physics.weight_copies(xp, hw, k)
+        cached = weights * physics.l2_share(footprint, hw, k)
+        weights_us = physics.memory_us(xp, weights, cached, hw, k)
+        ideal_us = 2 * routed * _expert_weights(s) / hw.flops_per_us
+        padding = (1 + k.pad_rows * active / routed) * (1 + k.depth_overhead / width)
+        compute_us = ideal_us * padding / k.mma_efficiency
+        compute_us = compute_us * physics.throttle(xp, ideal_us, hw, k)
+
+        # Permuting and summing touch buffers sized for every rank's tokens, not only this one's.
+        rows = k.all_traffic * all_routed + k.token_traffic * s.tokens
+        elements = rows * s.hidden + k.own_traffic * routed * (s.hidden + 3 * width)
+        shuffled = elements * activation_bytes(xp, hw.element_bytes)
+        shuffle_us = physics.memory_us(
+            xp, shuffled, shuffled * physics.l2_share(shuffled, hw, k), hw, k
+        )
+        serial_us = k.serial_clocks * (s.hidden + width) / (hw.clock_ghz * 1e3)
+        experts_us = physics.blend(xp, compute_us, weights_us, k.overlap)
+        time_us = k.floor_us + shuffle_us + physics.blend(xp, experts_us, serial_us, 2.0)
+        tile_rows = xp.where(routed / active > 32, 128.0, 16.0)
+        waves = active * xp.ceil(routed / active / tile_rows) * xp.ceil(width / 64) / hw.sms
+        features = {
+            "floor_share": k.floor_us / time_us,
+            "compute_over_memory": compute_us / weights_us,
+            "ideal_share": ideal_us / time_us,
+            "shuffle_share": shuffle_us / time_us,
+            "serial_share": serial_us / time_us,
+            "weights_over_l2": weights / hw.l2_bytes,
+            "load": all_routed / s.experts,
+            "tokens_per_expert": s.tokens / s.experts,
+            "local_experts": local,
+            "active_experts": active,
+            "width": width,
+            "tile_waves": waves,
+            "width_alignment": physics.power_of_two_part(xp, width, 128),
+        }
+        return Cost(time_us, tile_rows, 128.0, waves, features)

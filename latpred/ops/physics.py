@@ -1,0 +1,68 @@
+"""Pieces of the cost formulas that several ops share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from latpred.hardware import Hardware, Value
+from latpred.ops.base import Constant, Constants
+
+MEMORY_CONSTANTS = {
+    "hbm_efficiency": Constant(0.88, 0.3, 1.0),
+    "gddr_efficiency": Constant(0.87, 0.3, 1.0),
+    "l2_bytes_per_clock": Constant(24.0, 6.0, 128.0),  # for each SM
+    "l2_usable": Constant(0.8, 0.2, 2.0),
+    "unstated_copies": Constant(3.0, 0.5, 1000.0),
+}
+POWER_CONSTANTS = {
+    "full_speed_watts": Constant(2.0, 0.1, 40.0),  # for each TFLOP/s, at 4 nm
+    "power_exponent": Constant(0.3, 0.05, 0.8),
+    "process_exponent": Constant(0.5, 0.02, 2.5),
+    "throttle_onset_us": Constant(100.0, 1.0, 3000.0),
+}
+
+
+def blend(xp: Any, a: Value, b: Value, sharpness: Value) -> Value:
+    """Two overlapping times: their sum at sharpness 1, their maximum as it grows."""
+    longer = xp.maximum(a, b)
+    ratio = xp.minimum(a, b) / longer
+    return longer * xp.power(1 + xp.power(ratio, sharpness), 1 / sharpness)
+
+
+def l2_share(footprint_bytes: Value, hw: Hardware, k: Constants) -> Value:
+    """The share of reads that hit L2 when `footprint_bytes` are read over and over."""
+    fill = footprint_bytes / (hw.l2_bytes * k.l2_usable)
+    squared = fill * fill
+    return 1 / (1 + squared * squared)
+
+
+def weight_copies(xp: Any, hw: Hardware, k: Constants) -> Value:
+    """Rows that state no cache condition get the fitted one."""
+    return xp.where(hw.copies > 0, hw.copies, k.unstated_copies)
+
+
+def memory_us(xp: Any, all_bytes: Value, l2_bytes: Value, hw: Hardware, k: Constants) -> Value:
+    """The time to move `all_bytes`, of which `l2_bytes` never reach DRAM."""
+    dram_rate = hw.dram_bytes_per_us * xp.where(hw.hbm > 0, k.hbm_efficiency, k.gddr_efficiency)
+    l2_rate = xp.maximum(hw.sms * hw.clock_ghz * 1e3 * k.l2_bytes_per_clock, dram_rate)
+    return (all_bytes - l2_bytes) / dram_rate + l2_bytes / l2_rate
+
+
+def throttle(xp: Any, busy_us: Value, hw: Hardware, k: Constants) -> Value:
+    """The factor by which the power limit stretches `busy_us` of full-rate arithmetic."""
+    wanted = k.full_speed_watts * xp.power(hw.process_nm / 4, k.process_exponent)
+    sustained = blend(xp, 1.0, xp.power(wanted / hw.watts_per_tflops, k.power_exponent), 12.0)
+    return 1 + (sustained - 1) * busy_us / (busy_us + k.throttle_onset_us)
+
+
+def fill(xp: Any, size: Value, step: Value) -> Value:
+    """How much of the whole steps that cover `size` is used."""
+    return size / (xp.ceil(size / step) * step)
+
+
+def power_of_two_part(xp: Any, size: Value, limit: int) -> Value:
+    """How many times two divides `size`, counting divisors up to `limit`."""
+    count: Value = 0.0
+    for shift in range(1, limit.bit_length()):
+        count = count + xp.where(fill(xp, size, 2.0**shift) < 1, 0.0, 1.0)
+    return count

@@ -1,0 +1,51 @@
+"""Where latpred keeps things, and how it writes them so that no reader sees half a file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+
+from latpred.errors import DataError
+
+
+def home() -> Path:
+    """The folder of the user's measurements, calibrations and models. It may not exist yet."""
+    if chosen := os.environ.get("LATPRED_HOME"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_data_path("latpred")
+
+
+def downloads() -> Path:
+    """The folder of the public sources, all of which can be fetched again."""
+    if os.environ.get("LATPRED_HOME"):
+        return home() / "downloads"
+    import platformdirs
+
+    return platformdirs.user_cache_path("latpred")
+
+
+def packaged(package: str) -> Path:
+    """The folder of a private resource package: `_data`, `_sweeps` or `_trained`."""
+    return Path(str(resources.files(f"latpred.{package}")))
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only if the block finishes."""
+    scratch = path.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error

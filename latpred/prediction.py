@@ -1,0 +1,33 @@
+"""The answer to one query."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal
+
+
+@dataclasses.dataclass(slots=True)
+class Prediction:
+    """How long an op takes on the device, and how far to trust that."""
+
+    gpu_time_ms: float
+    low_ms: float  # the 90% interval
+    high_ms: float
+    op: str
+    gpu: str  # the exact variant
+    dtype: str
+    source: Literal["model", "measured"]
+    support: Literal["seen", "calibrated", "unseen"]  # data for this GPU, op and dtype
+    in_range: bool  # whether training covers such a shape
+    notes: list[str]  # what to distrust
+    flops: float
+    bytes: float
+    intensity: float  # FLOPs for each byte
+    bound: Literal["compute", "memory"]  # the side of the roofline
+    tile: tuple[int, int]  # the analytic model's choice, which the library's need not match
+
+    def __float__(self) -> float:
+        return self.gpu_time_ms
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

@@ -1,0 +1,1 @@
+"""Readers: one file for each format, all giving rows of the measurement table."""
