@@ -1,0 +1,1 @@
+"""Bringing in the measurements that a user already has."""

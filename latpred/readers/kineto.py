@@ -1,0 +1,91 @@
+"""Single events of a PyTorch profiler (Kineto) trace, in the 2021 schema and today's.
+
+Times are in microseconds, whatever the trace's `displayTimeUnit` says.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal["kernel", "memory", "launch", "op"]
+
+_KINDS: dict[str, Kind] = {
+    "kernel": "kernel",
+    "gpu_memcpy": "memory",
+    "gpu_memset": "memory",
+    "memcpy": "memory",
+    "memset": "memory",
+    "cuda_runtime": "launch",
+    "cuda_driver": "launch",
+    "runtime": "launch",
+    "cpu_op": "op",
+    "operator": "op",
+}
+
+
+class KernelEvent(NamedTuple):
+    name: str
+    start_us: float
+    duration_us: float  # 0 where the profiler lost the timing
+    grid: tuple[int, ...] | None
+    block: tuple[int, ...] | None
+    registers: int | None  # for each thread; AMD's profiler leaves it out
+    correlation: int | None  # shared with the runtime call that launched it
+    external_id: int | None = None  # shared with the innermost operator that was running
+    device: int | None = None
+
+
+def event_kind(raw: Mapping[str, Any]) -> Kind | None:
+    """What a complete event is; None for flows, annotations, Python frames and metadata."""
+    category = raw.get("cat")
+    if raw.get("ph", "X") != "X" or not isinstance(category, str):
+        return None
+    return _KINDS.get(category.lower())
+
+
+def arguments(raw: Mapping[str, Any]) -> dict[str, Any]:
+    args = raw.get("args")
+    return args if isinstance(args, dict) else {}
+
+
+def whole(value: Any) -> int | None:
+    return value if type(value) is int else None
+
+
+def external_id(args: Mapping[str, Any]) -> int | None:
+    """Zero stands for no operator."""
+    return whole(args.get("External id", args.get("external id"))) or None
+
+
+def microseconds(value: Any) -> float:
+    """A time stamp or duration; 0 if it is missing or not a finite number."""
+    try:
+        time_us = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return 0.0
+    return time_us if math.isfinite(time_us) else 0.0
+
+
+def _extent(value: Any) -> tuple[int, ...] | None:
+    sound = isinstance(value, list) and value and all(type(size) is int for size in value)
+    return tuple(value) if sound else None
+
+
+def kernel_event(raw: Mapping[str, Any]) -> KernelEvent | None:
+    """The kernel that a trace event describes; None for any other event, copies included."""
+    if event_kind(raw) != "kernel":
+        return None
+    args = arguments(raw)
+    return KernelEvent(
+        name=str(raw.get("name", "")),
+        start_us=microseconds(raw.get("ts")),
+        duration_us=max(microseconds(raw.get("dur")), 0.0),
+        grid=_extent(args.get("grid")),
+        block=_extent(args.get("block")),
+        registers=whole(args.get("registers per thread")),
+        correlation=whole(args.get("correlation")),
+        external_id=external_id(args),
+        device=whole(args.get("device")),
+    )
