@@ -25,7 +25,7 @@ _SHORTEST_KERNEL_US = 0.5
 
 def limits_ms(rows: pd.DataFrame) -> pd.DataFrame:
     """For each checked GPU row, the least time that each resource permits."""
-    flops, moved = features.work(rows)
+    flops, moved = features.work(rows, least=True)
     hw = features.hardware_columns(rows)
     half_rate = (hw.flops_per_us / hw.vector_flops_per_us * hw.element_bytes <= 4.5) | (
         rows["gpu"] == "RTX2080Ti"

@@ -61,12 +61,13 @@ def hardware_columns(rows: pd.DataFrame) -> Hardware:
     return Hardware(*table)._replace(copies=weight_copies(rows))
 
 
-def work(rows: pd.DataFrame) -> Work:
+def work(rows: pd.DataFrame, *, least: bool = False) -> Work:
     """The FLOPs and bytes of each row of a table with any mix of ops."""
     flops, moved = np.empty(len(rows)), np.empty(len(rows))
     for op, at in by_op(rows):
         part = rows[[*op.field_names, "dtype"]].iloc[at]
-        flops[at], moved[at] = op.work(np, shape_columns(op, part), element_bytes(part["dtype"]))
+        formula = op.least_work if least else op.work
+        flops[at], moved[at] = formula(np, shape_columns(op, part), element_bytes(part["dtype"]))
     return Work(flops, moved)
 
 

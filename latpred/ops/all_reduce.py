@@ -23,6 +23,7 @@ class AllReduce(Op):
         Field("link_gbs", "real", 0.0, maximum=1e6),
     )
     family_fields = ("numel",)
+    pools_dtypes = True
     constants: ClassVar = {
         "floor_us": Constant(4.0, 1.0, 60.0),
         "peer_us": Constant(0.2, 0.005, 10.0),

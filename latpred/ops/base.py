@@ -64,6 +64,8 @@ class Op(ABC):
     family_fields: ClassVar[tuple[str, ...]]
     # Ops with the same formula to borrow from when this one has no rows, the most alike first.
     neighbours: tuple[str, ...] = ()
+    # True where a dtype changes only the bytes, so that one model can serve them all.
+    pools_dtypes: ClassVar[bool] = False
 
     @property
     def field_names(self) -> tuple[str, ...]:
@@ -80,6 +82,10 @@ class Op(ABC):
     @abstractmethod
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         """The FLOPs and bytes that no implementation can avoid."""
+
+    def least_work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
+        """What the audit may count on, where the work depends on the data."""
+        return self.work(xp, s, element_bytes)
 
     @abstractmethod
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:

@@ -13,6 +13,7 @@ _BLOCK_ELEMENTS = 1024
 
 
 class _Vector(Op):
+    pools_dtypes = True
     constants: ClassVar = {
         "floor_us": Constant(1.8, 1.0, 30.0),
         "row_bytes_per_clock": Constant(24.0, 1.0, 400.0),
