@@ -1,0 +1,68 @@
+"""What a worker and its caller tell each other. All of it travels as JSON."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+from latpred.errors import LatpredError
+from latpred.query import Query
+
+CUDA = "cuda"
+
+NO_TORCH = (
+    "PyTorch is not installed, and latpred times kernels through it.\n"
+    "Install it with: pip install 'latpred[collect]'"
+)
+
+
+class DeviceError(LatpredError):
+    """A device that cannot be measured on, or not any longer."""
+
+
+class Device(NamedTuple):
+    """A device as its driver describes it."""
+
+    kind: str  # "cpu" or "cuda"
+    ordinal: int
+    name: str
+    mem_gb: float
+    cache_mb: float  # the last level
+    sms: int = 0
+    compute_capability: str = ""
+    uuid: str = ""
+    host: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.ordinal} ({self.name}) on {self.host}"
+
+
+class Result(NamedTuple):
+    """One query's timing, or with a `reason`, why there is none."""
+
+    gpu_time_ms: float | None
+    detail: dict[str, Any]
+    timer: str | None = None
+    kernel: str | None = None
+    reason: str | None = None
+
+
+def failure(kind: str, reason: str) -> Result:
+    return Result(None, {"failure": kind}, reason=reason)
+
+
+class Worker(Protocol):
+    """Measures on one device, here or elsewhere. It raises DeviceError once it cannot go on."""
+
+    device: Device
+    warnings: list[str]
+
+    def wait_ready(self) -> None:
+        """Wait until it has started, and set `device` and `warnings`."""
+
+    def measure(self, query: Query, timeout_s: float) -> Result: ...
+
+    def peaks(self) -> dict[str, float]:
+        """Measured rates, under the names of GpuSpec's fields."""
+
+    def close(self) -> None:
+        """Stop at once, even while another thread is in `measure`."""

@@ -1,0 +1,120 @@
+"""Keeps every worker busy with the queries of its kind of GPU, and stores what comes back."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
+from typing import Any
+
+from latpred.catalog import CPU
+from latpred.collectors import identity
+from latpred.collectors.protocol import DeviceError, Result, Worker
+from latpred.collectors.recorder import Recorder
+from latpred.progress import Report, silent
+from latpred.query import Query
+
+DEFAULT_TIMEOUT_S = 120.0
+
+_POLL_S = 0.2
+_GRACE_S = 3.0  # for the shapes that are running when the budget ends
+
+Warn = Callable[[str], None]
+
+
+@dataclasses.dataclass
+class Outcome:
+    rows: dict[Query, dict[str, Any]]  # as stored, failures too
+    left: list[Query]
+    seconds: float
+    interrupted: bool
+    lost: list[str]  # a sentence on each device that dropped out
+
+
+@contextlib.contextmanager
+def started(workers: Iterable[Worker], warn: Warn) -> Iterator[dict[str, list[Worker]]]:
+    """The workers that come up, by GPU id. All are closed on the way out."""
+    with contextlib.ExitStack() as stack:
+        # All are launched before any is awaited, so that they import torch side by side.
+        launched = [stack.enter_context(contextlib.closing(worker)) for worker in workers]
+        groups: dict[str, list[Worker]] = {}
+        errors = []
+        for worker in launched:
+            try:
+                worker.wait_ready()
+                groups.setdefault(_introduce(worker, warn), []).append(worker)
+            except DeviceError as error:
+                errors.append(error)
+        if errors and not groups:
+            raise errors[0]
+        for failed in errors:
+            warn(f"Going on without one device. {failed}")
+        yield groups
+
+
+def _introduce(worker: Worker, warn: Warn) -> str:
+    for warning in worker.warnings:
+        warn(warning)
+    device = worker.device
+    if device.kind != CPU and identity.known_spec(device) is None:
+        spec = identity.describe(worker)
+        warn(
+            f"{device.name} with {device.sms} SMs is not a listed GPU. It is stored as "
+            f"{spec.id!r}, with measured peaks of {spec.peak_tflops(spec.default_dtype):g} "
+            f"TFLOP/s in {spec.default_dtype} and {spec.mem_bw_gbs:g} GB/s."
+        )
+    return identity.gpu_id(device)
+
+
+def run(
+    groups: Mapping[str, Sequence[Worker]],
+    queries: Mapping[Query, str | None],
+    *,
+    budget_s: float = math.inf,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    report: Report = silent,
+) -> Outcome:
+    """Measure `queries`, each with its model's name, in order. Ctrl-C stops it cleanly."""
+    began = time.monotonic()
+    waiting = {gpu: deque(query for query in queries if query.gpu == gpu) for gpu in groups}
+    idle = {gpu: list(workers) for gpu, workers in groups.items()}
+    running: dict[futures.Future[Result], tuple[Worker, Query]] = {}
+    recorder = Recorder()
+    pool = futures.ThreadPoolExecutor(max(sum(map(len, idle.values())), 1))
+    lost: list[str] = []
+    finished = 0
+    interrupted = False
+    try:
+        while (elapsed_s := time.monotonic() - began) < budget_s + _GRACE_S:
+            for gpu, workers in idle.items():
+                while workers and waiting[gpu] and elapsed_s < budget_s:
+                    worker, query = workers.pop(), waiting[gpu].popleft()
+                    running[pool.submit(worker.measure, query, timeout_s)] = (worker, query)
+            if queries:
+                report("Measuring", finished, len(queries))
+            if not running:
+                break
+            recorder.flush_if_due()
+            for future in futures.wait(running, _POLL_S, futures.FIRST_COMPLETED).done:
+                worker, query = running.pop(future)
+                try:
+                    recorder.add(query, future.result(), queries[query])
+                except DeviceError as error:
+                    # The shape is not to blame, so another worker of this kind gets it.
+                    waiting[query.gpu].appendleft(query)
+                    lost.append(f"Lost {worker.device}. {error}")
+                else:
+                    idle[query.gpu].append(worker)
+                    finished += 1
+    except KeyboardInterrupt:
+        interrupted = True
+    finally:
+        # Threads that still wait on a worker end when `started` closes it.
+        pool.shutdown(wait=False)
+        recorder.flush()
+    left = [query for query in queries if query not in recorder.rows]
+    return Outcome(recorder.rows, left, time.monotonic() - began, interrupted, lost)

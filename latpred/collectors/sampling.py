@@ -1,0 +1,108 @@
+"""How many samples to take, and which of them to believe."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+WARM_UP_S = 0.025
+BATCH_S = 0.02
+MIN_BATCHES = 2
+_BATCH_SIZES = (3, 25)
+_MAX_SAMPLES = 200
+_MAX_SAMPLING_S = 0.5
+
+# Both bound the median's standard error, relative to the median.
+_STABLE = 0.005
+_NOISY = 0.02
+
+_THROTTLE_PAUSES_S = (0.05, 0.1, 0.2)
+_SLOW_CLOCK_SHARE = 0.75
+_SLOWDOWNS = {"hw_slowdown", "sw_thermal", "hw_thermal", "power_brake"}
+# A power limit or a clock that the owner set is how this card always runs; waiting changes nothing.
+_STEADY_LIMITS = {"power_cap", "application_clocks"}
+
+
+class Clock(NamedTuple):
+    sm_mhz: int
+    max_sm_mhz: int
+    reasons: tuple[str, ...]
+
+    @property
+    def throttled(self) -> bool:
+        slow = self.sm_mhz < _SLOW_CLOCK_SHARE * self.max_sm_mhz
+        unexplained = slow and _STEADY_LIMITS.isdisjoint(self.reasons)
+        return unexplained or not _SLOWDOWNS.isdisjoint(self.reasons)
+
+
+class Batch(NamedTuple):
+    """Samples taken back to back, with the clock while they ran and the kernels of one."""
+
+    times_ms: list[float]
+    clock: Clock | None = None
+    kernels: Sequence[dict[str, Any]] = ()
+
+
+def batch_size(sample_s: float) -> int:
+    """How many samples to a batch, where each takes `sample_s` with its cache flush."""
+    fewest, most = _BATCH_SIZES
+    return min(max(round(BATCH_S / max(sample_s, 1e-9)), fewest), most)
+
+
+def median_error(times_ms: Sequence[float]) -> float:
+    """The median's relative standard error, from the deciles so that an outlier does not count."""
+    p10, median, p90 = np.percentile(times_ms, [10, 50, 90])
+    deviation = (p90 - p10) / 2.563  # of a normal distribution with those deciles
+    return float(1.253 * deviation / len(times_ms) ** 0.5 / median)
+
+
+def sample(
+    take: Callable[[], Batch],
+    now: Callable[[], float] = time.monotonic,
+    pause: Callable[[float], None] = time.sleep,
+) -> tuple[float, dict[str, Any]]:
+    """Take batches until the median is stable. Returns it, and what the row's `detail` keeps."""
+    kept: list[Batch] = []
+    pauses = list(_THROTTLE_PAUSES_S)
+    discarded = 0
+    spent_s = 0.0
+    while True:
+        started = now()
+        batch = take()
+        if batch.clock and batch.clock.throttled and pauses:
+            discarded += len(batch.times_ms)
+            pause(pauses.pop(0))
+            continue
+        spent_s += now() - started
+        kept.append(batch)
+        times_ms = [time_ms for each in kept for time_ms in each.times_ms]
+        exhausted = len(times_ms) >= _MAX_SAMPLES or spent_s >= _MAX_SAMPLING_S
+        if len(kept) >= MIN_BATCHES and (exhausted or median_error(times_ms) <= _STABLE):
+            return statistics.median(times_ms), _describe(kept, times_ms, discarded)
+
+
+def _describe(batches: list[Batch], times_ms: list[float], discarded: int) -> dict[str, Any]:
+    clocks = [batch.clock for batch in batches if batch.clock]
+    flags = {
+        "noisy": median_error(times_ms) > _NOISY,
+        "throttled": any(clock.throttled for clock in clocks),
+    }
+    p10, p90 = np.percentile(times_ms, [10, 90])
+    detail: dict[str, Any] = {
+        "samples_ms": times_ms,
+        "median_ms": statistics.median(times_ms),
+        "p10_ms": float(p10),
+        "p90_ms": float(p90),
+        "flags": [name for name, raised in flags.items() if raised],
+        "kernels": list(batches[-1].kernels),
+    }
+    if clocks:
+        detail["sm_clocks_mhz"] = [clock.sm_mhz for clock in clocks]
+        detail["max_sm_clock_mhz"] = clocks[0].max_sm_mhz
+        detail["throttle_reasons"] = sorted({name for clock in clocks for name in clock.reasons})
+        detail["discarded_samples"] = discarded
+    return detail

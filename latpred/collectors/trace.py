@@ -1,0 +1,71 @@
+"""From a profiler trace to the kernels of each timed call."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from latpred.collectors.sampling import Batch
+from latpred.readers import kineto
+from latpred.readers.kineto import KernelEvent
+
+Event = Mapping[str, Any]
+
+
+class NoKernels(Exception):
+    """The profiler's trace cannot time the call, so another timer must."""
+
+
+def kernels_by_span(
+    events: Sequence[Event], spans: Sequence[Event]
+) -> tuple[list[list[KernelEvent]], list[KernelEvent]]:
+    """The kernels launched in each span of host time, and those whose launch is not in the trace.
+
+    Spans must not overlap. A kernel belongs where it was launched: it runs later, on another clock.
+    """
+    launched_us: dict[int | None, float] = {}
+    op_started_us: dict[int | None, float] = {}
+    for event in events:
+        kind, args = kineto.event_kind(event), kineto.arguments(event)
+        if kind == "launch":
+            launched_us[kineto.whole(args.get("correlation"))] = float(event["ts"])
+        elif kind == "op" or event.get("cat") == "user_annotation":
+            op_started_us[kineto.external_id(args)] = float(event["ts"])
+    launched_us.pop(None, None)
+    op_started_us.pop(None, None)
+
+    spans = sorted(spans, key=lambda span: span["ts"])
+    starts_us = [span["ts"] for span in spans]
+    found: list[list[KernelEvent]] = [[] for _ in spans]
+    orphans = []
+    for kernel in sorted(filter(None, map(kineto.kernel_event, events)), key=lambda k: k.start_us):
+        host_us = launched_us.get(kernel.correlation, op_started_us.get(kernel.external_id))
+        if host_us is None:
+            orphans.append(kernel)
+            continue
+        at = bisect.bisect_right(starts_us, host_us) - 1
+        if at >= 0 and host_us <= starts_us[at] + spans[at]["dur"]:
+            found[at].append(kernel)
+    return found, orphans
+
+
+def read_batch(events: Sequence[Event], label: str) -> Batch:
+    """The summed kernel time of each call that `record_function(label)` marks."""
+    # The label also appears on the device's timeline, as a gpu_user_annotation.
+    spans = [e for e in events if e.get("name") == label and e.get("cat") == "user_annotation"]
+    calls, orphans = kernels_by_span(events, spans)
+    # The profiler can lose records. A call that lacks one of its kernels would look fast.
+    names = [tuple(k.name for k in call if k.duration_us > 0) for call in calls]
+    counts = Counter(filter(None, names))
+    usual = max(counts, key=lambda sequence: (counts[sequence], len(sequence)), default=())
+    if 2 * counts[usual] < max(len(calls), 1) or 2 * len(orphans) >= len(calls):
+        raise NoKernels
+    whole = [call for call, sequence in zip(calls, names, strict=True) if sequence == usual]
+    kernels = [
+        {"name": k.name, "grid": k.grid, "block": k.block, "registers": k.registers}
+        | {"time_ms": k.duration_us / 1e3}
+        for k in whole[-1]
+    ]
+    return Batch([sum(k.duration_us for k in call) / 1e3 for call in whole], None, kernels)
