@@ -63,7 +63,7 @@ REGISTRY = {
     **dict.fromkeys(("add", "mul", "gelu", "relu", "silu_mul"), Entry("elementwise", _COMPILED)),
 }
 
-_UNREGISTERED = {
+UNREGISTERED = {
     "moe": "torch has no fused MoE kernel, and a loop over experts is not what servers run",
     "all_reduce": "all_reduce needs several GPUs in step, and each worker has one",
 }
@@ -83,7 +83,7 @@ def why_not(query: Query) -> str | None:
     query = with_backend(query)
     entry = REGISTRY.get(query.op)
     if entry is None:
-        return _UNREGISTERED.get(query.op, f"{query.op} has no benchmark")
+        return UNREGISTERED.get(query.op, f"{query.op} has no benchmark")
     if query.backend not in entry.dtypes:
         return f"{query.op} is collected on {', '.join(entry.dtypes)}, not on {query.backend}"
     if query.dtype not in entry.dtypes[query.backend]:

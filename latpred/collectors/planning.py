@@ -1,0 +1,186 @@
+"""Which of a sweep's queries to run, in what order, and how long they should take."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import math
+import re
+import statistics
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from latpred import features
+from latpred.collectors import sampling
+from latpred.collectors.sweeps import Expansion
+from latpred.errors import QueryError
+from latpred.gpu_spec import GpuSpec
+from latpred.query import Query, as_numbers
+
+# Choosing each next shape costs a pass over all of them; past this many, the gaps are small anyway.
+_MAX_CHOSEN = 512
+_BUDGET_SHARE = 0.05  # a shape that would take more of the budget than this goes last
+
+# What a shape costs beside its kernel: inputs, the check, profiler sessions and compiling.
+# These are guesses for the estimate of a sweep's duration, and enter no measurement.
+_SETUP_S = {"torch": 0.25, "triton": 1.5, "inductor": 2.5}
+_TYPICAL_BATCHES = 3
+_FLUSH_S = 1e-4
+_CPU_FLOPS_PER_S = 5e10
+_CPU_BYTES_PER_S = 5e9
+_CPU_SAMPLING_S = 0.25
+
+_UNITS_S = {"h": 3600, "m": 60, "min": 60, "s": 1, "": 1}
+_DURATION_PART = r"(\d{1,9}(?:\.\d{1,9})?) ?(h|min|m|s|$)"
+
+
+class Shard(NamedTuple):
+    number: int = 0
+    of: int = 1
+
+    def holds(self, query: Query) -> bool:
+        """By the query alone, so that shards agree whatever each has measured already."""
+        return _digest(query) % self.of == self.number % self.of
+
+
+def _digest(query: Query) -> int:
+    text = repr((query.op, query.dtype, query.values, query.backend))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+
+
+def parse_shard(text: str) -> Shard:
+    match = re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", text.strip())
+    if not match or int(match[1]) > int(match[2]):
+        raise QueryError(
+            f"--shard {text!r} must be I/N, such as 2/8, with I from 0 to N-1 or from 1 to N."
+        )
+    return Shard(int(match[1]), int(match[2]))
+
+
+def parse_duration_s(text: str, option: str) -> float:
+    cleaned = text.strip().lower()
+    sound = len(cleaned) < 64 and re.fullmatch(f"(?:{_DURATION_PART} ?)+", cleaned)
+    parts = re.findall(_DURATION_PART, cleaned) if sound else []
+    seconds = sum(float(number) * _UNITS_S[unit] for number, unit in parts)
+    if not 0 < seconds <= 365 * 24 * 3600:
+        raise QueryError(f"{option} {text!r} must be a time above zero, such as 90s, 5m or 1h30m.")
+    return seconds
+
+
+def _farthest_first(queries: list[Query]) -> list[Query]:
+    """From a middling shape, always on to the one least like any so far."""
+    queries = sorted(queries, key=_digest)
+    points = np.log2(1 + np.array([as_numbers(query.values) for query in queries]))
+    gaps = np.full(len(points), np.inf)
+    chosen = [int(np.square(points - points.mean(axis=0)).sum(axis=1).argmin())]
+    while len(chosen) < min(len(points), _MAX_CHOSEN):
+        gaps = np.minimum(gaps, np.square(points - points[chosen[-1]]).sum(axis=1))
+        gaps[chosen[-1]] = -1
+        chosen.append(int(gaps.argmax()))
+    return [queries[at] for at in dict.fromkeys([*chosen, *range(len(queries))])]
+
+
+def _interleave(
+    queries: Iterable[Query],
+    key: Callable[[Query], Hashable],
+    order: Callable[[list[Query]], list[Query]],
+) -> list[Query]:
+    """One of each group first, and from then on each group in proportion to its size."""
+    groups: dict[Hashable, list[Query]] = {}
+    for query in queries:
+        groups.setdefault(key(query), []).append(query)
+    progress = {
+        query: at / len(group) for group in groups.values() for at, query in enumerate(order(group))
+    }
+    return sorted(progress, key=progress.__getitem__)
+
+
+def covering_order(queries: Iterable[Query]) -> list[Query]:
+    """An order in which every prefix is spread over the ops, dtypes, backends and sizes."""
+
+    def within_op(group: list[Query]) -> list[Query]:
+        return _interleave(group, lambda query: (query.dtype, query.backend), _farthest_first)
+
+    return _interleave(queries, lambda query: query.op, within_op)
+
+
+def kernel_ms(query: Query, spec: GpuSpec | None) -> float:
+    """A rough analytic time, which needs no trained model."""
+    if spec:
+        return features.unfitted_time_ms(query, spec)
+    flops, moved = features.query_work(query)
+    return float(flops / _CPU_FLOPS_PER_S + moved / _CPU_BYTES_PER_S) * 1e3
+
+
+def measuring_s(query: Query, spec: GpuSpec | None) -> float:
+    """Roughly how long the harness spends on the query."""
+    sample_s = kernel_ms(query, spec) / 1e3 + _FLUSH_S
+    calls = 2 + _TYPICAL_BATCHES * sampling.batch_size(sample_s)
+    setup_s = _SETUP_S[query.backend or "torch"] + (0 if spec else _CPU_SAMPLING_S)
+    return setup_s + sampling.WARM_UP_S + calls * sample_s
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The options that narrow a sweep."""
+
+    shard: Shard = Shard()  # noqa: RUF009
+    budget_s: float = math.inf
+    again: bool = False
+    retry_failed: bool = False
+
+
+@dataclasses.dataclass
+class Plan:
+    """The work for one kind of device."""
+
+    spec: GpuSpec | None  # None for the CPU
+    workers: int
+    queries: dict[Query, str | None]  # in order, each with its model's name
+    seconds: dict[Query, float]
+    skipped: Counter[str]
+    measured_before: int
+    failed_before: int
+
+    @property
+    def duration_s(self) -> float:
+        return sum(self.seconds.values()) / self.workers
+
+    def within(self, budget_s: float) -> list[Query]:
+        """The queries that should have started before the budget ends."""
+        starts_s = itertools.accumulate((self.seconds[query] for query in self.queries), initial=0)
+        timeline = zip(self.queries, starts_s, strict=False)
+        return [query for query, start_s in timeline if start_s < budget_s * self.workers]
+
+
+def plan(
+    expansion: Expansion,
+    spec: GpuSpec | None,
+    workers: int,
+    stored: Mapping[Query, bool],
+    selection: Selection,
+) -> Plan:
+    # Ordered before what is stored is left out, so that a resumed sweep carries on the same path.
+    ordered = covering_order(filter(selection.shard.holds, expansion.queries))
+    done = {
+        query: stored[query]
+        for query in ordered
+        if query in stored and not selection.again and (stored[query] or not selection.retry_failed)
+    }
+    seconds = {query: measuring_s(query, spec) for query in ordered if query not in done}
+    typical_s = statistics.median(seconds.values()) if seconds else 0.0
+    long_s = max(selection.budget_s * _BUDGET_SHARE, 2 * typical_s)
+    todo = sorted(seconds, key=lambda query: seconds[query] > long_s)
+    return Plan(
+        spec,
+        workers,
+        {query: expansion.queries[query] for query in todo},
+        seconds,
+        expansion.skipped,
+        measured_before=sum(done.values()),
+        failed_before=len(done) - sum(done.values()),
+    )
