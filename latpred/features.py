@@ -78,8 +78,7 @@ def query_work(query: Query) -> Work:
 
 
 def _query_shape(query: Query) -> SimpleNamespace:
-    names = OPS[query.op].field_names
-    return SimpleNamespace(**dict(zip(names, as_numbers(query.values), strict=True)))
+    return OPS[query.op].named(as_numbers(query.values))
 
 
 def unfitted_time_ms(query: Query, spec: GpuSpec) -> float:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Literal
 
+Bound = Literal["compute", "memory"]
+
 
 @dataclasses.dataclass(slots=True)
 class Prediction:
@@ -23,8 +25,9 @@ class Prediction:
     flops: float
     bytes: float
     intensity: float  # FLOPs for each byte
-    bound: Literal["compute", "memory"]  # the side of the roofline
-    tile: tuple[int, int]  # the analytic model's choice, which the library's need not match
+    bound: Bound | None  # the side of the roofline; None on a cpu
+    # The analytic model's choice, which the library's need not match; None for a measurement.
+    tile: tuple[int, int] | None
 
     def __float__(self) -> float:
         return self.gpu_time_ms

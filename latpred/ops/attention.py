@@ -47,6 +47,7 @@ class Attention(Op):
         Field("kv_dtype", "dtype", same_as="dtype"),
     )
     family_fields = ("n_heads", "kv_heads", "head_dim")
+    variants = ("decode", "non-causal attention", "prefill", "chunked prefill")
     constants: ClassVar = {
         "floor_us": Constant(7.0, 1.0, 60.0),
         "async_floor_gain": Constant(1.0, 0.4, 3.0),
@@ -64,6 +65,10 @@ class Attention(Op):
         **physics.MEMORY_CONSTANTS,
         **physics.POWER_CONSTANTS,
     }
+
+    def variant(self, s: Shape) -> Value:
+        prompt = 1 + (s.causal > 0) * (1 + (s.kv_len > s.seq))
+        return (s.seq > 1) * prompt
 
     def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
         yield (

@@ -6,8 +6,10 @@ with `latpred.models.jit` they compile. So training and prediction share one def
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from latpred.hardware import Hardware, Value
@@ -66,14 +68,24 @@ class Op(ABC):
     neighbours: tuple[str, ...] = ()
     # True where a dtype changes only the bytes, so that one model can serve them all.
     pools_dtypes: ClassVar[bool] = False
+    # Uses of the op that run different kernels, so that rows of one say little about another.
+    variants: ClassVar[tuple[str, ...]] = ("the op",)
 
-    @property
+    @functools.cached_property
     def field_names(self) -> tuple[str, ...]:
         return tuple(field.name for field in self.fields)
+
+    def named(self, values: Iterable[Value]) -> SimpleNamespace:
+        """A shape for the formulas, from a value or a column for each field."""
+        return SimpleNamespace(**dict(zip(self.field_names, values, strict=True)))
 
     def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
         """Rules between fields: where each is broken, and a message to format with the shape."""
         yield from ()
+
+    def variant(self, s: Shape) -> Value:
+        """Which of `variants` the shape is."""
+        return 0
 
     def unaligned(self, s: Shape) -> Value:
         """Where the shape forces slower kernels than a slightly larger one would get."""

@@ -67,7 +67,9 @@ class Moe(Op):
     def least_work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         # Every token may go to the same few experts.
         active = xp.maximum(s.top_k / s.ep, 1.0)
-        return Work(self.work(xp, s, element_bytes).flops, active * _expert_weights(s) * element_bytes)
+        return Work(
+            self.work(xp, s, element_bytes).flops, active * _expert_weights(s) * element_bytes
+        )
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         local = s.experts / s.ep

@@ -79,6 +79,10 @@ class RmsNorm(Rowwise):
     """With `residual`, it first adds a second input, and writes the sum back too."""
 
     fields = (*Rowwise.fields, Field("residual", "flag", False))
+    variants = ("the norm without a residual", "the norm with a fused add")
+
+    def variant(self, s: Shape) -> Value:
+        return 1 * (s.residual > 0)
 
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         flops, moved = super().work(xp, s, element_bytes)

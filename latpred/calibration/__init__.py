@@ -1,0 +1,1 @@
+"""Corrections for one GPU, fitted from a few of the user's measurements."""

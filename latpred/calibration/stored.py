@@ -1,0 +1,4 @@
+from latpred.lookup import Watched
+
+Corrections = dict
+corrections = Watched("calibrations", dict)

@@ -1,0 +1,162 @@
+"""`latpred predict`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from latpred.cli.output import JsonFlag, format_ms, print_json, print_table, say, warn
+from latpred.errors import LatpredError, QueryError
+from latpred.ops import OPS
+
+if TYPE_CHECKING:
+    from latpred.prediction import Prediction
+    from latpred.predictor import OnMiss, Predictor
+
+_FIELDS_HELP = "Fields, with the optional ones in brackets:\n\n" + "\n\n".join(
+    f"{op.name}: " + " ".join(f.name if f.required else f"({f.name})" for f in op.fields)
+    for op in OPS.values()
+)
+_SHOWN_ROWS = 200
+
+
+def _parse_pairs(pairs: list[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (equals and name and value):
+            raise QueryError(f"{pair!r} is not FIELD=VALUE. Write sizes as in M=1 N=4096 K=4096.")
+        if name in fields:
+            raise QueryError(f"{name} is given twice. Give it once.")
+        fields[name] = value
+    return fields
+
+
+def _show(p: Prediction, asked_gpu: str) -> None:
+    from latpred.catalog import other_variants
+
+    say(f"{format_ms(p.gpu_time_ms)} ms  {p.op} in {p.dtype} on {p.gpu}")
+    spread = "90% interval" if p.source == "model" else "samples"
+    facts = {
+        spread: f"{format_ms(p.low_ms)} to {format_ms(p.high_ms)} ms",
+        "source": f"{p.source}; support {p.support}; {'in' if p.in_range else 'OUT OF'} range",
+        "work": f"{p.flops:.4g} FLOPs, {p.bytes:.4g} bytes, {p.intensity:.4g} FLOPs/byte",
+        "bound": p.bound,
+        "tile": p.tile and "{} x {}".format(*p.tile),
+    }
+    for name, fact in facts.items():
+        if fact:
+            say(f"  {name:<13} {fact}")
+    if others := other_variants(asked_gpu):
+        say(f"Note: {asked_gpu} means {p.gpu}. Other variants: {', '.join(others)}.")
+    for note in p.notes:
+        say(f"Note: {note}")
+
+
+def _predict_file(
+    predictor: Predictor,
+    file: Path,
+    out: Path | None,
+    defaults: dict[str, Any],
+    policy: tuple[OnMiss, float | None],
+    as_json: bool,
+) -> None:
+    from latpred import batch, tables
+    from latpred.predictor import check_miss_policy
+
+    check_miss_policy(*policy)
+    table = tables.read_table(file)
+    for name, value in defaults.items():
+        given = table[name].astype(object) if name in table else None
+        table[name] = value if given is None else given.where(given.notna(), value)
+    try:
+        answers = batch.predict_table(predictor, table, *policy, with_notes=True, row_word="line")
+    except LatpredError as error:
+        raise type(error)(f"{file}: {error}") from error
+    if out:
+        tables.write_table(answers.assign(notes=answers["notes"].map(" ".join)), out)
+        warn(f"Wrote {len(answers):,} rows to {out}.")
+    if as_json:
+        print_json(answers.to_dict("records"))
+    elif not out:
+        _show_table(answers)
+
+
+def _show_table(answers: Any) -> None:
+    import pandas as pd
+
+    from latpred.ops import FIELDS
+
+    def cell(value: Any) -> str:
+        return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+    rows = [
+        [
+            row["op"],
+            " ".join(f"{k}={cell(v)}" for k, v in row.items() if k in FIELDS and pd.notna(v)),
+            cell(row["gpu"]),
+            *(format_ms(row[name]) for name in ("gpu_time_ms", "low_ms", "high_ms")),
+            row["source"],
+            row["support"],
+            "yes" if row["in_range"] else "NO",
+        ]
+        for row in answers.head(_SHOWN_ROWS).to_dict("records")
+    ]
+    print_table(["op", "shape", "GPU", "ms", "low", "high", "source", "support", "in range"], rows)
+    if len(answers) > _SHOWN_ROWS:
+        say(f"{len(answers) - _SHOWN_ROWS:,} more rows. Use --out FILE or --json to get them all.")
+    for note in dict.fromkeys(note for notes in answers["notes"][:_SHOWN_ROWS] for note in notes):
+        say(f"Note: {note}")
+
+
+def predict(
+    op: Annotated[str | None, typer.Argument(help=f"One of: {', '.join(OPS)}.")] = None,
+    fields: Annotated[list[str] | None, typer.Argument(help="The shape, as FIELD=VALUE.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="A name such as H100, a TOML or JSON spec file, or cpu.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Default: bf16, or fp16 without it.")] = None,
+    backend: Annotated[str | None, typer.Option(help="vllm, sglang, trtllm, torch, ...")] = None,
+    cache: Annotated[str | None, typer.Option(help="cold (the default) or warm.")] = None,
+    file: Annotated[
+        Path | None, typer.Option(help="A table of queries. The options above fill empty cells.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="With --file: write a .csv, .jsonl or .parquet.")
+    ] = None,
+    model: Annotated[Path | None, typer.Option(help="A folder from `latpred train`.")] = None,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="On a miss, time it here, or queue it for its GPU.")
+    ] = False,
+    tolerance: Annotated[
+        float | None, typer.Option(help="Also a miss: an interval past this fraction of the time.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Predict a kernel's time, as in: latpred predict gemm M=1 N=28672 K=8192 --gpu A100"""
+    from latpred.predictor import load
+
+    options = {"gpu": gpu, "dtype": dtype, "backend": backend, "cache": cache}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    on_miss: OnMiss = "measure" if measure else "predict"
+    if file and not op:
+        _predict_file(load(model), file, out, given, (on_miss, tolerance), as_json)
+        return
+    if file or out or not op:
+        raise QueryError("Give either an op and its sizes, or --file (and, if you like, --out).")
+    shape = _parse_pairs(fields or [])
+    if clash := shape.keys() & {*given, "op", "on_miss", "tolerance", "self"}:
+        raise QueryError(f"{clash.pop()} is not a size. Give it once, as an option.")
+    if gpu is None and "gpu" not in shape:
+        raise QueryError("Name a GPU, as in --gpu H100. `latpred gpus` lists them.")
+    prediction = load(model).predict(op, on_miss=on_miss, tolerance=tolerance, **given, **shape)
+    if as_json:
+        print_json(prediction.to_dict())
+    else:
+        _show(prediction, gpu or shape["gpu"])
+
+
+def register(app: typer.Typer) -> None:
+    app.command(epilog=_FIELDS_HELP)(predict)

@@ -1,0 +1,1 @@
+"""The held-out splits that the accuracy figures come from."""

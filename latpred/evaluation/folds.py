@@ -1,0 +1,125 @@
+"""Which rows each split trains on, and which it is scored on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from latpred import backends, splits
+from latpred.catalog import resolve_gpu
+from latpred.ops import OPS
+from latpred.schema import LABELS, Mask
+from latpred.training import HoldOut, tagged
+
+FOUR_GPUS = ("A100-SXM4-80GB", "H100-SXM", "L40S", "B200")
+
+_TEST_SHARE = 0.2
+_BEYOND_M = 8192
+_SINGLE_GPUS = ("RTX3090", "RTX4090", "A40", "T4")
+_FP32_GPUS = ("H100-SXM", "L4", "A100-PCIE-80GB")
+_FP32_LEAST_MS = 0.5
+
+Rows = Mapping[str, pd.DataFrame]
+
+
+@dataclasses.dataclass
+class Fold:
+    """A head learns from its own lane alone, so a fold leaves out the lanes that it never asks."""
+
+    op: str
+    train: pd.DataFrame
+    test: pd.DataFrame
+    as_measured: bool = True  # ask with each row's backend and cache state, not the default call
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+Folds = Callable[[Rows, int], Iterator[Fold]]
+
+
+def tuned_16bit(rows: Rows, op: str) -> pd.DataFrame:
+    table = rows[op]
+    return table[table["dtype"].isin(["bf16", "fp16"]) & ~table["backend"].isin(backends.APART)]
+
+
+def sglang_tables(rows: pd.DataFrame) -> Mask:
+    """AIConfigurator's SGLang bf16 rows; for attention, causal with no window and a bf16 cache."""
+    mask = (rows["origin"] == "aiconfigurator") & (rows["backend"] == "sglang")
+    if "window" in rows:
+        mask &= (rows["window"] == 0) & (rows["kv_dtype"] == "bf16") & (rows["causal"] == 1)
+    if "skew" in rows:
+        mask &= rows["skew"] == 1.2
+    chosen: Mask = mask.to_numpy()
+    return chosen
+
+
+def four_tables(rows: pd.DataFrame) -> Mask:
+    chosen: Mask = sglang_tables(rows) & rows["gpu"].isin(FOUR_GPUS).to_numpy()
+    return chosen
+
+
+def _pool(rows: Rows, op: str, plain: bool) -> tuple[pd.DataFrame, Mask]:
+    """The rows to split, and which are the four tables'. Plain rows have no labels at all."""
+    pool = tuned_16bit(rows, op)
+    if not plain:
+        return pool, four_tables(pool)
+    pool = pool[sglang_tables(pool)]
+    blank = dict.fromkeys([*LABELS, "weight_copies"], float("nan"))
+    return pool.assign(**blank), four_tables(pool)
+
+
+def unseen_shapes(*ops: str, plain: bool = False, **settings: Any) -> Folds:
+    def folds(rows: Rows, seed: int) -> Iterator[Fold]:
+        for op in ops:
+            pool, scored = _pool(rows, op, plain)
+            test = pool[scored]
+            test = test[splits.held_out_shapes(OPS[op], test, _TEST_SHARE, seed)]
+            fields = list(OPS[op].family_fields)
+            held = pd.MultiIndex.from_frame(pool[fields]).isin(
+                pd.MultiIndex.from_frame(test[fields].drop_duplicates())
+            )
+            yield Fold(op, pool[~held], test, settings=settings)
+
+    return folds
+
+
+def unseen_family(*ops: str, plain: bool = False, **settings: Any) -> Folds:
+    def folds(rows: Rows, seed: int) -> Iterator[Fold]:
+        for op in ops:
+            pool, scored = _pool(rows, op, plain)
+            for gpu in FOUR_GPUS:
+                kept = pool[~splits.of_family(pool, resolve_gpu(gpu))]
+                test = pool[scored & (pool["gpu"] == gpu)]
+                yield Fold(op, kept, test, settings={"own_levels": False, **settings})
+
+    return folds
+
+
+def beyond_the_range(rows: Rows, seed: int) -> Iterator[Fold]:
+    pool = tuned_16bit(rows, "gemm")
+    held = pool["M"] >= _BEYOND_M
+    yield Fold("gemm", pool[~held], pool[held & four_tables(pool)])
+
+
+def qwen72b(rows: Rows, seed: int) -> Iterator[Fold]:
+    pool, holdout = tuned_16bit(rows, "gemm"), HoldOut.named(["qwen72b"])
+    test = pool[tagged(pool, holdout.models[0])]
+    yield Fold("gemm", pool[~holdout.mask("gemm", pool)], test, as_measured=False)
+
+
+def one_gpu(rows: Rows, seed: int) -> Iterator[Fold]:
+    for op in ("gemm", "attention", "rms_norm", "silu_mul"):
+        pool = tuned_16bit(rows, op) if op in rows else pd.DataFrame(columns=["gpu"])
+        for gpu in _SINGLE_GPUS:
+            held = pool["gpu"] == gpu
+            yield Fold(op, pool[~held], pool[held], as_measured=False)
+
+
+def fp32(rows: Rows, seed: int) -> Iterator[Fold]:
+    for op in sorted({"gemm", "bmm"} & rows.keys()):
+        pool = rows[op][rows[op]["dtype"] == "fp32"]
+        held = pool["gpu"].isin(_FP32_GPUS)
+        test = pool[held & (pool["gpu_time_ms"] > _FP32_LEAST_MS)]
+        yield Fold(op, pool[~held], test, as_measured=False)

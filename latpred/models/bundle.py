@@ -1,0 +1,159 @@
+"""A trained model on disk: a JSON manifest, and a zip of LightGBM's text files for each head."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import io
+import json
+import lzma
+import os
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from latpred import paths
+from latpred.errors import ModelError
+from latpred.models import formula
+from latpred.models.head import SHARED, Head
+from latpred.ops import OPS
+
+# Raise this with any change to a cost formula or its features: stored constants and trees mean
+# something only with the formulas that they were fitted through.
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+_FIX = "Train it again, or unset LATPRED_MODEL and --model to use the bundled model."
+_MAX_FILE_BYTES = 256 << 20
+
+
+@dataclasses.dataclass
+class Model:
+    heads: dict[str, Head]
+    training: dict[str, Any]  # how it was made: seed, sources, row counts and hold-outs
+
+
+def bundled_folder() -> Path:
+    return paths.packaged("_trained")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _seal(manifest: dict[str, Any]) -> str:
+    return _digest(json.dumps({**manifest, "sha256": None}, sort_keys=True).encode())
+
+
+def _archive(head: Head) -> bytes:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for key, text in sorted(head.texts.items()):
+            # A bare ZipInfo has a fixed date, so equal trees give equal bytes.
+            archive.writestr(zipfile.ZipInfo(f"{key}.txt"), text(), zipfile.ZIP_LZMA)
+    return content.getvalue()
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse a folder that a new model must not replace."""
+    if bundled_folder().resolve() in (folder.resolve(), *folder.resolve().parents):
+        raise ModelError(f"{folder} holds the bundled model, which stays. Choose another --out.")
+    if folder.exists() and not folder.is_dir():
+        raise ModelError(f"{folder} is a file. Choose a folder for --out.")
+    if folder.is_dir() and any(folder.iterdir()):
+        try:
+            ours = {MANIFEST, *(f"{name}.zip" for name in _read_manifest(folder)["heads"])}
+        except (ModelError, KeyError, TypeError):
+            ours = set()
+        if not ours or {path.name for path in folder.iterdir()} - ours - set(REPORT_FILES):
+            raise ModelError(f"{folder} holds files that are not a model's. Choose another --out.")
+
+
+REPORT_FILES = ("holdout.json", "predictions.parquet")
+
+
+def save(model: Model, folder: Path) -> None:
+    """Write the model beside `folder`, then rename it into place."""
+    check_destination(folder)
+    folder = folder.resolve()
+    scratch, old = (folder.with_name(f".{os.urandom(6).hex()}.partial") for _ in range(2))
+    try:
+        scratch.mkdir(parents=True)
+        heads = {}
+        for name, head in sorted(model.heads.items()):
+            content = _archive(head)
+            (scratch / f"{name}.zip").write_bytes(content)
+            heads[name] = {
+                **head.describe(),
+                "forests": sorted(head.texts),
+                "sha256": _digest(content),
+            }
+        manifest = {"format_version": FORMAT_VERSION, "training": model.training, "heads": heads}
+        (scratch / MANIFEST).write_text(json.dumps(manifest | {"sha256": _seal(manifest)}))
+        if folder.exists():
+            folder.rename(old)
+        scratch.rename(folder)
+    except OSError as error:
+        raise ModelError(f"Cannot write the model to {folder}: {error}.") from error
+    finally:
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+        for leftover in (scratch, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ModelError(f"{path} is over 256 MB, which no model file is. {_FIX}")
+        return path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"Cannot read the model file {path}: {error.strerror}. {_FIX}") from error
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = dict(json.loads(_read(path)))
+        version = manifest["format_version"]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ModelError(f"{path} is damaged: it is not a model's manifest. {_FIX}") from error
+    if version != FORMAT_VERSION:
+        raise ModelError(
+            f"{path} has format version {version}, and this latpred reads {FORMAT_VERSION}. "
+            "Upgrade latpred."
+        )
+    if manifest.get("sha256") != _seal(manifest):
+        raise ModelError(f"{path} is damaged: its checksum does not match. {_FIX}")
+    return manifest
+
+
+def _member(content: bytes, key: str) -> str:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            return archive.read(f"{key}.txt").decode()
+    except (zipfile.BadZipFile, lzma.LZMAError, KeyError) as error:
+        raise ValueError(f"cannot unpack {key}") from error
+
+
+def load(folder: Path) -> Model:
+    """Check every file now, and unpack each forest when it is first needed."""
+    manifest = _read_manifest(folder)
+    heads = {}
+    for name, described in manifest["heads"].items():
+        path = folder / f"{name}.zip"
+        content = _read(path)
+        if _digest(content) != described.pop("sha256"):
+            raise ModelError(f"{path} is damaged: its checksum does not match. {_FIX}")
+        texts = {key: functools.partial(_member, content, key) for key in described.pop("forests")}
+        heads[name] = head = Head.from_description(described | {"texts": texts})
+        op = OPS.get(head.op)
+        if (
+            op is None
+            or head.constants[SHARED].keys() != op.constants.keys()
+            or list(head.ranges) != formula.extent_names(op)
+        ):
+            raise ModelError(f"{path} was fitted through formulas that this latpred lacks. {_FIX}")
+    return Model(heads, manifest["training"])

@@ -1,0 +1,48 @@
+"""Fit one LightGBM forest to log residuals."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import lightgbm
+import numpy as np
+
+from latpred.features import Array
+from latpred.models.forest import slim
+from latpred.models.settings import Stage
+
+# Past this error, a row pulls no harder: spikes in a table must not carve leaves of their own.
+_HUBER_LOG_ERROR = 0.15
+# A table with fewer rows than this for each tree gets fewer trees.
+_ROWS_PER_TREE = 40
+
+
+def fit_forest(
+    inputs: Array, residual: Array, names: Sequence[str], stage: Stage, seed: int
+) -> str | None:
+    """The forest as LightGBM's text, or None where there are too few rows to learn from."""
+    trees = min(stage.trees, len(residual) // _ROWS_PER_TREE)
+    varies = np.ptp(inputs, axis=0).any() if trees else False
+    if not varies or len(residual) < 4 * stage.min_leaf_rows:
+        return None
+    settings = {
+        "objective": "huber",
+        "alpha": _HUBER_LOG_ERROR,
+        "boost_from_average": False,
+        "learning_rate": stage.learning_rate,
+        "num_leaves": stage.leaves,
+        "max_depth": stage.depth,
+        "min_data_in_leaf": stage.min_leaf_rows,
+        "feature_fraction": 0.7,
+        "max_bin": 127,
+        "bin_construct_sample_cnt": 30_000,
+        "use_missing": False,
+        "feature_pre_filter": False,
+        "deterministic": True,
+        "force_col_wise": True,
+        "num_threads": 1,  # heads and folds run side by side instead
+        "seed": seed,
+        "verbosity": -1,
+    }
+    rows = lightgbm.Dataset(inputs, residual, feature_name=list(names))
+    return slim(lightgbm.train(settings, rows, trees).model_to_string())

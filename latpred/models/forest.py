@@ -1,0 +1,118 @@
+"""LightGBM's text format, cut down to what prediction needs, and flattened into arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+# Trees are walked this many at a time, so that the processor can overlap their memory reads.
+GROUP = 8
+
+# A node's right child follows its left one. A leaf leads to itself.
+NODE = np.dtype([("threshold", "f8"), ("feature", "i4"), ("left", "i4")])
+
+_KEPT = ("num_leaves", "num_cat", "split_feature", "decision_type", "left_child", "right_child")
+_ROUNDED = {"threshold": "{:.6g}", "leaf_value": "{:.5f}"}
+_CHUNK_ROWS = 2048
+
+
+def _sections(text: str) -> tuple[str, list[dict[str, str]]]:
+    header, *trees = text[: text.index("end of trees")].split("\nTree=")
+    pairs = ([line.split("=", 1) for line in tree.splitlines() if "=" in line] for tree in trees)
+    return header, [{key: value for key, value in lines} for lines in pairs]  # noqa: C416
+
+
+def slim(text: str) -> str:
+    """The same model without its training statistics and spare digits. LightGBM still reads it."""
+    header, trees = _sections(text)
+    lines = [line for line in header.splitlines() if line and not line.startswith("tree_sizes")]
+    for number, tree in enumerate(trees):
+        lines += ["", f"Tree={number}", *(f"{key}={tree[key]}" for key in _KEPT)]
+        for key, style in _ROUNDED.items():
+            lines.append(f"{key}={' '.join(style.format(float(x)) for x in tree[key].split())}")
+    return "\n".join([*lines, "", "", "end of trees", ""])
+
+
+@dataclasses.dataclass(frozen=True)
+class Forest:
+    """A sum of trees. Their count is padded to a multiple of GROUP with trees that add nothing."""
+
+    nodes: npt.NDArray[np.void]
+    values: npt.NDArray[np.float64]
+    roots: npt.NDArray[np.int32]
+    depths: npt.NDArray[np.int32]  # of each group's deepest tree
+    width: int  # how many features the trees read
+
+    @classmethod
+    def parse(cls, text: str) -> Forest:
+        _, trees = _sections(text)
+        trees += [{"leaf_value": "0"}] * (-len(trees) % GROUP)
+
+        def column(key: str) -> npt.NDArray[np.float64]:
+            return np.array(" ".join(tree.get(key, "") for tree in trees).split(), float)
+
+        leaves = np.array([tree["leaf_value"].count(" ") + 1 for tree in trees], int)
+        splits, first_leaf = leaves - 1, np.cumsum(leaves) - leaves
+        first_split = np.cumsum(splits) - splits
+        tree_of = np.repeat(np.arange(len(trees)), splits)
+        # Roots come first; then split number i puts its two children at slots 2i and 2i + 1.
+        child = np.stack([column("left_child"), column("right_child")], 1).astype(int).ravel()
+        owner = tree_of.repeat(2)
+        is_leaf = np.concatenate([splits == 0, child < 0])
+        leaf = np.concatenate([first_leaf, first_leaf[owner] + ~child])[is_leaf]
+        split = np.concatenate([first_split, first_split[owner] + child])[~is_leaf]
+
+        nodes = np.zeros(len(is_leaf), NODE)
+        nodes["threshold"], nodes["left"] = np.inf, np.arange(len(nodes))
+        nodes["threshold"][~is_leaf] = column("threshold")[split]
+        nodes["feature"][~is_leaf] = column("split_feature")[split]
+        nodes["left"][~is_leaf] = len(trees) + 2 * split
+        values = np.zeros(len(nodes))
+        values[is_leaf] = column("leaf_value")[leaf]
+        if nodes["feature"].min(initial=0) < 0:
+            raise ValueError("a tree reads a feature that does not exist")
+
+        depths = np.zeros(len(trees), np.int32)
+        tree_at = np.concatenate([np.arange(len(trees)), owner])
+        level = np.flatnonzero(splits > 0)
+        while len(level):
+            depths[np.unique(tree_at[level])] += 1
+            if depths.max() > splits.max():
+                raise ValueError("a tree has a cycle")
+            below = np.concatenate([nodes["left"][level], nodes["left"][level] + 1])
+            level = np.unique(below[~is_leaf[below]])
+        roots = np.argsort(depths, kind="stable").astype(np.int32)
+        width = int(nodes["feature"].max(initial=-1)) + 1
+        return cls(nodes, values, roots, depths[roots].reshape(-1, GROUP).max(axis=1), width)
+
+    @classmethod
+    def weighted_sum(cls, parts: Sequence[tuple[Forest, float]]) -> Forest:
+        nodes, values = [np.zeros(0, NODE)], [np.zeros(0)]
+        roots, depths = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
+        offset = 0
+        for forest, weight in parts:
+            moved = forest.nodes.copy()
+            moved["left"] += offset
+            nodes.append(moved)
+            values.append(forest.values * weight)
+            roots.append(forest.roots + np.int32(offset))
+            depths.append(forest.depths)
+            offset += len(moved)
+        width = max((forest.width for forest, _ in parts), default=0)
+        arrays = (np.concatenate(column) for column in (nodes, values, roots, depths))
+        return cls(*arrays, width=width)  # type: ignore[misc]
+
+    def predict(self, features: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+        """The portable way to walk the trees; `latpred.models.jit` has the fast one."""
+        total = np.empty(len(features))
+        threshold, feature, left = (self.nodes[name].copy() for name in NODE.names or ())
+        for start in range(0, len(features), _CHUNK_ROWS):
+            chunk = features[start : start + _CHUNK_ROWS]
+            at = np.tile(self.roots, (len(chunk), 1))
+            for _ in range(self.depths.max(initial=0)):
+                at = left[at] + (np.take_along_axis(chunk, feature[at], 1) > threshold[at])
+            total[start : start + _CHUNK_ROWS] = self.values[at].sum(axis=1)
+        return total

@@ -1,0 +1,118 @@
+"""What is learned for one op and one lane, a lane being the rows that run the same kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from latpred import backends
+from latpred.dtypes import DTYPES
+from latpred.models.forest import Forest
+from latpred.models.formula import KNOTS_US
+from latpred.ops.base import Op
+
+SHARED = "shared"
+ANY_DTYPE = "any"
+
+
+def lane_of(op: Op, dtype: str, backend: object) -> str:
+    group = ANY_DTYPE if op.pools_dtypes else DTYPES[dtype].group
+    return f"{group}+{backend}" if backend in backends.APART else group
+
+
+def family_key(family: str) -> str:
+    return f"family/{family}"
+
+
+def gpu_key(gpu: str) -> str:
+    return f"gpu/{gpu}"
+
+
+def in_model_key(gpu: str) -> str:
+    return f"in_model/{gpu}"
+
+
+@dataclasses.dataclass
+class Spread:
+    """The 5th and 95th percentiles of log(measured / predicted) at each of the knots."""
+
+    low: list[float]
+    high: list[float]
+
+    @classmethod
+    def of_factor(cls, factor: float) -> Spread:
+        return cls([-math.log(factor)] * len(KNOTS_US), [math.log(factor)] * len(KNOTS_US))
+
+    def widest(self, other: Spread) -> Spread:
+        return Spread(list(map(min, self.low, other.low)), list(map(max, self.high, other.high)))
+
+    def toward(self, other: Spread, share: float) -> Spread:
+        def mix(a: float, b: float) -> float:
+            return a + (b - a) * share
+
+        return Spread(list(map(mix, self.low, other.low)), list(map(mix, self.high, other.high)))
+
+
+@dataclasses.dataclass
+class SeenGpu:
+    spec: dict[str, Any]
+    rows: int
+    dtypes: list[str]
+    backends: list[str]
+    caches: list[str]  # the cache states that its rows state
+    variants: list[str]
+    spread: Spread | None = None  # on held-out shapes, with no backend named
+    named_spread: Spread | None = None  # the same, with the backend named
+
+
+@dataclasses.dataclass
+class Head:
+    """Constants and forests at three levels: shared by all GPUs, for a family, and for one GPU."""
+
+    op: str
+    lane: str
+    inputs: list[str]
+    backends: list[str]  # a backend's code is its position here plus one; 0 is none in particular
+    gpus: dict[str, SeenGpu]
+    constants: dict[str, dict[str, float]]
+    ranges: dict[str, tuple[float, float]]
+    unaligned_rows: int
+    rows: int
+    sampled_rows: int = 0
+    # Whether the trees have seen code 0. With one backend in all rows, there is no other to tell.
+    hides_backends: bool = False
+    unseen_spread: Spread | None = None  # on held-out GPU families
+    # LightGBM's text for each key, read only when a query needs it.
+    texts: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)
+    parsed: dict[str, Forest] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}.{self.lane}"
+
+    def backend_code(self, backend: str | None) -> float:
+        return self.backends.index(backend) + 1.0 if backend in self.backends else 0.0
+
+    def forest(self, key: str) -> Forest:
+        if key not in self.parsed:
+            forest = Forest.parse(self.texts[key]())
+            if forest.width > len(self.inputs):
+                raise ValueError("a tree reads a feature that does not exist")
+            self.parsed[key] = forest
+        return self.parsed[key]
+
+    def describe(self) -> dict[str, Any]:
+        """Everything but the trees, for the manifest."""
+        described = dataclasses.asdict(dataclasses.replace(self, texts={}, parsed={}))
+        return {key: value for key, value in described.items() if key not in ("texts", "parsed")}
+
+    @classmethod
+    def from_description(cls, described: dict[str, Any]) -> Head:
+        def spreads(fields: dict[str, Any]) -> dict[str, Any]:
+            found = {key: v for key, v in fields.items() if key.endswith("spread") and v}
+            return fields | {key: Spread(**value) for key, value in found.items()}
+
+        gpus = {name: SeenGpu(**spreads(seen)) for name, seen in described["gpus"].items()}
+        return cls(**(spreads(described) | {"gpus": gpus}))

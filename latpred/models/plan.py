@@ -1,0 +1,209 @@
+"""Decide which constants, forests and interval answer for an op on a GPU, and what to warn of."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Literal, NamedTuple
+
+from latpred import backends
+from latpred.dtypes import DTYPES
+from latpred.errors import ModelError
+from latpred.gpu_spec import GpuSpec
+from latpred.hardware import ASSUMED, COLD_COPIES, UNSTATED_COPIES, hardware
+from latpred.models import formula
+from latpred.models.engine import Engine
+from latpred.models.forest import Forest
+from latpred.models.head import (
+    ANY_DTYPE,
+    SHARED,
+    Head,
+    SeenGpu,
+    Spread,
+    family_key,
+    gpu_key,
+    in_model_key,
+    lane_of,
+)
+from latpred.ops.base import Op
+
+# Where a dtype group has no rows, the groups to borrow from, the most alike first.
+_NEAREST_GROUPS = {
+    "fp32": ("16bit", "fp8", "fp8_block", "nvfp4"),
+    "16bit": ("fp8", "fp8_block", "fp32", "nvfp4"),
+    "fp8": ("fp8_block", "16bit", "nvfp4", "fp32"),
+    "fp8_block": ("fp8", "16bit", "nvfp4", "fp32"),
+    "nvfp4": ("fp8", "fp8_block", "16bit", "fp32"),
+    ANY_DTYPE: (),
+}
+# A sibling's own corrections fade by a factor of e over this summed log distance between specs.
+_LIKENESS_SCALE = 0.6
+_LEAST_FAMILY_WEIGHT = 0.5
+# However alike the sibling, an unmeasured card keeps this share of the unseen-family interval.
+_LEAST_DOUBT = 0.45
+# For want of a hold-out to size it from, an interval spans this factor each way.
+_UNSIZED = Spread.of_factor(2.0)
+_BORROWED = Spread.of_factor(1.5)
+# Sizes that are not multiples of 8 ran 1.5-1.6x slower in EleutherAI's A100 sweep.
+_UNALIGNED_SLACK = math.log(1.7)
+_ENOUGH_UNALIGNED_ROWS = 50
+
+
+class Context(NamedTuple):
+    """A query without its sizes."""
+
+    op: Op
+    spec: GpuSpec
+    dtype: str
+    backend: str | None
+    cache: str
+    variant: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    context: Context
+    engine: Engine
+    support: Literal["seen", "calibrated", "unseen"]
+    notes: tuple[str, ...]
+
+
+def own_forests(head: Head, gpu: str) -> list[str]:
+    """The forests that a seen GPU's rows were fitted through, in order."""
+    spec = GpuSpec.from_dict(head.gpus[gpu].spec)
+    return [SHARED, family_key(spec.family or spec.id), gpu_key(gpu)]
+
+
+def _choose_head(heads: Mapping[str, Head], c: Context) -> Head:
+    own_group = lane_of(c.op, c.dtype, None)
+    groups = [own_group, *_NEAREST_GROUPS[own_group]]
+    lanes = [lane_of(c.op, c.dtype, c.backend), *groups]
+    lanes += [f"{group}+{backend}" for group in groups for backend in backends.APART]
+    for lane in lanes:
+        # A named slow backend is no guide to its neighbours' speed unless nothing else is left.
+        for op in (c.op.name, *c.op.neighbours):
+            if head := heads.get(f"{op}.{lane}"):
+                return head
+    known = ", ".join(sorted({head.op for head in heads.values()}))
+    raise ModelError(
+        f"This model has no data for {c.op.name}; it knows {known}. "
+        "Train with rows of that op, or use the bundled model."
+    )
+
+
+def _likeness(a: GpuSpec, b: GpuSpec) -> float:
+    def figures(spec: GpuSpec) -> list[float | None]:
+        peak = spec.peak_tflops(spec.default_dtype)
+        return [spec.sms, peak, spec.mem_bw_gbs, math.sqrt(spec.l2_mb), spec.tdp_w]
+
+    pairs = zip(figures(a), figures(b), strict=True)
+    return math.exp(-sum(abs(math.log(x / y)) for x, y in pairs if x and y) / _LIKENESS_SCALE)
+
+
+def _nearest(head: Head, spec: GpuSpec) -> tuple[str | None, float]:
+    """The measured GPU of the same family that is most like `spec`, and how alike they are."""
+    specs = [GpuSpec.from_dict(seen.spec) for seen in head.gpus.values()]
+    siblings = [s for s in specs if (s.family or s.id) == (spec.family or spec.id)]
+    if not siblings:
+        return None, 0.0
+    nearest = max(siblings, key=lambda other: (_likeness(spec, other), other.id == spec.id))
+    return nearest.id, _likeness(spec, nearest)
+
+
+def _mix(a: Mapping[str, float], b: Mapping[str, float], share_of_b: float) -> dict[str, float]:
+    return {name: a[name] ** (1 - share_of_b) * b[name] ** share_of_b for name in a}
+
+
+def _gaps(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
+    """Sentences on what the query asks for that the rows behind the answer are not."""
+    gpus = [seen] if seen else list(head.gpus.values())
+    where = f"on {seen.spec['id']}" if seen else "on any GPU"
+    if head.op != c.op.name:
+        yield f"There are no {c.dtype} {c.op.name} measurements; this borrows from {head.op}."
+    dtypes = sorted({dtype for gpu in gpus for dtype in gpu.dtypes})
+    if DTYPES[c.dtype].group not in {DTYPES[dtype].group for dtype in dtypes}:
+        yield f"{head.op} has no {c.dtype} data {where}; this borrows from {', '.join(dtypes)}."
+
+
+def _cautions(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
+    """As `_gaps`, for what widens the interval but still counts as data for the op and dtype."""
+    gpus = [seen] if seen else list(head.gpus.values())
+    where = f"on {seen.spec['id']}" if seen else "on any GPU"
+    variant = c.op.variants[c.variant]
+    if head.op == c.op.name and not any(variant in gpu.variants for gpu in gpus):
+        yield f"There is no data for {variant} {where}; this borrows from the op's other uses."
+    if c.backend and not any(c.backend in gpu.backends for gpu in gpus):
+        source = "other GPUs" if c.backend in head.backends else "the other backends"
+        yield f"{c.backend} has no {head.op} data {where}; this borrows from {source}."
+    elif "+" in head.lane and c.backend not in head.backends:
+        yield f"Only {head.backends[0]} has {head.op} data; tuned kernels may be much faster."
+
+
+def _remarks(c: Context, states_cache: bool) -> Iterator[str]:
+    spec = c.spec
+    if c.cache == "cold" and not states_cache and c.op.name != "all_reduce":
+        yield "The training rows state no cache condition; small weights may have been in L2."
+    if spec.tdp_w is None:
+        yield f"{spec.id} has no tdp_w, so no power limit is modelled."
+    if spec.boost_mhz is None:
+        yield f"{spec.id} has no boost_mhz; {ASSUMED['boost_mhz']:.0f} is assumed."
+
+
+def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
+    head = _choose_head(heads, c)
+    sibling, likeness = _nearest(head, c.spec)
+    seen = head.gpus[sibling] if sibling else None
+    itself = seen is not None and GpuSpec.from_dict(seen.spec) == c.spec
+
+    constants, weights = head.constants[SHARED], {SHARED: 1.0}
+    unseen_spread = spread = head.unseen_spread or _UNSIZED
+    if sibling and seen:
+        _, family, gpu = own_forests(head, sibling)
+        family_weight = _LEAST_FAMILY_WEIGHT + (1 - _LEAST_FAMILY_WEIGHT) * likeness
+        constants = _mix(constants, head.constants[family], family_weight)
+        constants = _mix(constants, head.constants[gpu], likeness)
+        weights |= {family: family_weight, gpu: likeness}
+        if c.backend is None and c.cache == "cold":
+            weights[in_model_key(sibling)] = likeness
+        named = c.backend in seen.backends
+        own_spread = (seen.named_spread if named else seen.spread) or _UNSIZED
+        doubt = 0.0 if itself else max(1 - likeness, _LEAST_DOUBT)
+        spread = own_spread.toward(own_spread.widest(unseen_spread), doubt)
+
+    notes = []
+    if not itself:
+        basis = f"{sibling} and other GPUs" if sibling else "GPUs of other families"
+        notes.append(f"{c.spec.id} has no {c.dtype} {c.op.name} data; this borrows from {basis}.")
+    if gaps := list(_gaps(head, seen, c)):
+        spread = spread.widest(unseen_spread).widest(_BORROWED)
+    if cautions := list(_cautions(head, seen, c)):
+        spread = spread.toward(spread.widest(unseen_spread), _LEAST_DOUBT)
+    if spread == _UNSIZED:
+        cautions.append("Too little data to size the interval; it spans a factor of 2 each way.")
+
+    states_cache = any(gpu.caches for gpu in ([seen] if itself and seen else head.gpus.values()))
+    copies = 1.0 if c.cache == "warm" else COLD_COPIES if states_cache else UNSTATED_COPIES
+    # Unaligned fp32 needs no slower kernel, because it uses no tensor cores.
+    knows_unaligned = head.unaligned_rows >= _ENOUGH_UNALIGNED_ROWS or c.dtype == "fp32"
+    ranges = [head.ranges.get(name, (1, math.inf)) for name in formula.extent_names(c.op)]
+    parameters = formula.Parameters(
+        hardware(c.spec, c.dtype, copies),
+        SimpleNamespace(**constants),
+        head.backend_code(c.backend),
+        0.0 if knows_unaligned else _UNALIGNED_SLACK,
+        [lowest for lowest, _ in ranges],
+        [highest for _, highest in ranges],
+        spread.low,
+        spread.high,
+    )
+    forest = Forest.weighted_sum(
+        [(head.forest(k), w) for k, w in weights.items() if k in head.texts]
+    )
+    return Plan(
+        c,
+        Engine(c.op, parameters, forest, head.inputs),
+        "seen" if itself and not gaps else "unseen",
+        (*notes, *gaps, *cautions, *_remarks(c, states_cache)),
+    )

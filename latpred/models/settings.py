@@ -1,0 +1,37 @@
+"""How much data and how many trees each stage of a head gets."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    rows: int
+    trees: int
+    leaves: int
+    depth: int
+    learning_rate: float
+    min_leaf_rows: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    shared: Stage = Stage(60_000, 96, 31, 7, 0.08, 60)
+    family: Stage = Stage(80_000, 128, 63, 9, 0.15, 15)
+    gpu: Stage = Stage(60_000, 160, 63, 9, 0.12, 10)
+    in_model: Stage = Stage(20_000, 32, 15, 5, 0.15, 100)
+    tile_features: bool = True  # off only to measure what they add
+    intervals: bool = True  # off only where nothing but the point error is wanted
+    own_levels: bool = True  # off only where no query will be of a family that was trained on
+
+    def stages(self) -> dict[str, Stage]:
+        return {name: stage for name, stage in vars(self).items() if isinstance(stage, Stage)}
+
+    def scaled(self, rows: float, trees: float) -> Settings:
+        stages = {
+            name: stage._replace(rows=int(stage.rows * rows), trees=int(stage.trees * trees))
+            for name, stage in self.stages().items()
+        }
+        return dataclasses.replace(self, **stages)  # type: ignore[arg-type]

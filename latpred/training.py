@@ -1,0 +1,165 @@
+"""`latpred train`: gather rows, hold some out, fit, and score on what was held out."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import latpred
+from latpred import corpus, paths, schema, scoring, splits, store, tables
+from latpred.catalog import resolve_gpu
+from latpred.errors import DataError, LatpredError
+from latpred.gpu_spec import GpuSpec
+from latpred.models.bundle import Model
+from latpred.models.fit_model import fit_model
+from latpred.models.settings import Settings
+from latpred.progress import Report, silent
+from latpred.readers.base import Rows
+from latpred.schema import Mask
+from latpred.workloads.holdout import HeldOutModel, holdout_model
+
+
+@dataclasses.dataclass(frozen=True)
+class HoldOut:
+    models: tuple[HeldOutModel, ...] = ()
+    gpus: tuple[GpuSpec, ...] = ()
+    families: tuple[GpuSpec, ...] = ()
+
+    @classmethod
+    def named(
+        cls, models: Sequence[str] = (), gpus: Sequence[str] = (), families: Sequence[str] = ()
+    ) -> HoldOut:
+        specs = (tuple(map(resolve_gpu, names)) for names in (gpus, families))
+        return cls(tuple(map(holdout_model, models)), *specs)
+
+    def describe(self) -> dict[str, list[str]]:
+        return {
+            "models": [model.name for model in self.models],
+            "gpus": [spec.id for spec in self.gpus],
+            "families": [spec.id for spec in self.families],
+        }
+
+    def masks(self, op: str, rows: pd.DataFrame) -> Iterator[tuple[str, Mask]]:
+        """What each hold-out removes from one op's rows, under the hold-out's name."""
+        for model in self.models:
+            yield model.name, tagged(rows, model) | _shaped_like(op, rows, model)
+        for spec in self.gpus:
+            yield spec.id, (rows["gpu"] == spec.id).to_numpy()
+        for spec in self.families:
+            yield f"the family of {spec.id}", splits.of_family(rows, spec)
+
+    def mask(self, op: str, rows: pd.DataFrame) -> Mask:
+        masks = [rows["held_out"].to_numpy(bool), *(mask for _, mask in self.masks(op, rows))]
+        held: Mask = np.logical_or.reduce(masks)
+        return held
+
+
+def tagged(rows: pd.DataFrame, model: HeldOutModel) -> Mask:
+    tags = [tag for tag in rows["model"].dropna().unique() if model.matches_tag(tag)]
+    held: Mask = rows["model"].isin(tags).to_numpy()
+    return held
+
+
+def _shaped_like(op: str, rows: pd.DataFrame, model: HeldOutModel) -> Mask:
+    """Models share shapes, so a split by tag alone would leak."""
+    shapes: dict[str, tuple[list[str], frozenset[Any]]] = {
+        "gemm": (["N", "K"], model.weight_shapes),
+        "attention": (["n_heads", "kv_heads", "head_dim"], model.head_geometries),
+        "moe": (["hidden", "inter", "experts", "top_k"], model.moe_shapes),
+    }
+    fields, wanted = shapes.get(op, ([], frozenset()))
+    if not wanted:
+        return np.zeros(len(rows), bool)
+    held: Mask = pd.MultiIndex.from_frame(rows[fields]).isin(list(wanted))
+    return held
+
+
+def _read_table(path: Path) -> Rows:
+    table = tables.read_table(path)
+    try:
+        return Rows(schema.check_measurements(table, row_word="line"), Counter())
+    except LatpredError as error:
+        raise DataError(f"{path}: {error}") from error
+
+
+def gather_rows(data: Sequence[Path], public: bool, report: Report) -> corpus.Corpus:
+    """The given files, the public sources, and the user's store unless files alone were asked for."""
+    own = [_read_table(path) for path in data]
+    if public or not data:
+        own.append(Rows(store.load(usable_only=False), Counter()))
+    others, notes = corpus.public_tables(report, download=True) if public else (iter(()), [])
+    gathered = corpus.gather(itertools.chain(own, others), notes)
+    if not gathered.rows:
+        left_out = (gathered.set_aside + gathered.skipped).items()
+        why = [*notes, *(f"{count:,} rows were left out: {reason}." for reason, count in left_out)]
+        fix = "Pass --data FILE, collect or import measurements, or set LATPRED_MIRROR."
+        raise DataError(" ".join(["There are no GPU rows to train on.", *why, fix]))
+    return gathered
+
+
+@dataclasses.dataclass
+class Trained:
+    model: Model
+    scored: pd.DataFrame | None  # the held-out rows, predicted
+    notes: list[str]
+
+
+def _provenance(rows: dict[str, pd.DataFrame], settings: Settings) -> dict[str, Any]:
+    origins: Counter[str] = Counter()
+    for table in rows.values():
+        origins.update(table["origin"].astype(object).fillna("unstated").value_counts().to_dict())
+    return {
+        "latpred": latpred.__version__,
+        "settings": dataclasses.asdict(settings),
+        "sampling": "seeded; equal shares for each GPU, and within it for each source and backend",
+        "rows_by_origin": dict(origins),
+    }
+
+
+def train(
+    gathered: corpus.Corpus, holdout: HoldOut, settings: Settings, report: Report = silent
+) -> Trained:
+    """Consumes `gathered.rows`, so that millions of rows are not held twice."""
+    kept, held = {}, {}
+    removed: Counter[str] = Counter()
+    for op in list(gathered.rows):
+        rows = gathered.rows.pop(op)
+        removed.update({name: int(mask.sum()) for name, mask in holdout.masks(op, rows)})
+        mask = holdout.mask(op, rows)
+        kept[op], held[op] = rows[~mask], rows[mask]
+    notes = [
+        f"No rows belong to {name}, so nothing was held out for it."
+        for name in removed
+        if not removed[name]
+    ]
+    kept = {op: rows for op, rows in kept.items() if len(rows)}
+    if not kept:
+        raise DataError("The hold-outs remove every row. Hold out less, or add data.")
+
+    model = fit_model(kept, settings, report)
+    model.training = _provenance(kept, settings) | {
+        "held_out": holdout.describe() | {"rows": sum(map(len, held.values()))},
+        "set_aside": dict(gathered.set_aside),
+        "skipped": dict(gathered.skipped),
+    }
+    trained_ops = {head.op for head in model.heads.values()}
+    scored = []
+    for op, rows in held.items():
+        if len(rows) and op not in trained_ops:
+            notes.append(f"Every {op} row was held out, so those {len(rows):,} cannot be scored.")
+        elif len(rows):
+            scored.append(scoring.predict_rows(model, rows, as_measured=True))
+    return Trained(model, pd.concat(scored, ignore_index=True) if scored else None, notes)
+
+
+def default_folder(kind: str) -> Path:
+    """A new folder under LATPRED_HOME, numbered after those that are there."""
+    folders = (paths.home() / "models" / f"{kind}-{number}" for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())
