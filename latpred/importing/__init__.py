@@ -1,1 +1,126 @@
 """Bringing in the measurements that a user already has."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import Counter
+from pathlib import Path
+
+import pandas as pd
+
+from latpred import schema
+from latpred.backends import backend_name
+from latpred.catalog import CPU, is_cpu, resolve_gpu
+from latpred.dtypes import resolve_dtype
+from latpred.errors import DataError, LatpredError, QueryError
+from latpred.gpu_spec import GpuSpec
+from latpred.importing import formats, rules
+from latpred.readers.found import EVIDENCE, Found, Options
+from latpred.runs import Run
+
+__all__ = ["Reading", "read"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What a file holds, after the audit."""
+
+    path: Path
+    format: str
+    # One row of the measurement table for each call, with its `line`, `status` and `reason`.
+    rows: pd.DataFrame
+    runs: list[Run]
+    skipped: Counter[str]  # by reason
+    notes: list[str]
+    # For a trace or an ncu file, every kernel; `skipped` says why one is in no row.
+    launches: pd.DataFrame | None = None
+
+    @property
+    def usable(self) -> pd.DataFrame:
+        return self.rows[self.rows["status"] == "ok"]
+
+    @property
+    def quarantined(self) -> pd.DataFrame:
+        return self.rows[self.rows["status"] != "ok"]
+
+    @property
+    def unattributed_share(self) -> float | None:
+        """The share of the kernels' time that belongs to no row."""
+        if self.launches is None:
+            return None
+        times = self.launches["gpu_time_ms"].astype(float)
+        total = times.sum()
+        return float(times[self.launches["skipped"].notna()].sum() / total) if total else None
+
+
+def _checked(found: Found, row_word: str) -> pd.DataFrame:
+    if found.rows.empty:
+        return schema.concat([])
+    if found.checked:
+        return found.rows
+    evidence = found.rows[found.rows.columns.intersection(EVIDENCE)]
+    rows = schema.check_measurements(found.rows.drop(columns=evidence.columns), row_word)
+    return rows.assign(**{name: evidence[name].to_numpy() for name in evidence})
+
+
+def _fill(rows: pd.DataFrame, name: str, value: str | None) -> None:
+    if value and rows[name].isna().any():
+        rows[name] = rows[name].astype(object).fillna(value).astype("category")
+
+
+def read(
+    path: str | os.PathLike[str],
+    *,
+    gpu: str | GpuSpec | None = None,
+    shape: str | None = None,
+    ids: str | None = None,
+    kernel: str | None = None,
+    dtype: str | None = None,
+    backend: str | None = None,
+    model: str | None = None,
+    config: str | os.PathLike[str] | None = None,
+    tp: int | None = None,
+) -> Reading:
+    """Detect a file's format, read it and audit it. Nothing is stored.
+
+    `gpu` is for a file that names none, or one that the catalog lacks. `shape`, such as
+    "gemm M=1 N=4096 K=4096", labels the Nsight Compute launches that `ids` ("8,12-15") or `kernel`
+    (part of the name) pick, and `dtype` is for those whose names do not tell. `backend` and `model`
+    label rows that have none. `config` and `tp` give the shapes of an LLMServingSim table.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"Expected the path of a file, not {type(path).__name__}.")
+    if (ids or kernel) and not shape:
+        raise QueryError("--id and --kernel pick the launches that --shape describes. Add --shape.")
+    if tp is not None and tp < 1:
+        raise QueryError(f"tp={tp} must be at least 1.")
+    path = Path(path).expanduser()
+    device = None if gpu is None else CPU if is_cpu(gpu) else resolve_gpu(gpu)
+    options = Options(
+        gpu=device,
+        shape=shape,
+        ids=None if ids is None else str(ids),
+        kernel=kernel,
+        dtype=resolve_dtype(dtype) if dtype else None,
+        config=Path(config) if config else None,
+        tp=tp,
+    )
+    try:
+        name, row_word, reader = formats.detect(path)
+        if shape and name not in formats.NCU:
+            raise DataError(f"--shape is for Nsight Compute files, and this is {name}.")
+        found = reader(options)
+        rows = _checked(found, row_word).copy(deep=False)
+    except LatpredError as error:
+        if str(error).startswith(str(path)):
+            raise
+        raise DataError(f"{path}: {error}") from error
+    _fill(rows, "origin", path.name.encode(errors="replace").decode())
+    _fill(rows, "backend", backend_name(backend) if backend else None)
+    _fill(rows, "model", model)
+    rows = rules.audited(rows, [device] if isinstance(device, GpuSpec) else [])
+    rows = rows.assign(line=pd.array(rows.index.where(rows.index > 0), "Int64"))
+    notes = list(dict.fromkeys(found.notes))
+    rows = rows.reset_index(drop=True)
+    return Reading(path, name, rows, found.runs, +found.skipped, notes, found.launches)

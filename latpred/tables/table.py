@@ -31,6 +31,7 @@ class Table:
     separator: str = ""
     title: str = ""  # the text above the data
     notes: tuple[str, ...] = ()
+    marks: frozenset[str] = frozenset()  # decimal marks that cells left out of `cells` prove
 
     def fault(self, line: int | None, cause: str) -> DataError:
         return files.fault(self.path, line, cause, self.row_word)
@@ -61,7 +62,7 @@ class Table:
             # 4,096 is no whole number if its comma is a decimal mark.
             if any(numbers.two_way_mark(t) == "," and t[-3:] != "000" for t in texts[name]):
                 marks[name] = marks[name] or {"."}
-        in_file = set().union(*marks.values())
+        in_file = set(self.marks).union(*marks.values())
         cells = self.cells.copy(deep=False)
         for name, column in texts.items():
             proven = marks[name] or in_file
@@ -73,6 +74,13 @@ class Table:
                 raise self.fault(cells.index[odd[0]], f"{name} is {shown}, which is not a number.")
             cells[name] = pd.Series(parsed, cells.index, dtype=object if odd else float)
         return dataclasses.replace(self, cells=cells)
+
+    def text(self, name: str) -> pd.Series:
+        """A column as text, with "" for an empty cell or an absent column."""
+        cells = self.cells[name].tolist() if name in self.cells else [""] * len(self.cells)
+        texts = ["" if cell is None or cell is pd.NA else str(cell) for cell in cells]
+        kept = ["" if numbers.is_nothing(text) else text for text in texts]
+        return pd.Series(kept, self.cells.index, dtype=object)
 
     def _distinct(self, name: str) -> list[Any]:
         return list(dict.fromkeys(c for c in self.cells[name].tolist() if isinstance(c, str)))

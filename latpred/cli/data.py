@@ -1,0 +1,148 @@
+"""`latpred data`: what there is to learn from, and getting it in and out."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from latpred.cli.fetch import fetch
+from latpred.cli.importing import counts, show_quarantine
+from latpred.cli.output import JsonFlag, format_ms, print_json, print_table, progress, say
+
+Json = dict[str, Any]
+
+
+def _public() -> Json:
+    from latpred import corpus
+    from latpred.importing.summary import coverage
+
+    with progress() as report:
+        public = corpus.load_public(report)
+    return {
+        "rows": sum(map(len, public.rows.values())),
+        "coverage": [cell for op in sorted(public.rows) for cell in coverage(public.rows[op])],
+        "set_aside": dict(public.set_aside.most_common()),
+        "skipped": dict(public.skipped.most_common()),
+        "notes": public.notes,
+    }
+
+
+def _show_coverage(cells: list[Json]) -> None:
+    dtypes = sorted({cell["dtype"] for cell in cells})
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for cell in cells:
+        rows.setdefault((cell["op"], cell["gpu"]), {})[cell["dtype"]] = f"{cell['rows']:,}"
+    if rows:
+        lines = [[*key, *(row.get(dtype, "-") for dtype in dtypes)] for key, row in rows.items()]
+        print_table(["op", "gpu", *dtypes], lines)
+
+
+def _show_counts(title: str, by_reason: dict[str, int]) -> None:
+    if by_reason:
+        say(f"\n{title}: {sum(by_reason.values()):,} rows")
+        for reason, count in by_reason.items():
+            say(f"  {count:>9,}  {reason}")
+
+
+def _show_public(public: Json) -> None:
+    if not public["rows"]:
+        say("Public sources: none is downloaded. `latpred data fetch` gets them.\n")
+        return
+    say(f"Public sources: {public['rows']:,} usable rows")
+    _show_coverage(public["coverage"])
+    _show_counts("Set aside by the audit", public["set_aside"])
+    _show_counts("Skipped, as not modelled", public["skipped"])
+    for note in public["notes"]:
+        say(note)
+    say()
+
+
+def _ms(time_ms: float | None) -> str:
+    return "-" if time_ms is None else format_ms(time_ms)
+
+
+def _set_aside(run: Json) -> str:
+    parts = [f"warm-up {_ms(time_ms)}" for time_ms in run["warmup_ms"]]
+    parts += [f"outlier {_ms(time_ms)}" for time_ms in run["outliers_ms"]]
+    return "; ".join(parts + [f"{run['failures']} failed"] * bool(run["failures"])) or "-"
+
+
+def _run_cells(run: Json) -> dict[str, str]:
+    spread = f"{_ms(run['min_ms'])} to {_ms(run['max_ms'])}" if run["repeats"] > 1 else "-"
+    return {
+        "run": run["name"],
+        "gpu": run["gpu"] or "-",
+        "settings": " ".join(f"{name}={value}" for name, value in run["settings"].items()) or "-",
+        "repeats": str(run["repeats"]),
+        "median ms": _ms(run["median_ms"]) if run["status"] == "ok" else run["status"],
+        "spread ms": spread,
+        "eager ms": _ms(run["eager_ms"]),
+        "speedup": f"{run['speedup']:.2f}x" if run["speedup"] else "-",
+        "ms per token": _ms(run["ms_per_token"]),
+        "set aside": _set_aside(run),
+    }
+
+
+def _show_runs(runs: list[Json]) -> None:
+    for name in dict.fromkeys(run["format"] for run in runs):
+        these = [run for run in runs if run["format"] == name]
+        failed = sum(run["status"] == "failed" for run in these)
+        cells = [_run_cells(run) for run in these]
+        headers = [header for header in cells[0] if any(row[header] != "-" for row in cells)]
+        title = f"\nRuns from {name}: {len(these):,}" + f", of which {failed} failed" * bool(failed)
+        print_table(headers, [[row[header] for header in headers] for row in cells], title)
+
+
+def summary(
+    as_json: JsonFlag = False,
+    public: Annotated[
+        bool, typer.Option(help="Also read the downloaded public sources, which takes a while.")
+    ] = True,
+) -> None:
+    """Coverage by op, GPU and dtype; rows set aside and why; and your runs and imports."""
+    from latpred.importing.summary import of_store
+
+    own, sources = of_store(), _public() if public else None
+    if as_json:
+        print_json({"public": sources, **own})
+        return
+    if sources:
+        _show_public(sources)
+    held_out = f", of which {own['held_out']:,} are held out of training" * bool(own["held_out"])
+    say(f"Your kernel rows: {own['rows']:,} usable{held_out}")
+    if not (own["rows"] or own["quarantined"] or own["runs"]):
+        say("`latpred import FILE` and `latpred collect` add some.")
+    _show_coverage(own["coverage"])
+    if own["quarantine"]:
+        _show_counts("Quarantined or failed", own["reasons"])
+        say()
+        show_quarantine(own["quarantine"])
+    _show_runs(own["runs"])
+    if own["imports"]:
+        rows = [
+            [record["id"], record["time"], file["path"], counts(file)]
+            for record in own["imports"]
+            for file in record["files"]
+        ]
+        print_table(["id", "time", "file", "added"], rows, "\nImports")
+
+
+def export(
+    out: Annotated[Path, typer.Option(help="A .csv, .tsv, .jsonl or .parquet file.")],
+) -> None:
+    """Write your usable kernel rows, cpu ones too, as the plain table that `import` reads."""
+    from latpred import schema, store, tables
+
+    tables.check_suffix(out)
+    rows = store.load()
+    tables.write_table(schema.plain(rows.drop(columns=["batch", "status"])), out)
+    say(f"Wrote {len(rows):,} rows to {out}.")
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="Fetch, summarise and export measurements.")
+    for command in (fetch, summary, export):
+        group.command()(command)
+    app.add_typer(group, name="data")

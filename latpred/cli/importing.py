@@ -1,0 +1,184 @@
+"""`latpred import`."""
+
+from __future__ import annotations
+
+import statistics
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from latpred.cli.output import print_json, print_table, say
+from latpred.errors import DataError, LatpredError, QueryError
+
+_MOST_SHOWN = 30
+_NCU = "Nsight Compute"
+_SIM = "LLMServingSim"
+
+Json = dict[str, Any]
+
+
+def _option(help: str, *names: str, panel: str | None = None) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel)
+
+
+def import_files(
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="FILE...", help="With --undo: files or ids.")
+    ] = None,
+    gpu: Annotated[
+        str | None, _option("A name or spec file, where a file names no GPU or an unlisted one.")
+    ] = None,
+    as_json: Annotated[bool, _option("Print one JSON line for each file.", "--json")] = False,
+    dry_run: Annotated[bool, _option("Read and audit, but store nothing.", "--dry-run")] = False,
+    undo: Annotated[bool, _option("Remove the named imports, or the latest.", "--undo")] = False,
+    backend: Annotated[str | None, _option("The backend of rows that name none.")] = None,
+    model: Annotated[str | None, _option("The network of rows that name none.")] = None,
+    shape: Annotated[
+        list[str] | None,
+        _option("What the launches ran, as in 'gemm M=1 N=4096 K=4096'.", panel=_NCU),
+    ] = None,
+    op: Annotated[str | None, _option("The op, if --shape leaves it out.", panel=_NCU)] = None,
+    ids: Annotated[
+        str | None, _option("Give --shape only to these IDs: 8,12-15.", "--id", panel=_NCU)
+    ] = None,
+    kernel: Annotated[
+        str | None, _option("Give --shape only to kernels with this in their name.", panel=_NCU)
+    ] = None,
+    dtype: Annotated[
+        str | None, _option("The dtype, where the file does not tell.", panel=_NCU)
+    ] = None,
+    config: Annotated[Path | None, _option("The model's config.json.", panel=_SIM)] = None,
+    tp: Annotated[int | None, _option("The tensor-parallel size.", panel=_SIM)] = None,
+) -> None:
+    """Audit measurements that you already have, and add them to your store.
+
+    The format is detected: PyTorch profiler traces, Nsight Compute CSV, the plain table (op, gpu,
+    dtype, the shape, gpu_time_ms), AgentPerfBench's kernel table, kernels-benchmarks, SwitchBack,
+    TorchInductor and generation times, and the tables of AIConfigurator, Vidur, LLMServingSim,
+    NeuSight and PipeWeave. If any file cannot be read, nothing is stored.
+
+    For ncu, name each NVTX range like "gemm M=1 N=4096 K=4096 dtype=bf16", or pass --shape.
+    """
+    if undo:
+        _undo(files or [], as_json, dry_run)
+        return
+    if not files:
+        raise QueryError("Name the files to import: latpred import FILE...")
+    from latpred import catalog
+    from latpred.importing import ledger, read, summary
+
+    spec = None if gpu is None or catalog.is_cpu(gpu) else catalog.resolve_gpu(gpu)
+    label = " ".join(filter(None, [op, *(shape or [])])) or None
+    picks = {"shape": label, "ids": ids, "kernel": kernel, "dtype": dtype}
+    readings, errors = [], []
+    for file in files:
+        try:
+            readings.append(
+                read(file, gpu=gpu, backend=backend, model=model, config=config, tp=tp, **picks)
+            )
+        except LatpredError as error:
+            errors.append(str(error))
+    if errors:
+        raise DataError("\n".join([*dict.fromkeys(errors), "Nothing was imported."]))
+    name, additions = ledger.plan(readings)
+    if name and not dry_run:
+        if spec:
+            catalog.save_gpu(spec)
+        ledger.commit(name, additions)
+    for addition in additions:
+        (print_json if as_json else _show)(summary.of_file(addition, name, dry_run))
+    if not as_json:
+        stored = f"Stored as {name}. `latpred import --undo {name}` removes it."
+        say("Dry run: nothing was stored." if dry_run else stored if name else "Nothing was added.")
+
+
+def _undo(wanted: list[str], as_json: bool, dry_run: bool) -> None:
+    from latpred.importing import ledger, summary
+
+    for record in ledger.find(wanted):
+        if not dry_run:
+            ledger.undo(record)
+        if as_json:
+            print_json({**summary.of_record(record), "undone": not dry_run})
+            continue
+        say(f"{'Would remove' if dry_run else 'Removed'} {record.id}:")
+        for file in record.files:
+            say(f"  {file['path']}: {counts(file)}")
+        if any(file["imported"] for file in record.files):
+            say("Fit again any calibration or model that used its rows.")
+
+
+def counts(report: Json) -> str:
+    names = ("imported", "quarantined", "runs", "skipped")
+    return ", ".join(f"{report[name]:,} {name}" for name in names if name in report)
+
+
+def show_quarantine(groups: list[Json], most: int | None = _MOST_SHOWN) -> None:
+    """Each shape's reasons, with one example where they differ only in their figures."""
+    merged: dict[object, Json] = {}
+    for group in groups:
+        key = (group["shape"], group["gpu"], group["origin"], group["reason"].partition(": ")[0])
+        merged.setdefault(key, {**group, "count": 0})["count"] += group["count"]
+    for group in list(merged.values())[:most]:
+        where = f"line {group['lines'][0]}" if group.get("lines") else group["origin"]
+        source = f" ({where})" if where else ""
+        say(f"  {group['count']:>6,} x {group['shape']} on {group['gpu']}{source}")
+        say(f"           {group['reason']}")
+    if most and len(merged) > most:
+        say(f"  and {len(merged) - most:,} more shapes, which --json lists")
+
+
+def _show_launches(launches: list[Json]) -> None:
+    groups: dict[tuple[str, Any, Any], list[Json]] = {}
+    for launch in launches:
+        groups.setdefault((launch["kernel"], launch["grid"], launch["block"]), []).append(launch)
+    rows = []
+    for (kernel, *extents), same in groups.items():
+        times = [launch["gpu_time_ms"] for launch in same if launch["gpu_time_ms"] > 0]
+        rows.append(
+            [
+                ",".join(launch["id"] for launch in same[:4]) + ",..." * (len(same) > 4),
+                len(same),
+                f"{statistics.median(times) * 1e3:.3f}" if times else "-",
+                *("x".join(map(str, extent or "-")) for extent in extents),
+                kernel[:80],
+            ]
+        )
+    headers = ["IDs", "launches", "median us", "grid", "block", "kernel"]
+    print_table(headers, rows[: 10 * _MOST_SHOWN], "Launches with no shape, not trained on:")
+    if len(rows) > 10 * _MOST_SHOWN:
+        say(f"and {len(rows) - 10 * _MOST_SHOWN:,} more kernels, which --json lists")
+
+
+def _show(report: Json) -> None:
+    gpus = f" on {', '.join(report['gpus'])}" if report["gpus"] else ""
+    say(f"{report['file']} ({report['format']}{gpus}): {counts(report)}")
+    for note in report["notes"]:
+        say(note)
+    if report["stored_rows"] < report["imported"] + report["quarantined"]:
+        say(f"Repeats of a shape are kept as their median, in {report['stored_rows']:,} rows.")
+    if report["runs"]:
+        failed = f" {report['failed_runs']:,} failed." if report["failed_runs"] else ""
+        say(f"Runs are never trained on; `latpred data summary` shows them.{failed}")
+    if report["quarantine"]:
+        say("Quarantined, which is kept but never used:")
+        show_quarantine(report["quarantine"])
+    shares = {part["reason"]: part["share"] for part in report.get("unattributed", [])}
+    if "unattributed" in report and report["unattributed_share"] is not None:
+        share = report["unattributed_share"]
+        say(f"{share:.1%} of the GPU time could not be attributed to an op that latpred models.")
+    if skipped := report["reasons"]["skipped"]:
+        say("Skipped:")
+        for reason in sorted(skipped, key=lambda reason: -shares.get(reason, 0))[:_MOST_SHOWN]:
+            of_time = f" ({shares[reason]:.1%} of the GPU time)" if reason in shares else ""
+            say(f"  {skipped[reason]:>6,} x {reason}{of_time}")
+        if len(skipped) > _MOST_SHOWN:
+            say(f"  and {len(skipped) - _MOST_SHOWN:,} more reasons, which --json lists")
+    if report.get("launches"):
+        _show_launches(report["launches"])
+    say()
+
+
+def register(app: typer.Typer) -> None:
+    app.command("import")(import_files)

@@ -1,0 +1,89 @@
+"""Telling a file's format from its contents, whatever it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from latpred import tables
+from latpred.readers import (
+    agentperfbench,
+    generation,
+    inductor,
+    kernels_benchmarks,
+    ncu,
+    ncu_rows,
+    own_profiles,
+    plain,
+    switchback,
+    torch_trace,
+)
+from latpred.readers.found import Found, Options
+from latpred.tables import files
+from latpred.tables.table import Table, first_words, load_table
+
+TRACE = "torch_trace"
+NCU = ("ncu_long", "ncu_wide")
+PLAIN = "measurements"
+
+# A table is of the first format whose columns it has.
+_FORMATS: tuple[tuple[tuple[str, ...], str, Callable[[Table, Options], Found]], ...] = (
+    (plain.HEADER, PLAIN, plain.read),
+    (agentperfbench.HEADER, "kernels_labeled", agentperfbench.read),
+    (kernels_benchmarks.HEADER, "kernels_benchmark", kernels_benchmarks.read),
+    (inductor.HEADER, inductor.FORMAT, inductor.read),
+    (ncu.LONG, "ncu_long", ncu_rows.read),
+    (ncu.WIDE, "ncu_wide", ncu_rows.read),
+    (ncu.SUMMARY, "ncu_long", ncu_rows.read),
+    (own_profiles.AICONFIGURATOR, "aiconfigurator", own_profiles.read_aiconfigurator),
+    (own_profiles.VIDUR, "vidur", own_profiles.read_vidur),
+    *((h, "llmservingsim", own_profiles.read_llmservingsim) for h in own_profiles.LLMSERVINGSIM),
+    (own_profiles.NEUSIGHT, "neusight", own_profiles.read_neusight),
+    (own_profiles.PIPEWEAVE, "pipeweave", own_profiles.read_pipeweave),
+    *((header, switchback.FORMAT, switchback.read) for header in switchback.HEADERS),
+)
+_KNOWN = (
+    "It reads PyTorch profiler traces, Nsight Compute CSV, tables with op, gpu, the shape and "
+    "gpu_time_ms, and the formats that `latpred import --help` lists."
+)
+
+
+def _reader(table: Table) -> tuple[str, Callable[[Table, Options], Found]]:
+    for header, name, read in _FORMATS:
+        if table.has(header):
+            return name, read
+    if generation.fits(table):
+        return generation.FORMAT, generation.read
+    if table.has(["op"]):
+        raise table.fault(None, "the table has no gpu_time_ms column, so it holds no measurements.")
+    if table.has(["gpu_time_ms"]):
+        raise table.fault(None, "the table has no op column. It needs op, gpu and the shape.")
+    fields = ", ".join(table.cells.columns[:8])[:200] or "none"
+    line = table.cells.index[0] if len(table.cells) and table.row_word == "line" else None
+    raise table.fault(line, f"no format that latpred knows has its fields ({fields}). {_KNOWN}")
+
+
+def detect(path: Path) -> tuple[str, str, Callable[[Options], Found]]:
+    """The format's name, what its rows are counted in, and the function that reads the file."""
+    files.check_size(path)
+    if not files.first_bytes(path).startswith(files.PARQUET_MAGIC):
+        start = torch_trace.start_of_trace(files.head(path))
+        if start is not None:
+            return TRACE, "line", lambda options: torch_trace.read(path, start, options)
+    headers = [header for header, _, _ in _FORMATS]
+    table = load_table(path, [*headers, *tables.HEADERS[:3]])
+    if table is None:
+        line, words = first_words(path)
+        cause = f"it is in no format that latpred knows: it starts {words!r}."
+        raise files.fault(path, line, f"{cause} {_KNOWN}")
+    name, read = _reader(table)
+    # An export of an empty store is a header alone, and must read back.
+    if table.cells.empty and name != PLAIN:
+        raise table.fault(None, "it has a header and no rows.")
+
+    def read_table(options: Options) -> Found:
+        found = read(table, options)
+        found.notes += table.notes
+        return found
+
+    return name, table.row_word, read_table

@@ -1,0 +1,132 @@
+"""What a reader of a user's file is told, and what it gives back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from latpred.catalog import CPU, find_gpu, is_cpu, other_variants, resolve_gpu
+from latpred.errors import LatpredError
+from latpred.gpu_spec import GpuSpec
+from latpred.runs import Run
+from latpred.tables.files import fault
+
+# Columns that a reader may add to its rows, for the audit and for the stored `detail`.
+EVIDENCE = (
+    "id",  # of the launch or the operator, as the profiler numbers them
+    "kernels",  # how many were summed
+    "grid",
+    "block",
+    "registers",
+    "blocks",  # in the main kernel's grid, where the shape is a label that it can contradict
+    "threads",  # in one block
+    "dram_bytes",  # read and written
+    "correct",  # false if the output failed the harness's check
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What the user adds to a file. `latpred.read` describes each."""
+
+    gpu: GpuSpec | str | None = None  # a spec, or "cpu"
+    shape: str | None = None
+    ids: str | None = None
+    kernel: str | None = None
+    dtype: str | None = None
+    config: Path | None = None
+    tp: int | None = None
+
+
+@dataclasses.dataclass
+class Found:
+    """`rows` is indexed by line and may be unchecked; `launches` lists a profiler's kernels."""
+
+    rows: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
+    runs: list[Run] = dataclasses.field(default_factory=list)
+    skipped: Counter[str] = dataclasses.field(default_factory=Counter)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    launches: pd.DataFrame | None = None
+    checked: bool = False
+
+
+def gpu_id(gpu: GpuSpec | str) -> str:
+    return gpu if isinstance(gpu, str) else gpu.id
+
+
+def run_gpu(name: str, options: Options, notes: list[str]) -> str | None:
+    """A run needs no catalog entry, so an unknown name stays as it is written."""
+    gpu = _known(name, options, notes) or options.gpu
+    return gpu_id(gpu) if gpu else name or None
+
+
+def _known(name: str, options: Options, notes: list[str]) -> GpuSpec | str | None:
+    spec = find_gpu(name) if name else None
+    if spec is None:
+        return CPU if is_cpu(name) else None
+    given = gpu_id(options.gpu) if options.gpu else spec.id
+    if given in other_variants(name) and options.gpu:
+        return options.gpu
+    if given != spec.id:
+        notes.append(f"The file names {name}, so --gpu {given} was not used for it.")
+    elif other_variants(name) and not options.gpu:
+        notes.append(f"{name} was read as {spec.id}. Pass --gpu for another variant.")
+    return spec
+
+
+def choose_gpus(
+    path: Path, names: Iterable[str], options: Options, notes: list[str]
+) -> dict[str, Any]:
+    """The GPU of each name in a file, where "" is no name.
+
+    `--gpu` stands in for a missing or unknown name, and picks among the variants of a short one.
+    """
+    chosen = {name: _known(name, options, notes) for name in dict.fromkeys(names)}
+    unknown = [name for name, gpu in chosen.items() if gpu is None and name]
+    if len(unknown) > 1:
+        cause = f"the catalog lacks the GPUs {unknown[0]!r} and {unknown[1]!r}"
+        raise fault(path, None, f"{cause}, and --gpu can stand for only one. Split the file.")
+    if None in chosen.values() and not options.gpu:
+        cause = "it names no GPU."
+        if unknown:
+            cause = f"the catalog lacks its GPU, {unknown[0]!r}.{_near(unknown[0])}"
+        raise fault(path, None, f"{cause} Kernel rows need one: pass --gpu NAME or a spec file.")
+    if unknown and options.gpu:
+        notes.append(f"{unknown[0]} was read as {gpu_id(options.gpu)}, as --gpu says.")
+    return {name: gpu or options.gpu for name, gpu in chosen.items()}
+
+
+def _near(name: str) -> str:
+    try:
+        resolve_gpu(name.replace(".", " "))
+    except LatpredError as error:
+        _, asks, near = str(error).partition(" Did you mean")
+        return asks + near.partition("?")[0] + "?" * bool(asks)
+    return ""
+
+
+def on_gpus(path: Path, rows: pd.DataFrame, options: Options, found: Found) -> pd.DataFrame:
+    """Rows whose `gpu` is the file's word for it, with that resolved.
+
+    A profiler also records types that the GPU only emulates; such rows are left out.
+    """
+    if rows.empty:
+        return rows
+    gpus = choose_gpus(path, rows["gpu"].unique(), options, found.notes)
+    for (name, dtype), count in rows.groupby(["gpu", "dtype"]).size().items():
+        if isinstance(gpus[name], GpuSpec) and not gpus[name].supports(dtype):
+            found.skipped[f"{gpus[name].id} has no {dtype} units"] += int(count)
+            rows = rows[(rows["gpu"] != name) | (rows["dtype"] != dtype)]
+    return rows.assign(gpu=as_column(rows["gpu"], gpus))
+
+
+def as_column(names: pd.Series, gpus: dict[str, Any]) -> pd.Categorical:
+    """Each name's GPU, as categories so that a spec is hashed once and not for every row."""
+    distinct = list(dict.fromkeys(gpus.values()))
+    codes = names.map({name: distinct.index(gpu) for name, gpu in gpus.items()})
+    return pd.Categorical.from_codes(codes.to_numpy(int), pd.Index(distinct, dtype=object))

@@ -1,0 +1,208 @@
+"""Nsight Compute's CSV, long (`--page details`) or wide (`--page raw`), as a list of launches."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from latpred.tables import numbers
+from latpred.tables.delimited import key
+from latpred.tables.table import Table
+
+LONG = ("ID", "Kernel Name", "Metric Name", "Metric Value")
+WIDE = ("ID", "Kernel Name")
+SUMMARY = ("Kernel Name", "Invocations")
+
+_NAMES = ("Process ID", "Block Size", "Grid Size", "Device", "CC", "Metric Unit", *LONG)
+# The metrics that give each figure, the best first.
+_METRICS = {
+    "duration": (*(f"gpu__time_duration.{of}" for of in ("sum", "avg", "max", "min")), "Duration"),
+    "dram": ("dram__bytes.sum",),
+    "read": ("dram__bytes_read.sum", "dram__bytes_op_read.sum"),
+    "written": ("dram__bytes_write.sum", "dram__bytes_op_write.sum"),
+    "dram_rate": ("dram__bytes.sum.per_second", "Memory Throughput"),
+    "blocks": ("launch__grid_size", "Grid Size"),
+    "threads": ("launch__block_size", "Block Size"),
+    "registers": ("launch__registers_per_thread", "Registers Per Thread"),
+    "gpu": ("device__attribute_display_name",),
+}
+_FIGURES = {
+    key(metric): (figure, rank)
+    for figure, metrics in _METRICS.items()
+    for rank, metric in enumerate(metrics)
+}
+_PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+_MS_PER_UNIT = {
+    prefix + second: ms
+    for prefix, ms in (("n", 1e-6), ("u", 1e-3), ("\u03bc", 1e-3), ("m", 1.0), ("", 1e3))
+    for second in ("s", "sec", "second", "seconds")
+}
+_COUNTED = ("", "ns", "nsecond", "byte", "registerthread")  # units with no fractions
+
+
+class Launch(NamedTuple):
+    line: int
+    id: str
+    kernel: str
+    gpu_time_ms: float
+    grid: tuple[int, ...] | None
+    block: tuple[int, ...] | None
+    blocks: float
+    threads: float
+    registers: float
+    dram_bytes: float
+    gpu: str
+    capability: str
+    ranges: str  # the NVTX ranges that were open
+
+
+class _Metric(NamedTuple):
+    line: int
+    launch: int
+    figure: str
+    rank: int
+    unit: str
+    value: Any
+
+
+def _metric(line: int, launch: int, name: str, unit: str, value: Any) -> Iterator[_Metric]:
+    # The GUI's export puts the unit in brackets after the name.
+    name, _, bracketed = name.partition("[")
+    figure, rank = _FIGURES.get(key(name), ("", 0))
+    unit = unit or bracketed
+    # "Memory Throughput" also comes as a percentage.
+    if figure and (figure != "dram_rate" or "/" in unit):
+        yield _Metric(line, launch, figure, rank, key(unit), value)
+
+
+def _long(table: Table) -> tuple[list[int], list[_Metric]]:
+    """The position of each launch's first row, and the metrics that matter."""
+    firsts: list[int] = []
+    metrics: list[_Metric] = []
+    launch_of: dict[tuple[str, ...], int] = {}
+    who = zip(*map(table.text, ("ID", "Process ID", "Kernel Name")), strict=True)
+    what = zip(table.text("Metric Name"), table.text("Metric Unit"), strict=True)
+    wanted = {name for name in set(table.text("Metric Name")) if key(name) in _FIGURES}
+    rows = zip(table.cells.index, who, what, table.cells["Metric Value"], strict=True)
+    for at, (line, launch, (name, unit), value) in enumerate(rows):
+        if launch_of.setdefault(launch, len(firsts)) == len(firsts):
+            firsts.append(at)
+        if name in wanted:
+            metrics += _metric(line, launch_of[launch], name, unit, value)
+    return firsts, metrics
+
+
+def _wide(table: Table) -> tuple[list[int], list[_Metric]]:
+    firsts: list[int] = []
+    metrics: list[_Metric] = []
+    # These two columns hold a launch's three extents, which `_extent` reads.
+    names = [n for n in table.cells if key(n.partition("[")[0]) in _FIGURES and n not in _NAMES]
+    units = dict.fromkeys(names, "")
+    columns = {name: table.cells[name].tolist() for name in names}
+    for at, (line, ident) in enumerate(table.text("ID").items()):
+        if not ident:
+            units = {name: str(columns[name][at] or "") for name in names}
+            continue
+        for name in names:
+            metrics += _metric(line, len(firsts), name, units[name], columns[name][at])
+        firsts.append(at)
+    return firsts, metrics
+
+
+def _scale(table: Table, metric: _Metric) -> float:
+    """What turns the value into milliseconds, bytes or bytes a second."""
+    if metric.figure == "duration":
+        if metric.unit not in _MS_PER_UNIT:
+            cause = (
+                f"the unit {metric.unit!r}, and not ns, us, ms or s" if metric.unit else "no unit"
+            )
+            raise table.fault(metric.line, f"the duration has {cause}. Keep the units ncu writes.")
+        return _MS_PER_UNIT[metric.unit]
+    if metric.figure in ("blocks", "threads", "registers"):
+        return 1.0
+    match = re.fullmatch("([kmgt]?)(?:bytes?|b)(?:s|second)?", metric.unit)
+    return _PREFIXES[match[1]] if match else math.nan
+
+
+def _figures(table: Table, metrics: list[_Metric], count: int) -> list[dict[str, Any]]:
+    written = ["Metric Value"] if table.has(LONG) else [n for n in table.cells if "__" in n]
+    marks = numbers.decimal_marks({text for name in written for text in table.text(name)})
+    figures: list[dict[str, Any]] = [{} for _ in range(count)]
+    for (figure, whole), group in _by_figure(metrics).items():
+        values = [metric.value for metric in group]
+        if figure != "gpu":
+            cells = pd.DataFrame({figure: values}, [m.line for m in group], dtype=object)
+            column = dataclasses.replace(table, cells=cells, marks=frozenset(marks))
+            parsed = column.with_numbers(*(([figure], []) if whole else ([], [figure])))
+            values = [
+                v * _scale(table, m) for v, m in zip(parsed.cells[figure], group, strict=True)
+            ]
+        for metric, value in zip(group, values, strict=True):
+            best = figures[metric.launch].get(figure)
+            if value is not None and value == value and (best is None or metric.rank < best[0]):
+                figures[metric.launch][figure] = metric.rank, value
+    return [{name: value for name, (_, value) in ranked.items()} for ranked in figures]
+
+
+def _by_figure(metrics: list[_Metric]) -> dict[tuple[str, bool], list[_Metric]]:
+    groups: dict[tuple[str, bool], list[_Metric]] = {}
+    for metric in metrics:
+        groups.setdefault((metric.figure, metric.unit in _COUNTED), []).append(metric)
+    return groups
+
+
+def _extent(text: str) -> tuple[int, ...] | None:
+    sizes = re.findall(r"\d{1,12}", text, re.ASCII)
+    return tuple(map(int, sizes)) if len(sizes) == 3 else None
+
+
+def _dram_bytes(figures: dict[str, Any]) -> float:
+    from_rate = figures.get("dram_rate", math.nan) * figures.get("duration", math.nan) / 1e3
+    both_ways = figures.get("read", math.nan) + figures.get("written", math.nan)
+    return float(figures.get("dram", from_rate if math.isnan(both_ways) else both_ways))
+
+
+def launches(table: Table) -> list[Launch]:
+    """Every launch in the file, in order. One with no duration has a time of NaN."""
+    if not table.has(WIDE):
+        raise table.fault(None, "it is ncu's summary, not its launches. Drop --print-summary.")
+    table = table.named(_NAMES)
+    firsts, metrics = _long(table) if table.has(LONG) else _wide(table)
+    if not firsts:
+        raise table.fault(None, "the Nsight Compute table has no launches.")
+    figures = _figures(table, metrics, len(firsts))
+    if not any("duration" in found for found in figures):
+        cause = f"its {len(firsts):,} launches have no duration"
+        raise table.fault(None, f"{cause}. Add --metrics gpu__time_duration.sum to ncu.")
+
+    first = dataclasses.replace(table, cells=table.cells.iloc[firsts])
+    nvtx = [n for n in table.cells if re.search("push/pop|start/stop|nvtx|^range", n.lower())]
+    texts = map(first.text, ("ID", "Kernel Name", "Grid Size", "Block Size", "Device", "CC", *nvtx))
+    result = []
+    for line, found, *cells in zip(first.cells.index, figures, *texts, strict=True):
+        ident, kernel, grid_text, block_text, device, capability, *ranges = cells
+        grid, block = _extent(grid_text), _extent(block_text)
+        device = "" if numbers.parse(device) is not None else re.sub(r"\s*\(\d+\)$", "", device)
+        result.append(
+            Launch(
+                line=line,
+                id=ident.removesuffix(".0"),
+                kernel=kernel,
+                gpu_time_ms=found.get("duration", math.nan),
+                grid=grid,
+                block=block,
+                blocks=math.prod(grid) if grid else found.get("blocks", math.nan),
+                threads=math.prod(block) if block else found.get("threads", math.nan),
+                registers=found.get("registers", math.nan),
+                dram_bytes=_dram_bytes(found),
+                gpu=str(found.get("gpu", device)),
+                capability=capability,
+                ranges=" ".join(ranges).strip(),
+            )
+        )
+    return result

@@ -1,0 +1,185 @@
+"""From Nsight Compute's launches to rows. A shape comes from an NVTX range or from the user."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from latpred.dtypes import DTYPES, resolve_dtype
+from latpred.errors import QueryError
+from latpred.gpu_spec import GpuSpec
+from latpred.readers import kernel_names, ncu, shape_labels
+from latpred.readers.found import Found, Options, on_gpus
+from latpred.readers.ncu import Launch
+from latpred.readers.shape_labels import Label
+from latpred.runs import is_time
+from latpred.tables.table import Table
+
+NO_SHAPE = "a launch with no shape: name it in an NVTX range, or pass --shape"
+
+_KIND_OF_OP = {"gemm": "matmul", "bmm": "matmul", "attention": "attention"}
+
+Call = list[Launch]
+
+
+def _is(kind: str | None, launch: Launch) -> bool:
+    return kernel_names.kind(launch.kernel) == kind
+
+
+def _range_label(launch: Launch) -> Label | str | None:
+    # With --print-nvtx-rename kernel, the range comes before the kernel's name.
+    renamed = launch.kernel.rpartition("/")[0]
+    return shape_labels.innermost(launch.ranges) or shape_labels.innermost(renamed)
+
+
+def _range_calls(launches: list[Launch]) -> Iterator[Call]:
+    """ncu does not number a range's repeats, so a call ends where its first kernel recurs."""
+    call: Call = []
+    for launch in launches:
+        if call and launch.kernel == call[0].kernel:
+            yield call
+            call = []
+        call.append(launch)
+    if call:
+        yield call
+
+
+def _with_reductions(launches: list[Launch]) -> list[Call]:
+    calls: list[Call] = []
+    for launch in launches:
+        if calls and _is("reduction", launch):
+            calls[-1].append(launch)
+        else:
+            calls.append([launch])
+    return calls
+
+
+def _id_ranges(text: str) -> list[tuple[int, int]]:
+    spans = [re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", part.strip()) for part in text.split(",")]
+    if not all(spans):
+        raise QueryError(f"--id {text!r} must be IDs or ranges, as in 8,12-15.")
+    return [(int(span[1]), int(span[2] or span[1])) for span in spans if span]
+
+
+def _chosen_calls(table: Table, launches: list[Launch], op: str, options: Options) -> list[Call]:
+    """The calls that --shape describes. They must all be one kernel on one grid."""
+    calls = [call for call in _with_reductions(launches) if not _is("reduction", call[0])]
+    if options.ids:
+        spans = _id_ranges(options.ids)
+        numbered = (call for call in calls if call[0].id.isdecimal())
+        calls = [c for c in numbered if any(low <= int(c[0].id) <= high for low, high in spans)]
+    if options.kernel:
+        calls = [call for call in calls if options.kernel.lower() in call[0].kernel.lower()]
+    calls = [call for call in calls if not _is("setup", call[0])]
+    if op in _KIND_OF_OP:
+        calls = [call for call in calls if _is(_KIND_OF_OP[op], call[0])] or calls
+    if not calls:
+        raise table.fault(None, "no launch is left for --shape. Check --id and --kernel.")
+    kinds: dict[object, str] = {}
+    for first, *_ in calls:
+        kinds.setdefault((first.kernel, first.grid or str(first.blocks)), first.id)
+    if len(kinds) > 1:
+        some = ", ".join(itertools.islice(kinds.values(), 5))
+        raise table.fault(
+            None,
+            f"--shape gives one shape, but the launches use {len(kinds)} different kernels or "
+            f"grids (IDs {some}{', ...' * (len(kinds) > 5)}). Choose with --id or --kernel. "
+            "Without --shape, the import lists them.",
+        )
+    return calls
+
+
+def _row(call: Call, label: Label, options: Options) -> dict[str, Any] | str:
+    """The call as a row, or why it cannot be one."""
+    if not all(is_time(launch.gpu_time_ms) for launch in call):
+        return "a launch with no duration, or part of a call that has one"
+    kind = _KIND_OF_OP.get(label.op)
+    mains = [launch for launch in call if kind and _is(kind, launch)]
+    if len(mains) > 1:
+        return f"an NVTX range that holds several different {label.op} kernels"
+    main = mains[0] if mains else max(call, key=lambda launch: launch.gpu_time_ms)
+    named = kernel_names.dtype(main.kernel)
+    stated = label.dtype or (resolve_dtype(options.dtype) if options.dtype else None)
+    if named == kernel_names.TF32:
+        return "dtype tf32"
+    # A name does not tell fp8 from fp8_block.
+    dtype = stated or (named if named != "fp8" else None)
+    if dtype is None:
+        return "a launch whose dtype is unknown: add dtype= to its range, or pass --dtype"
+    row = {"op": label.op, "gpu": main.gpu, "dtype": dtype, **dict(label.fields)}
+    ran = kernel_names.kind(main.kernel)
+    if ran and ran != (kind or "elementwise") and label.op not in ("moe", "all_reduce"):
+        row["reason"] = f"Wrong kernel for the op: {label.op} is labelled, but its kernel is {ran}."
+    elif named and kind and DTYPES[named].element_bytes != DTYPES[dtype].element_bytes:
+        row["reason"] = (
+            f"Wrong kernel for the dtype: {dtype} is labelled, but its name says {named}."
+        )
+    whole_op = all(launch is main or _is("reduction", launch) for launch in call)
+    return row | {
+        "status": "quarantined" if "reason" in row else "ok",
+        "gpu_time_ms": sum(launch.gpu_time_ms for launch in call),
+        "kernel": " + ".join(launch.kernel for launch in call[:8]),
+        "id": call[0].id,
+        "kernels": len(call),
+        "grid": main.grid,
+        "block": main.block,
+        "registers": main.registers,
+        # The counters of an op that is made of several steps fit no simple formula.
+        "blocks": main.blocks if whole_op else math.nan,
+        "threads": main.threads,
+        "dram_bytes": main.dram_bytes if whole_op else math.nan,
+    }
+
+
+def _check_capability(table: Table, launches: list[Launch], rows: pd.DataFrame) -> None:
+    ran_on = {launch.line: launch.capability.replace(",", ".") for launch in launches}
+    for line, gpu in rows["gpu"].items():
+        stated = ran_on[line] + ".0" * ran_on[line].isdigit()
+        known = isinstance(gpu, GpuSpec) and gpu.compute_capability and stated
+        if known and stated.rstrip("0.") != gpu.compute_capability.rstrip("0."):
+            cause = f"it ran on compute capability {stated}, but {gpu.id} has"
+            raise table.fault(line, f"{cause} {gpu.compute_capability}. Pass the right --gpu.")
+
+
+def read(table: Table, options: Options) -> Found:
+    """A row for each call that has a shape. Every launch is listed, with or without one."""
+    launches = ncu.launches(table)
+    fate: dict[int, str | None] = {}  # by the launch's identity; None where it is in a row
+    calls: list[tuple[Call, Label]] = []
+    unlabelled: list[Launch] = []
+    for label, group in itertools.groupby(launches, _range_label):
+        stretch = list(group)
+        if isinstance(label, Label):
+            fate |= dict.fromkeys(map(id, stretch), "a fill or random draw inside an NVTX range")
+            timed = [launch for launch in stretch if not _is("setup", launch)]
+            calls += [(call, label) for call in _range_calls(timed)]
+        else:
+            fate |= dict.fromkeys(map(id, stretch), label or NO_SHAPE)
+            unlabelled += stretch
+    if options.shape:
+        label = shape_labels.parse(options.shape)
+        calls += [(call, label) for call in _chosen_calls(table, unlabelled, label.op, options)]
+
+    rows, lines = [], []
+    for call, label in calls:
+        row = _row(call, label, options)
+        fate |= dict.fromkeys(map(id, call), row if isinstance(row, str) else None)
+        if not isinstance(row, str):
+            rows.append(row)
+            lines.append(call[0].line)
+    found = Found()
+    found.skipped.update(filter(None, fate.values()))
+    found.rows = on_gpus(table.path, pd.DataFrame(rows, lines), options, found)
+    if rows:
+        _check_capability(table, launches, found.rows)
+    found.rows = found.rows.assign(timer="ncu", cache="cold")
+    listed = ["id", "kernel", "gpu_time_ms", "grid", "block", "registers", "dram_bytes"]
+    found.launches = pd.DataFrame(launches)[listed].assign(
+        skipped=pd.Series([fate[id(launch)] for launch in launches], dtype=object)
+    )
+    return found

@@ -1,0 +1,29 @@
+"""The plain measurement table, as `latpred data export` writes it or a person types it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from latpred import schema, tables
+from latpred.readers.found import Found, Options, as_column, choose_gpus
+from latpred.tables.table import Table
+
+HEADER = ("op", "gpu_time_ms")
+
+
+def read(table: Table, options: Options) -> Found:
+    found = Found()
+    cells = tables.plain_cells(table)
+    if "source" not in cells and {"low_ms", "high_ms"} <= set(cells):
+        cause = "it has low_ms and high_ms, so its times are predictions"
+        raise table.fault(None, f"{cause}, and cannot pass as measurements.")
+    if ignored := [name for name in cells if name not in (*schema.COLUMNS, "source")]:
+        found.notes.append(f"These columns are not stored: {', '.join(ignored)}.")
+    if options.gpu or "gpu" not in cells:
+        names = dataclasses.replace(table, cells=cells).text("gpu")
+        cells["gpu"] = as_column(
+            names, choose_gpus(table.path, names.unique(), options, found.notes)
+        )
+    # A column of the user's own must not pass for a profiler's counter, so check the rows here.
+    found.rows, found.checked = schema.check_measurements(cells, table.row_word), True
+    return found
