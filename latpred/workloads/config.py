@@ -73,7 +73,8 @@ def parse_config(values: Mapping[str, Any], name: str) -> Architecture:
     family = str(config.get("model_type") or outer.get("model_type") or "").removesuffix("_text")
     hidden = config.size("hidden_size", "n_embd", "n_embed", "d_model")
     if family not in families.STYLES:
-        if family and not config.get("rms_norm_eps"):
+        like_llama = config.get("rms_norm_eps") and config.get("hidden_act") in (None, "silu")
+        if family and not like_llama:
             config.refuse(f"the layers of model_type {family!r:.40}")
         kind = f"an unknown model_type, {family!r:.40}" if family else "no model_type"
         notes.append(f"The config has {kind}: its layers are taken to be like Llama's.")
@@ -198,9 +199,9 @@ def _feed_forward(
     if family in ("gemma4", "llama4"):
         shared = config.size("intermediate_size")
     else:
-        keys = ("shared_expert_intermediate_size", "shared_intermediate_size")
+        stated = ("shared_expert_intermediate_size", "shared_intermediate_size")
         shared_experts = config.size("n_shared_experts", "num_shared_experts", default=0)
-        shared = config.size(*keys, default=0) or shared_experts * width
+        shared = config.size(*stated, default=0) or shared_experts * width
     return shared, Experts(count, top_k, width)
 
 

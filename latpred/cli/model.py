@@ -1,0 +1,180 @@
+"""`latpred model`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from latpred.catalog import other_variants
+from latpred.cli.output import JsonFlag, format_ms, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from latpred.workloads import ModelPrediction
+
+# `latpred plot` takes these too.
+Config = Annotated[
+    str,
+    typer.Argument(
+        help="A Hugging Face config.json, or a built-in name such as llama8b, llama70b or qwen72b."
+    ),
+]
+Gpus = Annotated[
+    list[str], typer.Option("--gpu", help="A GPU's name or spec file. Repeat it to compare.")
+]
+Phase = Annotated[
+    str | None, typer.Option(help="prefill or decode. Default: decode, or prefill for an encoder.")
+]
+BatchSize = Annotated[int, typer.Option(help="Sequences in the batch.")]
+Seq = Annotated[
+    int | None,
+    typer.Option(help="The prompt's length (prefill) or the context's (decode). Default: 1024."),
+]
+Tp = Annotated[int, typer.Option(help="Tensor-parallel GPUs.")]
+Ep = Annotated[int, typer.Option(help="How many of those GPUs share out the experts.")]
+Skew = Annotated[float, typer.Option(help="The power law of expert routing; 0 is balanced.")]
+Dtype = Annotated[
+    str | None,
+    typer.Option(help="bf16, fp16 or fp32; or, for the linears alone, fp8, fp8_block or nvfp4."),
+]
+KvDtype = Annotated[
+    str | None, typer.Option(help="The KV cache's. Default: fp8 with fp8 weights, else 16-bit.")
+]
+Backend = Annotated[
+    str | None, typer.Option(help="vllm, sglang, trtllm, ... Default: a typical tuned one.")
+]
+LinkGbs = Annotated[
+    float | None,
+    typer.Option(help="GB/s between GPUs, in one direction. Default: the GPU's own link."),
+]
+Trained = Annotated[
+    Path | None, typer.Option("--model", help="A trained folder, in place of the bundled model.")
+]
+
+_FITS = {True: "yes", False: "NO", None: "unknown"}
+_MOST_COLUMNS = 4
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(model)
+
+
+def predict_on(
+    config: str, gpus: list[str], folder: Path | None, **run: Any
+) -> list[ModelPrediction]:
+    from latpred.workloads.breakdown import as_predictor
+    from latpred.workloads.model import predict_model
+
+    predictor = as_predictor(folder)
+    return [predict_model(config, gpu, predictor=predictor, **run) for gpu in gpus]
+
+
+def model(
+    config: Config,
+    gpu: Gpus,
+    phase: Phase = None,
+    bs: BatchSize = 1,
+    seq: Seq = None,
+    tp: Tp = 1,
+    dtype: Dtype = None,
+    kv_dtype: KvDtype = None,
+    backend: Backend = None,
+    ep: Ep = 1,
+    skew: Skew = 1.2,
+    link_gbs: LinkGbs = None,
+    folder: Trained = None,
+    ops: Annotated[
+        bool, typer.Option("--ops", help="When comparing, list each GPU's ops.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Predict one step of a whole model: how long it takes, whether it fits, what dominates.
+
+    The time is the sum of kernel times, without scheduler or host overhead.
+
+    Example: latpred model llama70b --gpu H100 --gpu H200 --tp 4 --bs 8 --seq 4096 --dtype fp8
+    """
+    results = predict_on(
+        config,
+        gpu,
+        folder,
+        phase=phase,
+        bs=bs,
+        seq=seq,
+        tp=tp,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        backend=backend,
+        ep=ep,
+        skew=skew,
+        link_gbs=link_gbs,
+    )
+    if as_json:
+        records = [result.to_dict() for result in results]
+        print_json(records if len(records) > 1 else records[0])
+        return
+    say(results[0].title)
+    for result in results if ops or len(results) == 1 else ():
+        say()
+        _print_ops(result, result.gpu if len(results) > 1 else None)
+    say()
+    _print_totals(results)
+    say()
+    for name, result in zip(gpu, results, strict=True):
+        if others := other_variants(name):
+            say(f"- {name} is taken as {result.gpu}, not {' or '.join(others)}.")
+    for note in dict.fromkeys(note for result in results for note in result.notes):
+        where = [result.gpu for result in results if note in result.notes]
+        plain = len(where) == len(results) or where[0] in note
+        say(f"- {note}" if plain else f"- {', '.join(where)}: {note}")
+
+
+def _print_ops(result: ModelPrediction, title: str | None) -> None:
+    ops = result.ops
+    rows = [
+        (
+            row["name"],
+            row["op"] + "*" * (row["pricing"] != "modelled"),
+            row["shape"] + f" {row['dtype']}" * (row["op"] in ("gemm", "moe")),
+            row["count"],
+            format_ms(row["gpu_time_ms"]),
+            f"{row['share']:.1%}",
+        )
+        for row in ops.to_dict("records")
+    ]
+    print_table(["Kernel", "Op", "Shape", "Calls", "Total ms", "Share"], rows, title)
+    if (ops["pricing"] != "modelled").any():
+        say("* Priced with the nearest op that latpred models.")
+    for row in ops[ops["pricing"] == "modelled"].drop_duplicates("name").to_dict("records"):
+        if row["remark"]:
+            say(f"{row['name']}: {row['remark']}")
+
+
+def _print_totals(results: list[ModelPrediction]) -> None:
+    """A column for each GPU where they fit a narrow terminal; otherwise a row for each."""
+    headers = ["GPU", "Step ms", "90% interval", "Tokens/s", "Weights GB", "KV GB", "GPU GB"]
+    headers += ["Fits", "Support", "Most time in"]
+    rows = []
+    for result in results:
+        shares = result.ops.groupby("name")["share"].sum()
+        rows.append(
+            [
+                result.gpu,
+                format_ms(result.gpu_time_ms),
+                f"{format_ms(result.low_ms)}-{format_ms(result.high_ms)}",
+                f"{result.tokens_per_s:,.{int((result.tokens_per_s or 0) < 100)}f}",
+                f"{result.weights_gb:,.2f}",
+                f"{result.kv_cache_gb:,.2f}",
+                f"{result.gpu_memory_gb:g}" if result.gpu_memory_gb else "-",
+                _FITS[result.fits],
+                result.support,
+                f"{shares.idxmax()} {shares.max():.0%}",
+            ]
+        )
+    if len({result.dtype for result in results}) > 1:
+        headers.append("dtype")
+        rows = [[*row, result.dtype] for row, result in zip(rows, results, strict=True)]
+    if len(results) <= _MOST_COLUMNS:
+        headers, *rows = map(list, zip(headers, *rows, strict=True))
+    print_table(headers, rows)

@@ -1,0 +1,98 @@
+"""Meta tensors that remember small values.
+
+Models branch on masks and positions: transformers picks causal attention only after seeing that
+the mask is all ones. So each tensor that follows from integer inputs and constants alone has a
+shadow on the CPU with its value. Nothing that depends on a weight has one.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_MAX_NUMEL = 1 << 26  # the mask of 8,192 tokens
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+
+
+class UnknownValue(Exception):
+    """An op needs the contents of a tensor that has no shadow."""
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+class Shadows:
+    def __init__(self) -> None:
+        self._values: Any = WeakTensorKeyDictionary()
+
+    def get(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        value: torch.Tensor | None = self._values.get(tensor)
+        return value
+
+    def to_meta(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A new meta tensor like `tensor`, in `dtype` if it is a floating one."""
+        floating = tensor.is_floating_point()
+        dtype = dtype if dtype and floating else tensor.dtype
+        meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=_META)
+        if has_data(tensor) and tensor.numel() <= (1 if floating else _MAX_NUMEL):
+            self._values[meta] = tensor.detach().to(_CPU, dtype, copy=True)
+        return meta
+
+    def assume_ones(self, meta: torch.Tensor) -> None:
+        if meta.numel() <= _MAX_NUMEL:
+            self._values[meta] = torch.ones(meta.shape, dtype=meta.dtype, device=_CPU)
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an op on meta tensors, and on their shadows where all have one."""
+        inputs = tensors_in((args, kwargs))
+        known = all(tensor in self._values for tensor in inputs)
+        device = kwargs.get("device")
+        if known and func is torch.ops.aten._to_copy.default and device == _CPU:
+            return self._on_shadows(func, args, kwargs)  # as for tolist()
+        try:
+            result = func(*args, **_placed(func, kwargs, _META))
+        except RuntimeError as error:
+            if not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}:
+                raise
+            if not known:
+                raise UnknownValue(func.name()) from error
+            return tree_map_only(torch.Tensor, self.to_meta, self._on_shadows(func, args, kwargs))
+        outputs = tensors_in(result)
+        # Random numbers would move the user's generator on, and `empty` has no value.
+        unsettled = torch.Tag.nondeterministic_seeded in func.tags or "empty" in func.name()
+        if known and not unsettled and all(out.numel() <= _MAX_NUMEL for out in outputs):
+            values = tensors_in(self._on_shadows(func, args, kwargs))
+            for output, value in zip(outputs, values, strict=True):
+                self._values[output] = value
+        elif func._schema.is_mutable:
+            self._forget(outputs)
+        return result
+
+    def _on_shadows(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, self._values.__getitem__, (args, kwargs))
+        return func(*args, **_placed(func, kwargs, _CPU))
+
+    def _forget(self, overwritten: list[torch.Tensor]) -> None:
+        """Drop the shadows of tensors that now hold unknown values, and of their views."""
+        stale = {self._storage(tensor) for tensor in overwritten if tensor in self._values}
+        for tensor in list(self._values) if stale else ():
+            if self._storage(tensor) in stale:
+                del self._values[tensor]
+
+    def _storage(self, tensor: torch.Tensor) -> int:
+        return int(self._values[tensor].untyped_storage().data_ptr())
+
+
+def _placed(func: Any, kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    if any(arg.name == "device" and arg.kwarg_only for arg in func._schema.arguments):
+        return {**kwargs, "device": device}
+    return kwargs

@@ -1,0 +1,197 @@
+"""Run a module on meta tensors and list the kernels that a GPU would launch."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from latpred.dtypes import DTYPES, find_dtype
+from latpred.errors import QueryError
+from latpred.workloads import aten
+from latpred.workloads.kernel import Kernel
+from latpred.workloads.shadows import Shadows, UnknownValue, has_data, tensors_in
+
+_TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Traced(NamedTuple):
+    name: str
+    dtype: str  # that of most of the weights, or failing weights of the inputs
+    kernels: Counter[Kernel]
+    weight_bytes: float
+    tokens: int | None
+    notes: list[str]
+
+
+class _Recorder(TorchDispatchMode):
+    """In inference mode it sees composite operators, attention among them, before they split."""
+
+    def __init__(self, shadows: Shadows, quantised: str | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.kernels: Counter[Kernel] = Counter()
+        self.places = [""]
+        self.weights: set[int] = set()  # storages
+        self.quantised_weights: set[int] = set()
+        self._shadows, self._quantised = shadows, quantised
+
+    def _adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if _is_plain_meta(tensor) else self._shadows.to_meta(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        if name not in aten.RULES and _is_composite(func):
+            # Not func.decompose(), which prefers the compiler's recipes to what eager mode runs.
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        # Tensors from outside the module, such as globals, arrive with their data.
+        if func.is_view and not _is_plain_meta(args[0]):
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(torch.Tensor, self._adopt, (args, kwargs))
+        result = self._shadows.run(func, args, kwargs)
+        if name == "scaled_dot_product_attention" and result.dim() == 4:
+            # The GPU's kernels write each token's heads together, so merging them is a view.
+            result = result.transpose(1, 2).contiguous().transpose(1, 2)
+        names = [argument.name for argument in func._schema.arguments]
+        call = aten.Call(func, dict(zip(names, args, strict=False)) | kwargs, result, self._shadows)
+        if not aten.is_free(call):
+            self.kernels[self._quantise(aten.to_kernel(call, self.places[-1]), call)] += 1
+        return result
+
+    def _quantise(self, kernel: Kernel, call: aten.Call) -> Kernel:
+        if not self._quantised or kernel.op not in ("gemm", "bmm") or "lm_head" in kernel.name:
+            return kernel
+        read = {_storage(tensor) for tensor in tensors_in(call.args) if tensor.dim() > 1}
+        self.quantised_weights |= read & self.weights
+        return kernel._replace(dtype=self._quantised) if read & self.weights else kernel
+
+    def enter(self, place: str, *_: object) -> None:
+        self.places.append(place)
+
+    def leave(self, *_: object) -> None:
+        self.places.pop()
+
+
+def _is_plain_meta(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_composite(func: Any) -> bool:
+    name = func.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, _COMPOSITE
+    )
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _weightless_copy(module: Any, to_meta: Any, copies: dict[int, Any]) -> Any:
+    """The module with meta tensors and containers of its own, so that the original is untouched."""
+    if id(module) in copies:
+        return copies[id(module)]
+    twin = copies[id(module)] = object.__new__(type(module))
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, torch.nn.Module):
+            return _weightless_copy(value, to_meta, copies)
+        if isinstance(value, torch.Tensor):
+            return _twin(value, to_meta, copies)
+        if getattr(value, "__self__", None) is module and hasattr(value, "__func__"):
+            return value.__func__.__get__(twin)
+        return value
+
+    for name, value in vars(module).items():
+        if isinstance(value, dict):
+            value = copy.copy(value)
+            for key in value:
+                value[key] = convert(value[key])
+        elif type(value) in (list, set):
+            value = type(value)(map(convert, value))
+        vars(twin)[name] = convert(value)
+    vars(twin).update(training=False, _compiled_call_impl=None)
+    return twin
+
+
+def _twin(tensor: torch.Tensor, to_meta: Any, copies: dict[int, Any]) -> Any:
+    """Tied weights stay tied."""
+    if id(tensor) not in copies:
+        meta = to_meta(tensor)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        copies[id(tensor)] = torch.nn.Parameter(meta, requires_grad=False) if is_parameter else meta
+    return copies[id(tensor)]
+
+
+def trace(
+    module: Any, args: Any, kwargs: dict[str, Any], dtype: str | None, quantised: str | None
+) -> Traced:
+    """Trace one pass, with floating tensors cast to `dtype` and the linears `quantised`."""
+    module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise QueryError(
+            f"predict_module takes an eager torch.nn.Module, not {type(module).__name__}. "
+            "For a config or a built-in name, use predict_model."
+        )
+    name = type(module).__name__
+    try:
+        with unset_fake_temporarily(), torch.inference_mode():
+            return _trace(module, (args, kwargs), _TORCH_DTYPES.get(dtype or ""), quantised)
+    except UnknownValue as error:
+        raise QueryError(
+            f"{name} depends on the values in its tensors ({error}), which a trace without "
+            "weights lacks. Trace its parts, or use predict_model."
+        ) from error
+    except Exception as error:
+        reason = (str(error).strip().splitlines() or [""])[0][:300]
+        raise QueryError(
+            f"The forward pass of {name} failed on meta tensors ({type(error).__name__}: {reason})."
+            " Check that it takes these inputs."
+        ) from error
+
+
+def _trace(module: Any, inputs: Any, dtype: torch.dtype | None, quantised: str | None) -> Traced:
+    shadows = Shadows()
+    recorder = _Recorder(shadows, quantised)
+    to_meta = functools.partial(shadows.to_meta, dtype=dtype)
+    name = type(module).__name__
+    twin = _weightless_copy(module, to_meta, {})
+    for path, part in twin.named_modules():
+        # Layers that differ only in their number share rows.
+        place = re.sub(r"(?<=\.)\d+\b|^\d+(?=\.)", "*", path) or name
+        part.register_forward_pre_hook(functools.partial(recorder.enter, place), prepend=True)
+        part.register_forward_hook(recorder.leave, always_call=True)
+    recorder.weights = set(map(_storage, twin.parameters()))
+
+    args, kwargs = tree_map_only(torch.Tensor, to_meta, inputs)
+    given = tensors_in((args, kwargs))
+    notes = []
+    for original, meta in zip(tensors_in(inputs), given, strict=True):
+        if not (has_data(original) or meta.is_floating_point()):
+            shadows.assume_ones(meta)
+            notes = ["Integer inputs without data are taken to be all ones: no padding."]
+    with recorder:
+        twin(*args, **kwargs)
+
+    weight_bytes = 0.0
+    elements: Counter[str] = Counter()
+    for tensor in [*twin.parameters(), *twin.buffers()]:
+        small = quantised and _storage(tensor) in recorder.quantised_weights
+        size = DTYPES[quantised].element_bytes if quantised and small else tensor.element_size()
+        weight_bytes += tensor.numel() * size
+    for tensor in list(twin.parameters()) or given:
+        elements[find_dtype(tensor.dtype) or str(tensor.dtype)] += tensor.numel()
+    ids = kwargs.get("input_ids", args[0] if args else None)
+    is_ids = isinstance(ids, torch.Tensor) and ids.dtype in (torch.int64, torch.int32)
+    main_dtype = max(elements, key=elements.__getitem__, default="")
+    tokens = ids.numel() if is_ids else None
+    return Traced(name, main_dtype, recorder.kernels, weight_bytes, tokens, notes)
