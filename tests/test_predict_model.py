@@ -71,9 +71,20 @@ def test_mxfp4_is_priced_as_bf16_with_a_note():
 def test_the_link_is_named_and_can_be_changed():
     run = {"gpu": "H100", "phase": "prefill", "seq": 4096, "tp": 4}
     own, slow = (predict_model("llama70b", **run, link_gbs=link) for link in (None, 25))
-    assert any("NVLink 4" in note for note in own.notes)
+    assert sum("NVLink 4" in note for note in own.notes) == 1
     reduce_ms = [step.ops.query("op == 'all_reduce'")["gpu_time_ms"].sum() for step in (own, slow)]
     assert reduce_ms[1] > 5 * reduce_ms[0]
+
+
+def test_an_engine_runs_its_own_all_reduce_and_static_fp8_scales():
+    run = {"gpu": "B200", "tp": 8, "bs": 4, "dtype": "fp8"}
+    plain, trtllm = (
+        predict_model("llama70b", **run, backend=name).ops.set_index("name")["per_call_ms"]
+        for name in (None, "trtllm")
+    )
+    own = latpred.predict("all_reduce", gpu="B200", numel=4 * 8192, gpus=8, backend="vllm")
+    assert plain["all_reduce"] == own.gpu_time_ms
+    assert trtllm["o_proj"] == plain["o_proj"] and trtllm["attention"] != plain["attention"]
 
 
 def test_an_unbuilt_gpu_gets_an_answer_with_a_wider_interval():

@@ -115,19 +115,30 @@ def model(
         print_json(records if len(records) > 1 else records[0])
         return
     say(results[0].title)
-    for result in results if ops or len(results) == 1 else ():
+    detailed = ops or len(results) == 1
+    for result in results if detailed else ():
         say()
         _print_ops(result, result.gpu if len(results) > 1 else None)
     say()
     _print_totals(results)
     say()
     for name, result in zip(gpu, results, strict=True):
-        if others := other_variants(name):
-            say(f"- {name} is taken as {result.gpu}, not {' or '.join(others)}.")
+        if other_variants(name):
+            say(f"- {name} is taken as {result.gpu}; `latpred gpus` lists its other variants.")
+    _print_notes(results, detailed)
+
+
+def _print_notes(results: list[ModelPrediction], detailed: bool) -> None:
+    from latpred.workloads.breakdown import op_notes
+
+    hidden = set() if detailed else {note for each in results for note in op_notes(each.ops)}
     for note in dict.fromkeys(note for result in results for note in result.notes):
         where = [result.gpu for result in results if note in result.notes]
         plain = len(where) == len(results) or where[0] in note
-        say(f"- {note}" if plain else f"- {', '.join(where)}: {note}")
+        if note not in hidden:
+            say(f"- {note}" if plain else f"- {', '.join(where)}: {note}")
+    if hidden:
+        say("- --ops lists each GPU's kernels, and which of them are borrowed or out of range.")
 
 
 def _print_ops(result: ModelPrediction, title: str | None) -> None:
@@ -146,9 +157,9 @@ def _print_ops(result: ModelPrediction, title: str | None) -> None:
     print_table(["Kernel", "Op", "Shape", "Calls", "Total ms", "Share"], rows, title)
     if (ops["pricing"] != "modelled").any():
         say("* Priced with the nearest op that latpred models.")
-    for row in ops[ops["pricing"] == "modelled"].drop_duplicates("name").to_dict("records"):
-        if row["remark"]:
-            say(f"{row['name']}: {row['remark']}")
+    remarked = ops[(ops["pricing"] == "modelled") & (ops["remark"] != "")]
+    for remark, names in remarked.groupby("remark", sort=False)["name"]:
+        say(f"{', '.join(names.unique())}: {remark}")
 
 
 def _print_totals(results: list[ModelPrediction]) -> None:

@@ -13,7 +13,7 @@ from latpred.errors import QueryError
 from latpred.gpu_spec import GpuSpec
 from latpred.ops import FIELDS
 from latpred.predictor import Predictor, default_predictor, load
-from latpred.workloads.kernel import Kernel
+from latpred.workloads.kernel import TYPICAL, Kernel
 
 SCOPE = "This is the sum of kernel times, without scheduler or host overhead."
 
@@ -87,17 +87,8 @@ def price(
     predictor = as_predictor(predictor)
     rows = []
     for kernel, count in kernels.items():
-        shape: dict[str, Any] = dict(kernel.shape)
-        if kernel.pricing == "bandwidth":
-            one = _roofline(kernel, gpu)
-        else:
-            try:
-                answer = predictor.predict(
-                    kernel.op, gpu=gpu, dtype=kernel.dtype, backend=backend, **shape
-                )
-            except QueryError as error:
-                raise QueryError(f"{kernel.name}: {error}") from error
-            one = answer.to_dict()
+        rough = kernel.pricing == "bandwidth"
+        one = _roofline(kernel, gpu) if rough else _predict(kernel, gpu, backend, predictor)
         rows.append(
             {
                 "name": kernel.name,
@@ -111,9 +102,9 @@ def price(
                 "pricing": kernel.pricing,
                 **{key: one[key] for key in ("source", "support", "in_range", "bound")},
                 **{key: count * one[key] for key in ("flops", "bytes")},
-                "remark": kernel.remark,
+                "remark": one.get("remark", kernel.remark),
                 "notes": tuple(one["notes"]),
-                **{key: value for key, value in shape.items() if key in FIELDS},
+                **{key: value for key, value in kernel.shape if key in FIELDS},
             }
         )
     if not rows:
@@ -124,6 +115,22 @@ def price(
     ops["share"] = ops["gpu_time_ms"] / ops["gpu_time_ms"].sum()
     types = {name: _COLUMN_TYPES.get(FIELDS[name].kind) for name in ops if name in FIELDS}
     return ops.astype({name: kind for name, kind in types.items() if kind})
+
+
+def _predict(
+    kernel: Kernel, gpu: GpuSpec, backend: str | None, predictor: Predictor
+) -> dict[str, Any]:
+    query: dict[str, Any] = {"gpu": gpu, "dtype": kernel.dtype, **dict(kernel.shape)}
+    try:
+        answer = predictor.predict(kernel.op, backend=backend, **query)
+    except QueryError as error:
+        raise QueryError(f"{kernel.name}: {error}") from error
+    if not kernel.like:
+        return answer.to_dict()
+    if answer.source == "measured":
+        return answer.to_dict() | {"remark": ""}
+    like = None if kernel.like == TYPICAL else kernel.like
+    return predictor.predict(kernel.op, backend=like, **query).to_dict()
 
 
 def _describe(kernel: Kernel) -> str:
@@ -183,7 +190,7 @@ def total(
         fits=None if gpu.mem_gb is None else needed_gb <= gpu.mem_gb,
         support=str(by_support.idxmax()) if len(ops) else "unseen",
         bandwidth_share=float(ops.loc[ops["pricing"] == "bandwidth", "share"].sum()),
-        notes=[SCOPE, *notes, *_memory_notes(needed_gb, gpu), *_op_notes(ops)],
+        notes=[SCOPE, *notes, *_memory_notes(needed_gb, gpu), *op_notes(ops)],
         **labels,
     )
 
@@ -199,16 +206,18 @@ def _memory_notes(needed_gb: float, gpu: GpuSpec) -> list[str]:
     return []
 
 
-def _op_notes(ops: pd.DataFrame) -> list[str]:
+def op_notes(ops: pd.DataFrame) -> list[str]:
     """The doubts that touch a real part of the time. The rest stay in the `notes` column."""
     by_note: dict[str, list[int]] = {}
     for row, notes in enumerate(ops["notes"]):
         for note in notes:
-            by_note.setdefault(note, []).append(row)
+            if not note.startswith("This assumes"):  # the link, which the step itself names
+                by_note.setdefault(note, []).append(row)
+    labels = ops["op"].where(ops["pricing"] == "modelled", ops["name"])
     result = []
     for note, rows in by_note.items():
         if (share := ops["share"].iloc[rows].sum()) >= _NOTED_SHARE:
-            names = ", ".join(ops["op"].iloc[rows].unique())
+            names = ", ".join(labels.iloc[rows].unique())
             result.append(f"{names} ({share:.0%} of the time): {note}")
     rough = ops[ops["pricing"] == "bandwidth"].groupby("op")["share"].sum()
     if len(rough):

@@ -9,6 +9,8 @@ from latpred.query import ShapeValue
 
 Pricing = Literal["modelled", "nearest op", "bandwidth"]
 
+TYPICAL = "typical"  # as `Kernel.like`: what backend=None asks for
+
 
 class Kernel(NamedTuple):
     """Hashable, so that the repeats in a model's layers can be counted."""
@@ -21,6 +23,8 @@ class Kernel(NamedTuple):
     remark: str = ""
     flops: float = 0.0  # these two only where `pricing` is "bandwidth"
     bytes: float = 0.0
+    # Whose kernels to price, where those of the backend asked for were timed in another use.
+    like: str = ""
 
 
 def is_quantised(dtype: str) -> bool:

@@ -7,6 +7,7 @@ from latpred.catalog import resolve_gpu
 from latpred.dtypes import find_dtype, resolve_dtype
 from latpred.errors import QueryError
 from latpred.gpu_spec import GpuSpec
+from latpred.hardware import ASSUMED
 from latpred.ops import FIELDS
 from latpred.ops.base import MAX_SIZE, Field
 from latpred.query import check_dtype, check_value
@@ -133,6 +134,8 @@ def _setup_notes(model: Architecture, gpu: GpuSpec, setup: Setup) -> list[str]:
             f"All-reduces assume {gpu.link or 'the listed link'} at {gpu.link_gbs:g} GB/s in each "
             "direction, within one node; link_gbs (--link-gbs) sets another."
         )
+    else:
+        notes.append(f"{gpu.id} has no link_gbs: all-reduces assume {ASSUMED['link_gbs']:g} GB/s.")
     if setup.tp > _USUAL_NODE_GPUS and not setup.link_gbs:
         notes.append(f"tp={setup.tp} may span nodes: if so, give the network's link_gbs.")
     fewest = min((layer.heads.kv_heads for layer in model.layers if layer.heads), default=setup.tp)

@@ -9,7 +9,7 @@ from latpred.dtypes import DTYPES
 from latpred.errors import QueryError
 from latpred.query import ShapeValue
 from latpred.workloads.architecture import Architecture, Experts, Heads, Layer
-from latpred.workloads.kernel import Kernel, Pricing
+from latpred.workloads.kernel import TYPICAL, Kernel, Pricing
 
 # The engines' attention was timed with the write to the KV cache, and TRT-LLM's with RoPE too.
 _ATTENTION_WRITES_KV = (None, "vllm", "sglang", "trtllm")
@@ -66,7 +66,14 @@ class Step:
         pricing: Pricing = "nearest op" if stands_for else "modelled"
         remark = f"{stands_for}, priced as {op}." if stands_for else remark
         dtype = dtype or self._setup.dtype
-        self.kernels[Kernel(name, op, dtype, tuple(shape.items()), pricing, remark)] += 1
+        like, backend = "", self._setup.backend
+        if op == "all_reduce" and backend is None and not stands_for:
+            # The typical all-reduce takes in NCCL's, which engines replace with faster ones.
+            like, remark = "vllm", "Priced as vLLM's own kernel, not NCCL's."
+        elif (op, dtype, backend) == ("gemm", "fp8", "trtllm"):
+            # Its table includes about 8 us of finding scales, which its fp8 checkpoints store.
+            like, remark = TYPICAL, "Priced as a typical fp8 GEMM: the scales are static."
+        self.kernels[Kernel(name, op, dtype, tuple(shape.items()), pricing, remark, like=like)] += 1
 
     def _hold(self, elements: float, dtype: str = "") -> None:
         self.weight_bytes += elements * DTYPES[dtype or self._setup.dtype].element_bytes

@@ -1,0 +1,106 @@
+"""Kernels under a GPU's two limits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from latpred import features, schema
+from latpred.catalog import resolve_gpu
+from latpred.errors import QueryError
+from latpred.gpu_spec import GpuSpec
+from latpred.ops import OPS
+from latpred.plotting import canvas
+from latpred.workloads.breakdown import PredictorLike, as_predictor
+
+_MOST_NAMED = 12  # beyond this the legend names ops, not kernels
+_LONG_LABEL = 40  # a legend with longer ones would cover the kernels, so it goes below
+_MARKERS = "osD^v"
+
+
+def plot_roofline(
+    kernels: pd.DataFrame,
+    *,
+    gpu: str | GpuSpec,
+    predictor: PredictorLike = None,
+    row_word: str = "row",
+) -> Figure:
+    """Draw a table of queries at their predicted rates. A `name` column gives their labels."""
+    spec = resolve_gpu(gpu)
+    if not isinstance(kernels, pd.DataFrame) or kernels.empty:
+        raise QueryError("A roofline needs a table of at least one kernel.")
+    asked = kernels.drop(columns=["gpu_time_ms", "low_ms", "high_ms"], errors="ignore")
+    asked = asked.assign(gpu=[spec] * len(asked))
+    checked = schema.check_queries(asked, row_word)
+    flops, moved = features.work(checked)
+    answers = as_predictor(predictor).predict_many(asked)
+    intensity = flops / moved
+    rate, most, least = (
+        flops / answers[column].to_numpy(float) / 1e9
+        for column in ("gpu_time_ms", "low_ms", "high_ms")
+    )
+
+    figure = canvas.new_figure(f"Predicted rates under the roofline of {spec.id}", height=5.2)
+    axes = figure.subplots()
+    axes.set(xscale="log", yscale="log")
+    peaks: dict[float, list[str]] = {}
+    for dtype in checked["dtype"].unique():
+        peaks.setdefault(spec.peak_tflops(dtype), []).append(dtype)
+    _draw_roofs(axes, spec, peaks, intensity)
+    few = len(asked) <= _MOST_NAMED
+    labels = pd.Series(_labels(asked, checked) if few else list(checked["op"]))
+    handles = []
+    for index, (label, at) in enumerate(labels.groupby(labels, sort=False).indices.items()):
+        colour, marker = canvas.colour(index), _MARKERS[index % len(_MARKERS)]
+        if few:
+            axes.vlines(intensity[at], least[at], most[at], color=colour, linewidth=1.5)
+        size = 45 if few else 12
+        axes.scatter(intensity[at], rate[at], size, color=colour, marker=marker, zorder=3)
+        handles.append(
+            Line2D([], [], color=colour, marker=marker, ls="", label=canvas.plain(label))
+        )
+    canvas.tidy(axes, "Arithmetic intensity (FLOPs per byte)", "TFLOP/s")
+    axes.set_ylim(top=max(*peaks, *most) * 2.5)
+    canvas.log_ticks(axes.xaxis)
+    canvas.log_ticks(axes.yaxis)
+    title = "Bars are 90% intervals" if few else None
+    short = max(map(len, labels)) <= _LONG_LABEL
+    place: dict[str, Any] = (
+        {"loc": "lower right"} if short else {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14)}
+    )
+    axes.legend(handles=handles, fontsize=8, title=title, title_fontsize=8, frameon=short, **place)
+    return figure
+
+
+def _draw_roofs(
+    axes: Axes, spec: GpuSpec, peaks: dict[float, list[str]], intensity: features.Array
+) -> None:
+    slope = spec.mem_bw_gbs / 1e3
+    left = min(intensity.min(), min(peaks) / slope / 10) / 2
+    right = max(intensity.max() * 2, max(peaks) / slope * 10)
+    for peak, dtypes in peaks.items():
+        x = np.array([left, peak / slope, right])
+        axes.plot(x, np.minimum(x * slope, peak), color=canvas.INK, linewidth=1.4)
+        text = f"{', '.join(dtypes)}: {peak:,.0f}"
+        axes.annotate(text, (right, peak), (4, 0), textcoords="offset points", va="center", size=9)
+    middle = np.sqrt(left * min(peaks) / slope)
+    text = f"DRAM: {spec.mem_bw_gbs:,.0f} GB/s"
+    at = (middle, middle * slope)
+    axes.annotate(text, at, (-8, 6), textcoords="offset points", ha="right", size=9)
+    axes.set_xlim(left, right)
+
+
+def _labels(asked: pd.DataFrame, checked: pd.DataFrame) -> list[str]:
+    mixed = checked["dtype"].nunique() > 1
+    labels = []
+    for given, row in zip(asked.to_dict("records"), checked.to_dict("records"), strict=True):
+        fields = [f for f in OPS[row["op"]].fields if pd.notna(given.get(f.name))]
+        sizes = [f"{f.name}={str(row[f.name]).removesuffix('.0')}" for f in fields]
+        described = " ".join([row["op"], *sizes, *[row["dtype"]] * mixed])
+        labels.append(str(given["name"]) if pd.notna(given.get("name")) else described)
+    return labels
