@@ -94,6 +94,26 @@ def test_a_causal_window_is_read_from_the_mask():
     assert calls(result, "attention", "causal", "window") == {(True, 32): 2}
 
 
+def test_torchs_own_transformer_with_a_float_mask():
+    model = nn.Transformer(64, 4, 1, 1, batch_first=True)
+    mask = nn.Transformer.generate_square_subsequent_mask(8)
+    result = predict_module(
+        model, torch.ones(2, 20, 64), torch.ones(2, 8, 64), tgt_mask=mask, gpu="L4"
+    )
+    expected = {(20, 20, False): 1, (8, 8, True): 1, (8, 20, False): 1}
+    assert calls(result, "attention", "seq", "kv_len", "causal") == expected
+
+
+def test_a_decode_step_leaves_its_cache_alone():
+    model = build(transformers.LlamaModel, transformers.LlamaConfig(**SMALL))
+    cache = transformers.DynamicCache(config=model.config)
+    for layer in range(2):
+        cache.update(torch.ones(2, 2, 99, 32), torch.ones(2, 2, 99, 32), layer)
+    result = predict_module(model, IDS[:, :1], None, None, cache, gpu="H100", dtype="bf16")
+    assert calls(result, "attention", "seq", "kv_len", "kv_heads") == {(1, 100, 2): 2}
+    assert cache.get_seq_length() == 99 and not cache.layers[0].keys.is_meta
+
+
 def test_a_quantised_dtype_spares_lm_head():
     model = build(transformers.LlamaForCausalLM, transformers.LlamaConfig(**SMALL))
     result = predict_module(model, IDS, gpu="H100", dtype="fp8")

@@ -52,6 +52,7 @@ Trained = Annotated[
     Path | None, typer.Option("--model", help="A trained folder, in place of the bundled model.")
 ]
 
+_RUN_FLAGS = ("phase", "bs", "seq", "tp", "dtype", "kv_dtype", "backend", "ep", "skew", "link_gbs")
 _FITS = {True: "yes", False: "NO", None: "unknown"}
 _MOST_COLUMNS = 4
 
@@ -60,17 +61,18 @@ def register(app: typer.Typer) -> None:
     app.command()(model)
 
 
-def predict_on(
-    config: str, gpus: list[str], folder: Path | None, **run: Any
-) -> list[ModelPrediction]:
+def predict_on(flags: dict[str, Any]) -> list[ModelPrediction]:
+    """A prediction for each --gpu, from the flags of `model` or of `plot model`."""
     from latpred.workloads.breakdown import as_predictor
     from latpred.workloads.model import predict_model
 
-    predictor = as_predictor(folder)
-    return [predict_model(config, gpu, predictor=predictor, **run) for gpu in gpus]
+    predictor = as_predictor(flags["folder"])
+    run = {name: flags[name] for name in _RUN_FLAGS}
+    return [predict_model(flags["config"], gpu, predictor=predictor, **run) for gpu in flags["gpu"]]
 
 
 def model(
+    context: typer.Context,
     config: Config,
     gpu: Gpus,
     phase: Phase = None,
@@ -95,21 +97,7 @@ def model(
 
     Example: latpred model llama70b --gpu H100 --gpu H200 --tp 4 --bs 8 --seq 4096 --dtype fp8
     """
-    results = predict_on(
-        config,
-        gpu,
-        folder,
-        phase=phase,
-        bs=bs,
-        seq=seq,
-        tp=tp,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        backend=backend,
-        ep=ep,
-        skew=skew,
-        link_gbs=link_gbs,
-    )
+    results = predict_on(context.params)
     if as_json:
         records = [result.to_dict() for result in results]
         print_json(records if len(records) > 1 else records[0])

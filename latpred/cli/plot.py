@@ -171,6 +171,7 @@ def _kernel_rows(words: list[str]) -> list[dict[str, str]]:
 
 
 def model(
+    context: typer.Context,
     config: options.Config,
     gpu: options.Gpus,
     phase: options.Phase = None,
@@ -192,21 +193,7 @@ def model(
     """
     from latpred.plotting import plot_models
 
-    results = options.predict_on(
-        config,
-        gpu,
-        folder,
-        phase=phase,
-        bs=bs,
-        seq=seq,
-        tp=tp,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        backend=backend,
-        ep=ep,
-        skew=skew,
-        link_gbs=link_gbs,
-    )
+    results = options.predict_on(context.params)
     _write(plot_models(results), out)
 
 

@@ -34,7 +34,7 @@ def plot_evaluation(rows: pd.DataFrame) -> Figure:
     # Colour tells ops apart, or GPUs where no panel has two ops.
     by = "op" if any(part["op"].nunique() > 1 for _, part in panels) else "gpu"
     styles = {name: _style(at) for at, name in enumerate(rows[by].value_counts().index)}
-    across = min(len(panels), _COLUMNS)
+    across = 2 if len(panels) == 4 else min(len(panels), _COLUMNS)
     down = math.ceil(len(panels) / across)
     side = 5.0 if len(panels) == 1 else 3.3
     legend_columns = int(side * across / 1.7)

@@ -12,12 +12,11 @@ from torch.utils.flop_counter import flop_registry
 from latpred.dtypes import find_dtype
 from latpred.query import ShapeValue
 from latpred.workloads.kernel import Kernel
-from latpred.workloads.shadows import Shadows, tensors_in
+from latpred.workloads.shadows import MASKED_BELOW, Shadows, tensors_in
 
 _GATHERS = {"embedding", "index", "index_select", "gather", "take"}
 _SCATTERS = {"index_put", "index_copy", "index_add", "scatter", "scatter_add", "masked_scatter"}
 _OVERWRITES = {"copy", "fill", "zero", "normal", "uniform"}
-_MASKED_BELOW = -1e3  # an additive mask's way to say "never"
 
 
 class Call(NamedTuple):
@@ -101,7 +100,7 @@ def _causal_band(mask: torch.Tensor | None, seq: int, kv_len: int) -> int | None
     """The window of a causal mask, 0 if it has none; None for any other mask."""
     if mask is None or mask.shape[-2:] != (seq, kv_len) or kv_len < seq:
         return None
-    allowed = mask if mask.dtype == torch.bool else mask > _MASKED_BELOW
+    allowed = mask if mask.dtype == torch.bool else mask > MASKED_BELOW
     allowed = allowed.reshape(-1, seq, kv_len).any(0)
     window, past = int(allowed[-1].sum()), kv_len - seq
     band = torch.ones_like(allowed).tril(past).triu(past - window + 1)

@@ -112,7 +112,8 @@ def load_architecture(config: object) -> Architecture:
     # Unlike Path's methods, os.path's take a name that is too long for a file as not being one.
     if os.path.isfile(path / "config.json"):  # noqa: PTH113
         return _from_file(path / "config.json")
-    if os.path.isfile(path) or text.lower().endswith(".json"):  # noqa: PTH113
+    readable = os.path.exists(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112
+    if readable or text.lower().endswith(".json"):
         return _from_file(path)
     if builtin := find_builtin(text):
         return builtin_architecture(builtin)

@@ -1,8 +1,8 @@
 """Meta tensors that remember small values.
 
 Models branch on masks and positions: transformers picks causal attention only after seeing that
-the mask is all ones. So each tensor that follows from integer inputs and constants alone has a
-shadow on the CPU with its value. Nothing that depends on a weight has one.
+the mask is all ones. So each tensor that follows from masks, integers and constants alone has
+a shadow on the CPU with its value. Nothing that depends on a weight has one.
 """
 
 from __future__ import annotations
@@ -12,10 +12,14 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakTensorKeyDictionary
+
+MASKED_BELOW = -1e3  # an additive mask's way to say "never"
 
 _MAX_NUMEL = 1 << 26  # the mask of 8,192 tokens
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+_COSTLY = {*flop_registry, torch.ops.aten.linear, torch.ops.aten.scaled_dot_product_attention}
 
 
 class UnknownValue(Exception):
@@ -28,6 +32,14 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def has_data(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    """Whether a floating tensor is square and holds only a mask's values."""
+    square = tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2]
+    if not square or isinstance(tensor, torch.nn.Parameter):
+        return False
+    return bool(((tensor == 0) | (tensor == 1) | (tensor < MASKED_BELOW)).all())
 
 
 class Shadows:
@@ -43,7 +55,8 @@ class Shadows:
         floating = tensor.is_floating_point()
         dtype = dtype if dtype and floating else tensor.dtype
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=_META)
-        if has_data(tensor) and tensor.numel() <= (1 if floating else _MAX_NUMEL):
+        small = has_data(tensor) and tensor.numel() <= _MAX_NUMEL
+        if small and (not floating or tensor.numel() == 1 or _is_mask(tensor)):
             self._values[meta] = tensor.detach().to(_CPU, dtype, copy=True)
         return meta
 
@@ -69,7 +82,8 @@ class Shadows:
         outputs = tensors_in(result)
         # Random numbers would move the user's generator on, and `empty` has no value.
         unsettled = torch.Tag.nondeterministic_seeded in func.tags or "empty" in func.name()
-        if known and not unsettled and all(out.numel() <= _MAX_NUMEL for out in outputs):
+        costly = func.overloadpacket in _COSTLY or any(x.numel() > _MAX_NUMEL for x in outputs)
+        if known and not (unsettled or costly):
             values = tensors_in(self._on_shadows(func, args, kwargs))
             for output, value in zip(outputs, values, strict=True):
                 self._values[output] = value

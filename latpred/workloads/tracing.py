@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import re
 from collections import Counter
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from latpred.dtypes import DTYPES, find_dtype
 from latpred.errors import QueryError
 from latpred.workloads import aten
+from latpred.workloads.copies import copy_inputs, copy_module
 from latpred.workloads.kernel import Kernel
 from latpred.workloads.shadows import Shadows, UnknownValue, has_data, tensors_in
 
@@ -96,42 +96,6 @@ def _storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _weightless_copy(module: Any, to_meta: Any, copies: dict[int, Any]) -> Any:
-    """The module with meta tensors and containers of its own, so that the original is untouched."""
-    if id(module) in copies:
-        return copies[id(module)]
-    twin = copies[id(module)] = object.__new__(type(module))
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, torch.nn.Module):
-            return _weightless_copy(value, to_meta, copies)
-        if isinstance(value, torch.Tensor):
-            return _twin(value, to_meta, copies)
-        if getattr(value, "__self__", None) is module and hasattr(value, "__func__"):
-            return value.__func__.__get__(twin)
-        return value
-
-    for name, value in vars(module).items():
-        if isinstance(value, dict):
-            value = copy.copy(value)
-            for key in value:
-                value[key] = convert(value[key])
-        elif type(value) in (list, set):
-            value = type(value)(map(convert, value))
-        vars(twin)[name] = convert(value)
-    vars(twin).update(training=False, _compiled_call_impl=None)
-    return twin
-
-
-def _twin(tensor: torch.Tensor, to_meta: Any, copies: dict[int, Any]) -> Any:
-    """Tied weights stay tied."""
-    if id(tensor) not in copies:
-        meta = to_meta(tensor)
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        copies[id(tensor)] = torch.nn.Parameter(meta, requires_grad=False) if is_parameter else meta
-    return copies[id(tensor)]
-
-
 def trace(
     module: Any, args: Any, kwargs: dict[str, Any], dtype: str | None, quantised: str | None
 ) -> Traced:
@@ -162,9 +126,17 @@ def trace(
 def _trace(module: Any, inputs: Any, dtype: torch.dtype | None, quantised: str | None) -> Traced:
     shadows = Shadows()
     recorder = _Recorder(shadows, quantised)
-    to_meta = functools.partial(shadows.to_meta, dtype=dtype)
+    notes: set[str] = set()
+
+    def input_to_meta(tensor: torch.Tensor) -> torch.Tensor:
+        meta = shadows.to_meta(tensor, dtype)
+        if not (has_data(tensor) or meta.is_floating_point()):
+            shadows.assume_ones(meta)
+            notes.add("Integer inputs without data are taken to be all ones: no padding.")
+        return meta
+
     name = type(module).__name__
-    twin = _weightless_copy(module, to_meta, {})
+    twin = copy_module(module, functools.partial(shadows.to_meta, dtype=dtype), {})
     for path, part in twin.named_modules():
         # Layers that differ only in their number share rows.
         place = re.sub(r"(?<=\.)\d+\b|^\d+(?=\.)", "*", path) or name
@@ -172,13 +144,7 @@ def _trace(module: Any, inputs: Any, dtype: torch.dtype | None, quantised: str |
         part.register_forward_hook(recorder.leave, always_call=True)
     recorder.weights = set(map(_storage, twin.parameters()))
 
-    args, kwargs = tree_map_only(torch.Tensor, to_meta, inputs)
-    given = tensors_in((args, kwargs))
-    notes = []
-    for original, meta in zip(tensors_in(inputs), given, strict=True):
-        if not (has_data(original) or meta.is_floating_point()):
-            shadows.assume_ones(meta)
-            notes = ["Integer inputs without data are taken to be all ones: no padding."]
+    args, kwargs = copy_inputs(inputs, input_to_meta)
     with recorder:
         twin(*args, **kwargs)
 
@@ -188,10 +154,12 @@ def _trace(module: Any, inputs: Any, dtype: torch.dtype | None, quantised: str |
         small = quantised and _storage(tensor) in recorder.quantised_weights
         size = DTYPES[quantised].element_bytes if quantised and small else tensor.element_size()
         weight_bytes += tensor.numel() * size
-    for tensor in list(twin.parameters()) or given:
-        elements[find_dtype(tensor.dtype) or str(tensor.dtype)] += tensor.numel()
+    for tensor in list(twin.parameters()) or tensors_in((args, kwargs)):
+        elements[find_dtype(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")] += (
+            tensor.numel()
+        )
     ids = kwargs.get("input_ids", args[0] if args else None)
     is_ids = isinstance(ids, torch.Tensor) and ids.dtype in (torch.int64, torch.int32)
     main_dtype = max(elements, key=elements.__getitem__, default="")
     tokens = ids.numel() if is_ids else None
-    return Traced(name, main_dtype, recorder.kernels, weight_bytes, tokens, notes)
+    return Traced(name, main_dtype, recorder.kernels, weight_bytes, tokens, list(notes))
