@@ -51,7 +51,21 @@ def arguments(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def whole(value: Any) -> int | None:
-    return value if type(value) is int else None
+    """An id or a size, also where a tool has rewritten it as 12.0 or "12"."""
+    if type(value) is int:
+        return value
+    number = _finite(value)
+    return int(number) if number is not None and number.is_integer() else None
+
+
+def _finite(value: Any) -> float | None:
+    if not isinstance(value, int | float | str):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
 
 
 def external_id(args: Mapping[str, Any]) -> int | None:
@@ -61,16 +75,12 @@ def external_id(args: Mapping[str, Any]) -> int | None:
 
 def microseconds(value: Any) -> float:
     """A time stamp or duration; 0 if it is missing or not a finite number."""
-    try:
-        time_us = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return 0.0
-    return time_us if math.isfinite(time_us) else 0.0
+    return _finite(value) or 0.0
 
 
 def _extent(value: Any) -> tuple[int, ...] | None:
-    sound = isinstance(value, list) and value and all(type(size) is int for size in value)
-    return tuple(value) if sound else None
+    sizes = tuple(whole(size) or 0 for size in value) if isinstance(value, list) else ()
+    return sizes if sizes and all(0 < size < 2**63 for size in sizes) else None
 
 
 def kernel_event(raw: Mapping[str, Any]) -> KernelEvent | None:

@@ -186,12 +186,14 @@ def launches(table: Table) -> list[Launch]:
     result = []
     for line, found, *cells in zip(first.cells.index, figures, *texts, strict=True):
         ident, kernel, grid_text, block_text, device, capability, *ranges = cells
+        if not (kernel and numbers.number(ident) % 1 == 0):
+            raise table.fault(line, "it is no launch: it needs a whole ID and a kernel's name.")
         grid, block = _extent(grid_text), _extent(block_text)
         device = "" if numbers.parse(device) is not None else re.sub(r"\s*\(\d+\)$", "", device)
         result.append(
             Launch(
                 line=line,
-                id=ident.removesuffix(".0"),
+                id=f"{numbers.number(ident):.0f}",
                 kernel=kernel,
                 gpu_time_ms=found.get("duration", math.nan),
                 grid=grid,

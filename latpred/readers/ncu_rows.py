@@ -10,14 +10,15 @@ from typing import Any
 
 import pandas as pd
 
+from latpred.catalog import CPU
 from latpred.dtypes import DTYPES, resolve_dtype
 from latpred.errors import QueryError
-from latpred.gpu_spec import GpuSpec
 from latpred.readers import kernel_names, ncu, shape_labels
 from latpred.readers.found import Found, Options, on_gpus
 from latpred.readers.ncu import Launch
 from latpred.readers.shape_labels import Label
 from latpred.runs import is_time
+from latpred.tables.numbers import number
 from latpred.tables.table import Table
 
 NO_SHAPE = "a launch with no shape: name it in an NVTX range, or pass --shape"
@@ -137,11 +138,10 @@ def _row(call: Call, label: Label, options: Options) -> dict[str, Any] | str:
 
 
 def _check_capability(table: Table, launches: list[Launch], rows: pd.DataFrame) -> None:
-    ran_on = {launch.line: launch.capability.replace(",", ".") for launch in launches}
+    ran_on = {launch.line: launch.capability for launch in launches}
     for line, gpu in rows["gpu"].items():
-        stated = ran_on[line] + ".0" * ran_on[line].isdigit()
-        known = isinstance(gpu, GpuSpec) and gpu.compute_capability and stated
-        if known and stated.rstrip("0.") != gpu.compute_capability.rstrip("0."):
+        stated, own = number(ran_on[line]), gpu.compute_capability if gpu != CPU else ""
+        if stated > 0 and own and stated != number(own):
             cause = f"it ran on compute capability {stated}, but {gpu.id} has"
             raise table.fault(line, f"{cause} {gpu.compute_capability}. Pass the right --gpu.")
 

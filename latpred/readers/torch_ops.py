@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from latpred.dtypes import find_dtype
-from latpred.readers import kernel_names
+from latpred.readers import kernel_names, kineto
 
 Row = dict[str, Any]
 
@@ -33,7 +33,8 @@ class Inputs(NamedTuple):
         dims = _item(self.dims, at)
         if not isinstance(dims, list):
             raise Unusable("no shapes were recorded: profile with record_shapes=True")
-        if not all(type(size) is int and size > 0 for size in dims):
+        dims = [kineto.whole(size) or 0 for size in dims]
+        if not all(0 < size < 2**63 for size in dims):
             raise Unusable("an empty or nested tensor")
         if rank is not None and len(dims) != rank:
             raise Unusable("inputs of an unexpected rank")

@@ -76,7 +76,7 @@ class _Trace:
 
 
 def _name(raw: dict[str, Any]) -> str:
-    return sys.intern(str(raw.get("name", "")).encode(errors="replace").decode())
+    return sys.intern(str(raw.get("name") or "").encode(errors="replace").decode())
 
 
 def start_of_trace(head: str) -> int | None:

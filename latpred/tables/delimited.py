@@ -13,6 +13,7 @@ from latpred.tables import files, numbers
 
 SPACES = " "
 _SEPARATORS = (",", ";", "\t", "|", SPACES)
+MAX_TITLE_LINES = 50_000
 _MAX_COLUMNS = 50_000
 _END = "\x00end of file"
 # Table rules, code fences, comments and Nsight Compute's messages.
@@ -69,7 +70,7 @@ def find_header(head: str, headers: Sequence[Collection[str]]) -> Header | None:
     wanted = [set(map(key, columns)) for columns in headers]
     if "stringclasses" in head[:50_000] and (header := _viewer_header(head, wanted)):
         return header
-    for at, line in enumerate(head.split("\n"), 1):
+    for at, line in enumerate(head.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES], 1):
         squashed = key(line) if line else ""
         if not (near := [keys for keys in wanted if all(name in squashed for name in keys)]):
             continue

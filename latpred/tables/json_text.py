@@ -12,7 +12,7 @@ from latpred.errors import DataError
 from latpred.tables import files
 
 # A line that opens an object, or a list of objects. Page text may come before it.
-START = re.compile(r'^[ \t\xa0|]*(?=\{\s*(?:"|\}|\Z)|\[\s*(?:\{|\Z))', re.MULTILINE)
+START = re.compile(r'^[ \t\xa0|]*(?=\{\s*(?:"|\}|\Z)|\[\s*(?:\{|\[\s*[\[{]|\Z))', re.MULTILINE)
 
 _CHUNK_CHARS = 1 << 20
 _LONGEST_TOKEN = 64  # a number or keyword this near the end of the buffer may be incomplete

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -134,8 +135,10 @@ def _parquet(path: Path) -> Table:
 def _tidy(cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
-    # A lone surrogate, which JSON can spell, cannot be written to Parquet.
-    return (cell if cell.isascii() else cell.encode(errors="replace").decode()).strip() or None
+    if not cell.isascii():
+        # A lone surrogate, which JSON can spell, cannot be written to Parquet.
+        cell = unicodedata.normalize("NFC", cell.encode(errors="replace").decode())
+    return cell.strip() or None
 
 
 def _json(path: Path, head: str, start: int) -> Table:
@@ -157,7 +160,7 @@ def _delimited(path: Path, head: str, header: delimited.Header) -> Table:
     for at, name in enumerate(header.names):
         codes, texts = pd.factorize(grid[:, at])
         if name or any(texts):
-            plain = [t[1:] if t[:1] == "'" and FORMULA.match(t) else t or None for t in texts]
+            plain = [t[1:] if t[:1] == "'" and FORMULA.match(t) else _tidy(t) for t in texts]
             names.append(name or f"column_{at + 1}")
             columns.append(np.array(plain, dtype=object)[codes])
     cells = pd.DataFrame(dict(enumerate(columns)), pd.Index(lines, dtype=int), dtype=object)
