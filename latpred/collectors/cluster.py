@@ -19,7 +19,7 @@ from latpred.query import Query
 _CONNECT_TIMEOUT_S = 5.0
 _SCHEDULE_TIMEOUT_S = 60.0  # for a device that another job holds
 _SLACK_S = 60.0  # between an actor's own limits and giving up on its node
-_POLL_S = 0.5
+_POLL_S = 0.1
 _MAX_CPU_ACTORS = 4  # for each node, where they share one memory bus
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -160,6 +160,8 @@ def _check_address(address: str) -> str | None:
 @contextlib.contextmanager
 def connected(address: str, kind: str) -> Iterator[list[RayWorker]]:
     """A worker for each GPU of the cluster, or for the CPU a few for each node."""
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
     host = _check_address(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if host in _LOOPBACK:

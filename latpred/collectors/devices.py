@@ -41,8 +41,12 @@ class Target(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
-    @abstractmethod
-    def clock(self) -> Clock | None: ...
+    def clock(self) -> Clock | None:
+        return None
+
+    def other_processes(self) -> int:
+        """How many share the device with this one, as far as it can tell."""
+        return 0
 
 
 def _versions() -> dict[str, Any]:
@@ -83,9 +87,6 @@ class Cpu(Target):
     def synchronize(self) -> None:
         """CPU kernels have finished when they return."""
 
-    def clock(self) -> None:
-        return None
-
 
 def cuda_devices() -> list[Device]:
     """The visible GPUs in CUDA's order. No context is made on any of them."""
@@ -117,6 +118,15 @@ def cuda_devices() -> list[Device]:
     ]
 
 
+def _cudnn_version() -> int | None:
+    cudnn: Any = torch.backends.cudnn
+    try:
+        version: int | None = cudnn.version()
+    except RuntimeError:  # a mismatched library, which only one SDPA backend needs
+        return None
+    return version
+
+
 class Cuda(Target):
     def __init__(self, ordinal: int) -> None:
         visible = cuda_devices()
@@ -142,8 +152,7 @@ class Cuda(Target):
                 f"{self.device} is busy (load {load_percent}%, other processes: {others}). "
                 "Times may come out long; use an idle GPU if you can."
             )
-        cudnn: Any = torch.backends.cudnn
-        libraries = {"cuda": torch.version.cuda or torch.version.hip, "cudnn": cudnn.version()}
+        libraries = {"cuda": torch.version.cuda or torch.version.hip, "cudnn": _cudnn_version()}
         self.conditions = {
             "versions": _versions() | libraries | {"driver": monitor.driver_version()},
             "power_limit_w": monitor.power_limit_w(),
@@ -159,3 +168,6 @@ class Cuda(Target):
 
     def clock(self) -> Clock | None:
         return self._monitor.clock()
+
+    def other_processes(self) -> int:
+        return self._monitor.other_processes()

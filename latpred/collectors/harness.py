@@ -79,6 +79,8 @@ class Harness:
                 except NoKernels:
                     continue
                 detail |= {"config": variants[best].config, "checked": True}
+                if self.target.other_processes():
+                    detail["flags"].append("shared")
                 kernel = " + ".join(kernel["name"] for kernel in detail["kernels"])
                 return Result(time_ms, detail, name, kernel or None)
         raise Unsupported("no timer saw any work on the device")

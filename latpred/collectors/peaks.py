@@ -28,7 +28,15 @@ def measure_peaks(harness: Harness) -> dict[str, float]:
     amd = device.compute_capability.startswith("gfx")
     capability = _SINCE["bf16"] if amd else float(device.compute_capability)
     for dtype in (name for name, since in _SINCE.items() if capability >= since):
-        rates = [2 * n**3 / fastest_s("gemm", dtype, "warm", n, n, n, False) for n in GEMM_SIZES]
+        try:
+            rates = [
+                2 * n**3 / fastest_s("gemm", dtype, "warm", n, n, n, False) for n in GEMM_SIZES
+            ]
+        except RuntimeError:
+            # A new card's fp8 kernels can lag its others. That must not bar every other dtype.
+            if dtype != "fp8":
+                raise
+            continue
         peaks[DTYPES[dtype].rate] = max(rates) / 1e12
 
     # Reading alone is faster than reading and writing on some cards, and slower on others.

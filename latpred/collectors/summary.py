@@ -59,6 +59,7 @@ def summarise(rows: Rows) -> dict[str, Any]:
         "measured": len(usable),
         "failed": len(rows) - len(usable),
         "groups": groups,
+        "shared": sum("shared" in raised for raised in flags.values()),
         "predictor": predictor,
         "timers": dict(Counter(row["timer"] for row in usable.values())),
         "failures": [

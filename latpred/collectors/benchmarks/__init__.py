@@ -10,7 +10,7 @@ from latpred.query import Query
 
 BACKENDS = ("torch", "inductor", "triton")
 
-_FLOATS = ("fp32", "fp16", "bf16")
+_FLOATS: tuple[str, ...] = ("fp32", "fp16", "bf16")
 _TORCH = {"torch": _FLOATS}
 _TRITON = {"triton": _FLOATS}
 _COMPILED = {**_TORCH, "inductor": _FLOATS}

@@ -97,9 +97,9 @@ def _attempts(
         yield backend, "native", functools.partial(sdpa, q, k, v, **arguments)
         if group > 1:
             # For a backend without grouped heads: each KV head is a batch, broadcast by stride 0.
-            shared = [kv.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for kv in (k, v)]
+            keys, values = (kv.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for kv in (k, v))
             grouped = q.view(-1, group, *q.shape[2:])
-            yield backend, "broadcast", functools.partial(sdpa, grouped, *shared, **mask)
+            yield backend, "broadcast", functools.partial(sdpa, grouped, keys, values, **mask)
 
 
 def _pin(q: Tensor, k: Tensor, v: Tensor, mask: dict[str, Any]) -> tuple[SDPBackend, Variant]:

@@ -10,7 +10,7 @@ from torch import Tensor
 _SMALLEST_DOT = 16
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def attention_kernel(  # type: ignore[no-untyped-def]
     q_ptr,
     k_ptr,

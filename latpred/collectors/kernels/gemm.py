@@ -9,7 +9,7 @@ from torch import Tensor
 _BAND = tl.constexpr(8)
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def gemm_kernel(  # type: ignore[no-untyped-def]
     x_ptr,
     weight_ptr,

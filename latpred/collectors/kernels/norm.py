@@ -9,7 +9,7 @@ _WARP_THREADS = 32
 _MAX_WARPS = 32
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def norm_kernel(  # type: ignore[no-untyped-def]
     x_ptr,
     weight_ptr,

@@ -1,0 +1,126 @@
+"""What `latpred collect` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from latpred.cli import output
+from latpred.cli.output import say, warn
+
+if TYPE_CHECKING:
+    from latpred.collectors.planning import Plan
+
+_NAMED_FAILURES = 10
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def describe(plan: Plan) -> Iterator[str]:
+    name = plan.spec.id if plan.spec else "cpu"
+    if plan.queries:
+        yield (
+            f"{name}: {_count(len(plan.queries), 'shape')} to measure on "
+            f"{_count(plan.workers, 'worker')}. Predicted duration: about "
+            f"{_duration(plan.duration_s)} (an analytic estimate)."
+        )
+    else:
+        yield f"{name}: nothing to measure."
+    if plan.measured_before:
+        yield f"  {plan.measured_before:,} already measured; --again repeats them."
+    if plan.failed_before:
+        yield f"  {plan.failed_before:,} failed before; --retry-failed tries them again."
+    for reason, count in plan.skipped.most_common():
+        yield f"  {count:,} skipped: {reason}."
+
+
+def show_dry_run(plans: list[Plan], budget_s: float, as_json: bool) -> None:
+    from latpred.collectors.planning import kernel_ms
+
+    documents = []
+    for plan in plans:
+        fitting = plan.within(budget_s)
+        shapes = [(query, kernel_ms(query, plan.spec)) for query in fitting]
+        documents.append(
+            {
+                "gpu": plan.spec.id if plan.spec else "cpu",
+                "predicted_duration_s": min(plan.duration_s, budget_s),
+                "shapes": [query.to_row() | {"analytic_ms": ms} for query, ms in shapes],
+                "beyond_budget": len(plan.queries) - len(fitting),
+                "measured_before": plan.measured_before,
+                "failed_before": plan.failed_before,
+                "skipped": dict(plan.skipped),
+            }
+        )
+        if not as_json:
+            # Plain lines: a table of thousands of rows takes seconds to lay out.
+            for query, time_ms in shapes:
+                say(f"{query} ({query.backend}, {query.cache}): ~{output.format_ms(time_ms)} ms")
+            for line in describe(plan):
+                say(line)
+            if len(fitting) < len(plan.queries):
+                say(f"  The {len(fitting):,} listed should fit the {_duration(budget_s)} budget.")
+    if as_json:
+        output.print_json({"plans": documents})
+
+
+def show_summary(facts: dict[str, Any]) -> None:
+    from latpred import store
+
+    names = ("gpu", "op", "measured", "failed", "noisy", "throttled")
+    if facts["groups"]:
+        rows = [
+            [group[name] for name in names]
+            + ["-" if group["mape_percent"] is None else f"{group['mape_percent']:.1f}%"]
+            for group in facts["groups"]
+        ]
+        output.print_table([*names, "mean error"], rows)
+    if facts["predictor"]:
+        say(f"The error on the new rows is that of {facts['predictor']}.")
+    elif facts["measured"]:
+        say("cpu rows have no model, and so no error.")
+    if events := facts["timers"].get("events"):
+        say(f"The profiler saw no kernels for {_count(events, 'shape')}; CUDA events timed them.")
+    if facts["shared"]:
+        warn(f"Another process was on the GPU for {_count(facts['shared'], 'shape')}.")
+    for failure in facts["failures"][:_NAMED_FAILURES]:
+        say(f"Failed: {failure['query']}. {failure['reason']}")
+    if facts["failed"] > _NAMED_FAILURES:
+        say(f"{facts['failed'] - _NAMED_FAILURES:,} more failed; each stored row has its reason.")
+    for sentence in facts["lost"]:
+        warn(sentence)
+    say(
+        f"Measured {_count(facts['measured'], 'shape')} in {_duration(facts['seconds'])}; "
+        f"{facts['failed']:,} failed. The store is {store.folder()}."
+    )
+    if facts["left"]:
+        cause = "Interrupted" if facts["interrupted"] else "Stopped"
+        say(f"{cause} with {facts['left']:,} left. The same command resumes.")
+
+
+def show_supported(as_json: bool) -> None:
+    from latpred.collectors.benchmarks import BACKENDS, REGISTRY, UNREGISTERED
+    from latpred.dtypes import DTYPES
+    from latpred.ops import OPS
+
+    table = {}
+    for op in OPS:
+        dtypes = REGISTRY[op].dtypes if op in REGISTRY else {}
+        missing = [name for name in DTYPES if not any(name in have for have in dtypes.values())]
+        table[op] = {backend: dtypes.get(backend, ()) for backend in BACKENDS}
+        table[op]["cannot be collected"] = tuple(missing)
+    if as_json:
+        output.print_json(table)
+        return
+    rows = [[op, *(" ".join(cell) or "-" for cell in row.values())] for op, row in table.items()]
+    output.print_table(["op", *BACKENDS, "cannot be collected"], rows)
+    for op, why in UNREGISTERED.items():
+        say(f"{op}: {why}.")
