@@ -94,6 +94,7 @@ def _fetch_source(
     total_bytes = sum(file.bytes for file in files)
     done_bytes = 0
     reasons = []
+    lost_configs: list[tuple[str, str]] = []
 
     def advance(partial_bytes: int) -> None:
         report(stage, min(done_bytes + partial_bytes, total_bytes), total_bytes)
@@ -101,9 +102,13 @@ def _fetch_source(
     for file in files:
         advance(0)
         try:
+            if any(f"/{model}/" in file.path for repo, model in lost_configs if repo == file.repo):
+                raise Unreachable("a table cannot be read without its model's config")
             local = _obtain(file, mirror, host, advance)
         except Unreachable as outage:
             reasons.append(str(outage))
+            if file.path.endswith(".json"):  # the manifest lists these before their tables
+                lost_configs.append((file.repo, Path(file.path).stem))
         except OSError as error:
             raise DataError(
                 f"Cannot put {file.path} in {paths.downloads()}: {error}. "

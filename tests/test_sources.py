@@ -147,6 +147,13 @@ def test_other_files_go_on_after_an_http_error(server, status, kept):
     assert list(fetched.unreachable) == ["vidur"] and str(status) in fetched.unreachable["vidur"]
 
 
+def test_a_table_is_left_out_with_its_models_config(server, pinned):
+    pinned.append(pin("sim", "a/sim", "c3", "configs/model/org/tiny.json", b"{}"))
+    pinned.append(pin("sim", "a/sim", "c3", "perf/org/tiny/dense.csv", b"1"))
+    server.bodies["a/sim/c3/perf/org/tiny/dense.csv"] = b"1"
+    assert {file.source for file in sources.fetch().files} == {"vidur", "pipeweave"}
+
+
 def test_a_cut_download_leaves_nothing_and_is_taken_up_later(server, home):
     server.cut.add("one/vidur/c1/data/a b.csv")
     assert "lacks 1 of its 2 files" in sources.fetch().unreachable["vidur"]

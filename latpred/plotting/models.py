@@ -15,6 +15,7 @@ from latpred.workloads.breakdown import ModelPrediction
 _MOST_PARTS = 7
 _LEAST_SHARE = 0.025
 _REST = "the rest"
+_FIELDS = ("model", "phase", "bs", "seq", "tp", "dtype", "kv_dtype")
 
 
 def plot_models(results: ModelPrediction | Sequence[ModelPrediction]) -> Figure:
@@ -23,11 +24,10 @@ def plot_models(results: ModelPrediction | Sequence[ModelPrediction]) -> Figure:
     if not results or not all(result.gpu_time_ms for result in results):
         raise QueryError("There is nothing to draw: give results that launch at least one kernel.")
     times = _parts(results)
-    titles = {result.title for result in results}
-    models = ", ".join(dict.fromkeys(result.model for result in results))
-    figure = canvas.new_figure(
-        titles.pop() if len(titles) == 1 else models, height=1.9 + 0.55 * len(results)
-    )
+    differing = [name for name in _FIELDS if len({getattr(each, name) for each in results}) > 1]
+    common = _words(results[0], [name for name in _FIELDS if name not in differing])
+    title = " ".join(common) if differing else results[0].title
+    figure = canvas.new_figure(title, height=1.9 + 0.55 * len(results))
     axes = figure.subplots()
     rows = range(len(results))
     starts = times.cumsum(axis=1) - times
@@ -44,7 +44,7 @@ def plot_models(results: ModelPrediction | Sequence[ModelPrediction]) -> Figure:
         text += "\ndoes not fit" * (result.fits is False)
         at = (result.gpu_time_ms, row)
         axes.annotate(text, at, (5, 0), textcoords="offset points", va="center", size=9)
-    axes.set_yticks(rows, [_label(result, results) for result in results])
+    axes.set_yticks(rows, [_label(result, differing) for result in results])
     widest = max(max(result.high_ms * 1.02, result.gpu_time_ms * 1.42) for result in results)
     axes.set(xlim=(0, widest), ylim=(len(results) - 0.4, -0.5))
     scope = "Sum of kernel times in ms, without scheduler or host overhead; lines: 90% intervals"
@@ -69,12 +69,16 @@ def _parts(results: list[ModelPrediction]) -> pd.DataFrame:
     return parts if named.all() else parts.assign(**{_REST: times.loc[:, ~named].sum(axis=1)})
 
 
-def _label(result: ModelPrediction, results: list[ModelPrediction]) -> str:
+def _words(result: ModelPrediction, fields: list[str]) -> list[str]:
+    words = []
+    for name in fields:
+        value = getattr(result, name)
+        if value is not None and (name != "kv_dtype" or value != result.dtype):
+            words.append(str(value) if name in ("model", "phase", "dtype") else f"{name}={value}")
+    return words
+
+
+def _label(result: ModelPrediction, differing: list[str]) -> str:
     """The GPU, and whatever else tells this bar from the others."""
-    fields = ("model", "phase", "dtype", "bs", "seq", "tp")
-    differing = [name for name in fields if len({getattr(each, name) for each in results}) > 1]
-    values = [(name, getattr(result, name)) for name in differing]
-    words = [f"{name}={value}" if isinstance(value, int) else value for name, value in values]
-    words += [f"({result.support})"] * (result.support != "seen")
-    lines = [result.gpu, " ".join(filter(None, words))]
-    return "\n".join(canvas.plain(line, 40) for line in lines if line)
+    words = _words(result, differing) + [f"({result.support})"] * (result.support != "seen")
+    return "\n".join(canvas.plain(line, 40) for line in (result.gpu, " ".join(words)) if line)
