@@ -5,6 +5,7 @@ import sys
 import pytest
 from import_samples import EVERY_FORMAT, GENERATION, INDUCTOR, PLAIN, labelled, save
 
+import latpred
 from latpred import store
 from latpred.errors import DataError
 from latpred.importing import ledger
@@ -147,3 +148,17 @@ def test_a_record_from_a_later_release_is_refused(tmp_path, cli, counts, home):
     (record,) = (home / "imports").iterdir()
     record.write_text(json.dumps({"version": ledger.RECORD_VERSION + 1}))
     assert "Upgrade latpred" in cli("data", "summary")[2]
+
+
+def test_imported_rows_answer_exact_queries_and_quarantined_ones_do_not(tmp_path, counts):
+    counts(save(tmp_path, labelled({}, {"N": 1024})))
+    good, bad = (latpred.predict("gemm", M=1, N=n, K=8192, gpu="A100") for n in (8192, 1024))
+    assert (good.source, good.gpu_time_ms, bad.source) == ("measured", 0.105, "model")
+
+
+def test_a_file_of_predictions_is_refused(tmp_path, cli):
+    queries = save(tmp_path, "Shapes\nOP;GPU;M;N;K\ngemm;H100;1;4096;4096\n".encode("utf-16"))
+    assert cli("predict", "--file", queries, "--out", tmp_path / "out.csv")[0] == 0
+    code, _, err = cli("import", tmp_path / "out.csv")
+    assert code == 1
+    assert "prediction" in err

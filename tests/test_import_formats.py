@@ -83,6 +83,17 @@ def test_generation_sets_the_warm_up_aside(tmp_path):
     assert second.summary()["ms_per_token"] == pytest.approx(11)
 
 
+def test_options_fill_only_what_a_table_leaves_empty(tmp_path):
+    text = "op,gpu,dtype,numel,gpu_time_ms,model\nadd,L4,fp32,8,1,A\nadd,,,8,1,\n"
+    with pytest.raises(LatpredError, match=r"(?s)line 3: gpu is empty.*--gpu"):
+        latpred.read(save(tmp_path, text))
+    rows = latpred.read(save(tmp_path, text), gpu="A40", dtype="half", model="B").rows
+    assert rows[["gpu", "dtype", "model"]].to_numpy().tolist() == [
+        ["L4", "fp32", "A"],
+        ["A40", "fp16", "B"],
+    ]
+
+
 def test_vidur_needs_a_gpu(tmp_path):
     header = "time_stats.mlp_up_proj.median;n_head;n_kv_head;n_embd;n_expanded_embd;"
     header += "use_gated_mlp;num_tokens;num_tensor_parallel_workers"

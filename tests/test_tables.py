@@ -41,7 +41,7 @@ SAVED = {
     "thousands spaces": as_csv(numbers_as(lambda t: t.replace(",", "\u202f"))),
     "spaces after commas": PLAIN.replace(",", ", "),
     "header in words": PLAIN.replace("gpu_time_ms", "GPU Time (ms)").replace("op,", " OP ,", 1),
-    "title": "Results: op, gpu and more\nsep=,\n\n" + PLAIN,
+    "title": "GPU op timings\nResults: op, gpu and more\nsep=,\n\n" + PLAIN,
     "empty rows": PLAIN.replace("\n", "\n\n,,,\n"),
     "footer": PLAIN + "\nExported on Monday\n",
     "fence": f"```csv\n{PLAIN}```",

@@ -24,7 +24,7 @@ def _option(help: str, *names: str, panel: str | None = None) -> Any:
 
 def import_files(
     files: Annotated[
-        list[str] | None, typer.Argument(metavar="FILE...", help="With --undo: files or ids.")
+        list[str] | None, typer.Argument(metavar="FILE", help="With --undo: files or ids.")
     ] = None,
     gpu: Annotated[
         str | None, _option("A name or spec file, where a file names no GPU or an unlisted one.")
@@ -34,6 +34,7 @@ def import_files(
     undo: Annotated[bool, _option("Remove the named imports, or the latest.", "--undo")] = False,
     backend: Annotated[str | None, _option("The backend of rows that name none.")] = None,
     model: Annotated[str | None, _option("The network of rows that name none.")] = None,
+    dtype: Annotated[str | None, _option("The dtype of rows that name none.")] = None,
     shape: Annotated[
         list[str] | None,
         _option("What the launches ran, as in 'gemm M=1 N=4096 K=4096'.", panel=_NCU),
@@ -45,20 +46,19 @@ def import_files(
     kernel: Annotated[
         str | None, _option("Give --shape only to kernels with this in their name.", panel=_NCU)
     ] = None,
-    dtype: Annotated[
-        str | None, _option("The dtype, where the file does not tell.", panel=_NCU)
-    ] = None,
     config: Annotated[Path | None, _option("The model's config.json.", panel=_SIM)] = None,
     tp: Annotated[int | None, _option("The tensor-parallel size.", panel=_SIM)] = None,
 ) -> None:
     """Audit measurements that you already have, and add them to your store.
 
-    The format is detected: PyTorch profiler traces, Nsight Compute CSV, the plain table (op, gpu,
-    dtype, the shape, gpu_time_ms), AgentPerfBench's kernel table, kernels-benchmarks, SwitchBack,
-    TorchInductor and generation times, and the tables of AIConfigurator, Vidur, LLMServingSim,
-    NeuSight and PipeWeave. If any file cannot be read, nothing is stored.
+    The format is detected: PyTorch profiler traces, Nsight Compute CSV, the
+    plain table (op, gpu, dtype, the shape, gpu_time_ms), AgentPerfBench's
+    kernel table, kernels-benchmarks, SwitchBack, TorchInductor and generation
+    times, and the tables of AIConfigurator, Vidur, LLMServingSim, NeuSight and
+    PipeWeave. If any file cannot be read, nothing is stored.
 
-    For ncu, name each NVTX range like "gemm M=1 N=4096 K=4096 dtype=bf16", or pass --shape.
+    For ncu, name each NVTX range like "gemm M=1 N=4096 K=4096 dtype=bf16", or
+    pass --shape.
     """
     if undo:
         _undo(files or [], as_json, dry_run)

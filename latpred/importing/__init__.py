@@ -86,8 +86,8 @@ def read(
 
     `gpu` is for a file that names none, or one that the catalog lacks. `shape`, such as
     "gemm M=1 N=4096 K=4096", labels the Nsight Compute launches that `ids` ("8,12-15") or `kernel`
-    (part of the name) pick, and `dtype` is for those whose names do not tell. `backend` and `model`
-    label rows that have none. `config` and `tp` give the shapes of an LLMServingSim table.
+    (part of the name) pick. `dtype`, `backend` and `model` label rows that have none.
+    `config` and `tp` give the shapes of an LLMServingSim table.
     """
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"Expected the path of a file, not {type(path).__name__}.")

@@ -97,9 +97,8 @@ def _most_bytes(row: Row, kernel: str, moved: float) -> float:
     """The traffic if L2 kept nothing, so that every block read its own operands from DRAM."""
     op = row["op"]
     if op == "attention":
-        return (
-            moved * math.ceil(row["seq"] / _SMALLEST_TILE) * int(row["n_heads"] / row["kv_heads"])
-        )
+        passes = math.ceil(row["seq"] / _SMALLEST_TILE) * row["n_heads"] / row["kv_heads"]
+        return float(moved * passes)
     if op not in ("gemm", "bmm"):
         # A row too long for a block's registers is read once for each of three passes.
         return moved * (1 if row.get("numel", 0) > 0 else 2)

@@ -88,8 +88,8 @@ def _add_reductions(rows: pd.DataFrame, found: Found) -> pd.DataFrame:
     can_split = rows["op"].isin(["gemm", "attention"]).to_numpy()
     mains: dict[int, list[int]] = defaultdict(list)
     reductions: dict[int, list[int]] = defaultdict(list)
-    for at in np.flatnonzero(can_split | is_reduction):
-        (reductions if is_reduction[at] else mains)[groups[at]].append(int(at))
+    for at in np.flatnonzero(can_split | is_reduction).tolist():
+        (reductions if is_reduction[at] else mains)[groups[at]].append(at)
 
     times = rows["gpu_time_ms"].to_numpy().copy()
     kernels = np.ones(len(rows), int)

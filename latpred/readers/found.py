@@ -62,6 +62,8 @@ def gpu_id(gpu: GpuSpec | str) -> str:
 def run_gpu(name: str, options: Options, notes: list[str]) -> str | None:
     """A run needs no catalog entry, so an unknown name stays as it is written."""
     gpu = _known(name, options, notes) or options.gpu
+    if not (gpu or name):
+        notes.append("The file names no GPU. Pass --gpu to record one with its runs.")
     return gpu_id(gpu) if gpu else name or None
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from latpred import schema, tables
+from latpred.errors import DataError
 from latpred.readers.found import Found, Options, as_column, choose_gpus
 from latpred.tables.table import Table
 
@@ -24,6 +26,14 @@ def read(table: Table, options: Options) -> Found:
         cells["gpu"] = as_column(
             names, choose_gpus(table.path, names.unique(), options, found.notes)
         )
-    # A column of the user's own must not pass for a profiler's counter, so check the rows here.
-    found.rows, found.checked = schema.check_measurements(cells, table.row_word), True
+    if options.dtype:
+        stated = dataclasses.replace(table, cells=cells).text("dtype")
+        cells["dtype"] = stated.where(stated != "", options.dtype)
+    # Checked here, so that a column of the user's own cannot pass for a profiler's counter.
+    try:
+        found.rows, found.checked = schema.check_measurements(cells, table.row_word), True
+    except DataError as error:
+        if not re.search("Unknown GPU|gpu is empty", str(error)):
+            raise
+        raise DataError(f"{error}\n--gpu stands in for a missing or unlisted GPU.") from error
     return found

@@ -70,18 +70,20 @@ def find_header(head: str, headers: Sequence[Collection[str]]) -> Header | None:
     wanted = [set(map(key, columns)) for columns in headers]
     if "stringclasses" in head[:50_000] and (header := _viewer_header(head, wanted)):
         return header
+    spaced: Header | None = None
     for at, line in enumerate(head.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES], 1):
-        squashed = key(line) if line else ""
-        if not (near := [keys for keys in wanted if all(name in squashed for name in keys)]):
-            continue
-        # Spaces come last, and only without another separator, so that a sentence is no header.
-        for separator in _SEPARATORS:
+        squashed = key(line)
+        near = [keys for keys in wanted if all(name in squashed for name in keys)]
+        for separator in _SEPARATORS if near else ():
             names = _split(line.lstrip("#\ufeff"), separator)
-            if separator == SPACES and re.search("[,;:=]", line):
+            if len(names) > _MAX_COLUMNS or not any(keys <= set(map(key, names)) for keys in near):
                 continue
-            if any(keys <= set(map(key, names)) for keys in near) and len(names) <= _MAX_COLUMNS:
+            if separator != SPACES:
                 return Header(names, separator, at)
-    return None
+            # A title such as "GPU op timings" also splits at spaces, so that is the last resort.
+            if not re.search("[,;:=]", line) and (not spaced or len(names) > len(spaced.names)):
+                spaced = Header(names, separator, at)
+    return spaced
 
 
 class _Lines:
