@@ -1,10 +1,11 @@
-"""Draw the pictures of this folder again: python docs/images/make.py [EVALUATION_DIR]
+"""Draw the pictures of this folder again: python docs/images/make.py
 
-The sweep's dots need Vidur's files, which are fetched if they are not cached. evaluation.png needs
-the --out folder of `latpred evaluate`, and is left as it is without one.
+Two of them show public measurements, which are fetched if they are not cached.
 """
 
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pandas as pd
@@ -68,13 +69,21 @@ def model(predictor):
     return plotting.plot_models([latpred.predict_model("llama70b", gpu=gpu, **run) for gpu in gpus])
 
 
+def evaluation(_predictor):
+    with tempfile.TemporaryDirectory() as folder:
+        runs = Path(folder) / "runs.csv"
+        command = [sys.executable, HERE.parents[1] / "benchmarks" / "serving.py", "--runs", runs]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        rows = pd.read_csv(runs)
+    dense = rows["model"].str.contains("Llama|Qwen3-32B")
+    split = dense.map({True: "Decode steps of dense models", False: "Decode steps of MoE models"})
+    return plotting.plot_evaluation(rows.assign(split=split).sort_values("split", ascending=False))
+
+
 def main():
     predictor = latpred.load(use_measurements=False)
-    for draw in (model, roofline, sweep):
+    for draw in (model, roofline, sweep, evaluation):
         save(draw(predictor), draw.__name__)
-    for folder in sys.argv[1:2]:
-        rows = pd.read_parquet(Path(folder) / "predictions.parquet")
-        save(plotting.plot_evaluation(rows), "evaluation")
 
 
 if __name__ == "__main__":
