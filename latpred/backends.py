@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 # `backend=None` asks for what these have in common.
-TUNED = ("vllm", "sglang", "trtllm", "torch", "inductor", "nccl")
+TUNED = ("vllm", "sglang", "trtllm", "torch", "inductor")
 
 # These can be several times slower, so each is modelled apart and answers only when named.
-APART = ("triton", "sarathi")
+APART = ("triton", "sarathi", "nccl")
 
 KNOWN = TUNED + APART
 

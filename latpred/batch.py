@@ -28,13 +28,14 @@ def plans(
     predictor: Predictor, rows: pd.DataFrame, row_word: str = "row"
 ) -> Iterator[tuple[Plan, Any, Array]]:
     """Each plan that checked queries need, with the positions and the shapes of its rows."""
-    labels = [rows[name].array for name in ("op", "device", "dtype", "backend", "cache")]
+    names = ("op", "device", "dtype", "backend", "cache", "weight_copies")
+    labels = [rows[name].array for name in names]
     combined = np.zeros(len(rows), np.int64)
     for label in labels:
         combined = pd.factorize(combined * (len(label.categories) + 1) + label.codes + 1)[0]
     columns: dict[str, Array] = {}
     for at in pd.Series(combined).groupby(combined).indices.values():
-        name, spec, dtype, backend, cache = (
+        name, spec, dtype, backend, cache, copies = (
             label[at[0]] if label.codes[at[0]] >= 0 else None for label in labels
         )
         op = OPS[str(name)]
@@ -47,7 +48,9 @@ def plans(
             shapes = np.column_stack([columns[field][at] for field in op.field_names])
             variants = np.broadcast_to(op.variant(op.named(shapes.T)), len(at))
             for variant in np.unique(variants).tolist():
-                context = Context(op, spec, str(dtype), backend, cache or "cold", variant)
+                context = Context(
+                    op, spec, str(dtype), backend, cache or "cold", variant, copies or 0
+                )
                 chosen = np.flatnonzero(variants == variant)
                 for start in range(0, len(chosen), _CHUNK_ROWS):
                     chunk = chosen[start : start + _CHUNK_ROWS]

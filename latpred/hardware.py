@@ -15,17 +15,19 @@ COLD_COPIES = 1e6
 UNSTATED_COPIES = 0.0
 
 _HBM_FAMILIES = ("6.0", "7.0", "8.0", "9.0", "10.0")
-_ASYNC_MMA_FAMILIES = ("9.0", "10.0")
-_PROCESS_NM = {"6.0": 16, "6.1": 16, "7.0": 12, "7.5": 12, "8.0": 7, "8.6": 8, "gfx908": 7}
-_PROCESS_NM |= {"gfx90a": 6}
-_NEWEST_PROCESS_NM = 4
+# Each generation does the same arithmetic for less power. A card of no known family is the newest.
+_GENERATIONS_OLD = {"6.0": 4, "6.1": 4, "7.0": 3, "7.5": 3, "8.0": 2, "8.6": 2, "8.9": 1, "9.0": 1}
+_GENERATIONS_OLD |= {"10.0": 0, "12.0": 0, "gfx908": 3, "gfx90a": 2, "gfx942": 1}
 
 # Stand-ins for optional figures. A prediction that rests on one says so.
 ASSUMED = {"boost_mhz": 1800.0, "link_gbs": 32.0}
 _UNLIMITED_W = 1e6
-# A card of no known family is taken for a data-centre part from these figures up.
+# A card of no known family is taken for a data-centre part from this bandwidth up.
 _HBM_GBS = 1900.0
-_ASYNC_MMA_TFLOPS_PER_SM = 5.0
+_A100_FLOPS_PER_CLOCK = 2048.0  # of one SM, in 16 bits
+# A GeForce halves its tensor rate, but feeds its SMs as the professional card does.
+_NARROWEST_SM = 0.5
+_FP32_COST = 8.0  # an fp32 FLOP keeps an SM as busy as this many tensor FLOPs
 
 
 class Hardware(NamedTuple):
@@ -37,36 +39,37 @@ class Hardware(NamedTuple):
     link_bytes_per_us: Value
     l2_bytes: Value
     watts_per_tflops: Value
-    process_nm: Value
+    generations_old: Value
     hbm: Value
-    async_mma: Value  # has the warp-group or tensor-memory instructions of Hopper and later
+    sm_width: Value  # an SM's arithmetic for each clock, over an A100's
     element_bytes: Value
     copies: Value
 
 
 def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
     """The numbers for one GPU and dtype, with `copies` of the weights competing for L2."""
-    half_tflops = spec.peak_tflops(spec.default_dtype)
     # Narrower formats do more work for the same power, so 16-bit stands for all of them.
-    power_tflops = spec.fp32_tflops if dtype == "fp32" else half_tflops
-    if spec.family in (*_PROCESS_NM, *_HBM_FAMILIES, "8.9", "12.0"):
+    effort_tflops = spec.peak_tflops("fp32" if dtype == "fp32" else spec.default_dtype)
+    if dtype == "fp32" or spec.family.startswith("6."):
+        effort_tflops *= _FP32_COST
+    clock_ghz = (spec.boost_mhz or ASSUMED["boost_mhz"]) / 1e3
+    flops_per_clock = effort_tflops * 1e3 / (spec.sms * clock_ghz)
+    if spec.family in _GENERATIONS_OLD:
         hbm = spec.family in _HBM_FAMILIES or spec.family.startswith("gfx9")
-        async_mma = spec.family in _ASYNC_MMA_FAMILIES
     else:
         hbm = spec.mem_bw_gbs >= _HBM_GBS
-        async_mma = half_tflops / spec.sms >= _ASYNC_MMA_TFLOPS_PER_SM
     return Hardware(
         sms=float(spec.sms),
-        clock_ghz=(spec.boost_mhz or ASSUMED["boost_mhz"]) / 1e3,
+        clock_ghz=clock_ghz,
         flops_per_us=spec.peak_tflops(dtype) * 1e6,
         vector_flops_per_us=spec.fp32_tflops * 1e6,
         dram_bytes_per_us=spec.mem_bw_gbs * 1e3,
         link_bytes_per_us=(spec.link_gbs or ASSUMED["link_gbs"]) * 1e3,
         l2_bytes=spec.l2_mb * 2**20,
-        watts_per_tflops=(spec.tdp_w or _UNLIMITED_W) / power_tflops,
-        process_nm=float(_PROCESS_NM.get(spec.family, _NEWEST_PROCESS_NM)),
+        watts_per_tflops=(spec.tdp_w or _UNLIMITED_W) / effort_tflops,
+        generations_old=float(_GENERATIONS_OLD.get(spec.family, 0)),
         hbm=float(hbm),
-        async_mma=float(async_mma),
+        sm_width=max(flops_per_clock / _A100_FLOPS_PER_CLOCK, _NARROWEST_SM),
         element_bytes=DTYPES[dtype].element_bytes,
         copies=float(copies),
     )

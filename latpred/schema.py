@@ -239,8 +239,13 @@ def check_queries(frame: pd.DataFrame, row_word: str = "row") -> pd.DataFrame:
     columns, devices = _check_shapes(frame, faults)
     # A table of measurements can be asked as it stands; rotating weights stand in for cold ones.
     cache = _labels(frame, "cache", lambda c: "cold" if c == "rotating" else check_cache(c), faults)
+    copies = _labels(frame[["op"]], "weight_copies", float, faults)
+    if "weight_copies" in frame:
+        stated = pd.DataFrame({"copies": _numbers(frame, Field("weight_copies"), faults)})
+        copies = _labels(stated, "copies", lambda n: check_value(Field("weight_copies"), n), faults)
     faults.raise_any(QueryError)
-    return pd.DataFrame({**columns, "cache": cache, "device": devices}, frame.index, copy=False)
+    added = {"cache": cache, "weight_copies": copies, "device": devices}
+    return pd.DataFrame(columns | added, frame.index, copy=False)
 
 
 def _one_of(name: str, choices: tuple[str, ...]) -> Callable[[Any], str]:

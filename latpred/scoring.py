@@ -24,7 +24,9 @@ def predict_rows(model: Model, rows: pd.DataFrame, *, as_measured: bool) -> pd.D
     if as_measured:
         known = {name for head in model.heads.values() for name in head.backends}
         backend = rows["backend"].where(rows["backend"].isin(known))
-        asked = asked.assign(backend=backend, cache=rows["cache"])
+        asked = asked.assign(
+            backend=backend, cache=rows["cache"], weight_copies=rows["weight_copies"]
+        )
     answers = Predictor(model, use_measurements=False).predict_many(asked)
     measured = {"measured_ms": rows["gpu_time_ms"], "baseline_ms": features.baseline_ms(rows)}
     return answers.assign(origin=rows["origin"], **measured)[_KEPT]
@@ -48,7 +50,7 @@ def errors(scored: pd.DataFrame) -> dict[str, Any]:
 
 
 def errors_by(scored: pd.DataFrame, keys: list[str]) -> list[dict[str, Any]]:
-    groups = scored.astype(dict.fromkeys(keys, object)).fillna({key: "-" for key in keys})
+    groups = scored.astype(dict.fromkeys(keys, object)).fillna(dict.fromkeys(keys, "-"))
     return [dict(zip(keys, key, strict=True)) | errors(part) for key, part in groups.groupby(keys)]
 
 

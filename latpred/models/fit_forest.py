@@ -12,15 +12,18 @@ from latpred.models.forest import slim
 from latpred.models.settings import Stage
 
 # Past this error, a row pulls no harder: spikes in a table must not carve leaves of their own.
-_HUBER_LOG_ERROR = 0.15
+_HUBER_LOG_ERROR = 0.04
 # A table with fewer rows than this for each tree gets fewer trees.
 _ROWS_PER_TREE = 40
 
 
 def fit_forest(
-    inputs: Array, residual: Array, names: Sequence[str], stage: Stage, seed: int
+    inputs: Array, residual: Array, names: Sequence[str], stage: Stage, seed: int, *, smooth: bool
 ) -> str | None:
-    """The forest as LightGBM's text, or None where there are too few rows to learn from."""
+    """The forest as LightGBM's text, or None where there are too few rows to learn from.
+
+    `smooth` draws thresholds at random, so that the sum of trees slopes between far-apart shapes.
+    """
     trees = min(stage.trees, len(residual) // _ROWS_PER_TREE)
     varies = np.ptp(inputs, axis=0).any() if trees else False
     if not varies or len(residual) < 4 * stage.min_leaf_rows:
@@ -33,6 +36,7 @@ def fit_forest(
         "num_leaves": stage.leaves,
         "max_depth": stage.depth,
         "min_data_in_leaf": stage.min_leaf_rows,
+        "extra_trees": smooth,
         "feature_fraction": 0.7,
         "max_bin": 127,
         "bin_construct_sample_cnt": 30_000,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,17 +15,23 @@ from latpred.catalog import resolve_gpu
 from latpred.features import Array
 from latpred.models import formula
 from latpred.models.engine import walk
-from latpred.models.fit_constants import fit_constants
+from latpred.models.fit_constants import fit_constants, fit_from_scratch
 from latpred.models.fit_forest import fit_forest
-from latpred.models.head import SHARED, Head, SeenGpu, family_key, gpu_key, in_model_key
-from latpred.models.sample import Positions, Sample, balanced, subsample
+from latpred.models.head import SHARED, Head, SeenGpu, family_key, gpu_key, in_model_key, view_key
+from latpred.models.sample import Positions, Sample, views
 from latpred.models.settings import Settings, Stage
 from latpred.ops.base import Op
 
-_SHARED_STIFFNESS, _OWN_STIFFNESS = 3e-4, 1e-3
-_SHARED_CONSTANT_ROWS, _OWN_CONSTANT_ROWS = 12_000, 4_000
-# Each row is also shown, this often, with its backend hidden. That teaches `backend=None`.
-_UNNAMED_SHARE = 0.35
+_SHARED_STIFFNESS, _OWN_STIFFNESS = 2e-3, 1e-3
+_SHARED_CONSTANT_ROWS, _OWN_CONSTANT_ROWS = 9_000, 2_000
+# With fewer families than this, a backend's habits cannot be told from those of its GPUs.
+_FAMILIES_FOR_A_VIEW = 3
+
+
+def groups(labels: Any, at: Positions) -> Iterator[tuple[Any, Positions]]:
+    """Each label among the positions `at`, in order, with its own positions."""
+    codes, names = pd.factorize(labels[at], sort=True)
+    return ((name, at[codes == code]) for code, name in enumerate(names))
 
 
 def _stated(column: pd.Series) -> list[str]:
@@ -49,7 +57,8 @@ def _describe(op: Op, lane: str, rows: pd.DataFrame) -> Head:
         name: (float(size.min()), float(size.max()))
         for name, size in zip(formula.extent_names(op), sizes, strict=True)
     }
-    unaligned = int(np.sum(op.unaligned(shape)))
+    odd = np.broadcast_to(op.unaligned(shape), len(rows))
+    unaligned = len(rows.loc[odd, list(op.family_fields)].drop_duplicates())
     return Head(op.name, lane, [], _stated(rows["backend"]), gpus, {}, ranges, unaligned, len(rows))
 
 
@@ -68,47 +77,61 @@ class HeadFit:
         self.settings = settings
         self.rng = np.random.default_rng(settings.seed)
         self.head = _describe(op, lane, rows)
-        sample = Sample.of(op, subsample(rows, settings.gpu.rows, self.rng), self.head.backends)
-        self.head.sampled_rows = len(sample)
-        self.head.hides_backends = len(np.unique(sample.backend_code)) > 1
-        if self.head.hides_backends:
-            named = np.flatnonzero(sample.backend_code > 0)
-            again = named[self.rng.random(len(named)) < _UNNAMED_SHARE]
-            sample = sample[np.concatenate([np.arange(len(sample)), again])]
-            sample.backend_code[self.head.sampled_rows :] = 0
-        self.sample = sample
-        self._fit_constants()
-
-    def _some(self, at: Positions, count: int) -> Positions:
-        return at[balanced(self.sample.family[at], self.sample.gpu[at], count, self.rng)]
-
-    def _fit_constants(self) -> None:
-        sample, constants = self.sample, self.head.constants
-        start = {name: constant.start for name, constant in sample.op.constants.items()}
-        everywhere = self._some(np.arange(len(sample)), _SHARED_CONSTANT_ROWS)
-        constants[SHARED] = fit_constants(sample[everywhere], start, _SHARED_STIFFNESS)
+        self.sample = views(op, rows, self.head.backends, settings.gpu.rows, self.rng)
+        self.head.sampled_rows = len(self.sample)
+        self.head.constants = self._shared_constants(np.arange(len(self.sample)))
         self.inputs = np.empty((0, 0))
-        self.residual = np.empty(len(sample))
-        for family in np.unique(sample.family):
-            members = np.flatnonzero(sample.family == family)
-            constants[family_key(family)] = prior = self._own_constants(members, constants[SHARED])
-            for gpu in np.unique(sample.gpu[members]):
-                at = np.flatnonzero(sample.gpu == gpu)
-                constants[gpu_key(gpu)] = own = self._own_constants(at, prior)
-                self.head.inputs, inputs, self.residual[at] = input_matrix(sample[at], own)
-                if not self.inputs.size:
-                    self.inputs = np.empty((len(sample), inputs.shape[1]))
-                self.inputs[at] = inputs
-        if not self.settings.tile_features:
-            self.inputs[:, [name.startswith("tile_") for name in self.head.inputs]] = 0
+        self.residual = np.empty(len(self.sample))
+        self._fit_own_constants()
 
-    def _own_constants(self, at: Positions, prior: dict[str, float]) -> dict[str, float]:
-        return fit_constants(self.sample[self._some(at, _OWN_CONSTANT_ROWS)], prior, _OWN_STIFFNESS)
+    def _some(self, at: Positions, count: int) -> Sample:
+        return self.sample[self.sample.some(at, count, self.rng)]
+
+    def _views(self, at: Positions) -> Iterator[tuple[str | None, Positions]]:
+        """The rows of each backend's view, after those of the common one."""
+        for code, part in groups(self.sample.backend_code, at):
+            yield [None, *self.head.backends][int(code)], part
+
+    def _shared_constants(self, at: Positions) -> dict[str, dict[str, float]]:
+        return {
+            view_key(SHARED, backend): fit_from_scratch(
+                self._some(part, _SHARED_CONSTANT_ROWS), _SHARED_STIFFNESS
+            )
+            for backend, part in self._views(at)
+            if not backend or len(set(self.sample.family[part])) >= _FAMILIES_FOR_A_VIEW
+        }
+
+    def _refine(self, level: str, above: str, at: Positions) -> None:
+        constants = self.head.constants
+        for backend, part in self._views(at):
+            prior = constants[self.head.view(above, backend)]
+            some = self._some(part, _OWN_CONSTANT_ROWS)
+            constants[view_key(level, backend)] = fit_constants(some, prior, _OWN_STIFFNESS)
+
+    def _fit_own_constants(self) -> None:
+        sample, head = self.sample, self.head
+        for family, members in groups(sample.family, np.arange(len(sample))):
+            self._refine(family_key(family), SHARED, members)
+            for gpu, mine in groups(sample.gpu, members):
+                self._refine(gpu_key(gpu), family_key(family), mine)
+                for backend, at in self._views(mine):
+                    own = head.constants[view_key(gpu_key(gpu), backend)]
+                    head.inputs, inputs, self.residual[at] = input_matrix(sample[at], own)
+                    if not self.inputs.size:
+                        self.inputs = np.empty((len(sample), inputs.shape[1]))
+                    self.inputs[at] = inputs
+        if not self.settings.tile_features:
+            self.inputs[:, [name.startswith("tile_") for name in head.inputs]] = 0
 
     def _fit_forest(self, head: Head, key: str, at: Positions, stage: Stage) -> bool:
-        chosen = self._some(at, stage.rows) if key != gpu_key(self.sample.gpu[at[0]]) else at
+        chosen = self.sample.some(at, stage.rows, self.rng)
         text = fit_forest(
-            self.inputs[chosen], self.residual[chosen], head.inputs, stage, self.settings.seed
+            self.inputs[chosen],
+            self.residual[chosen],
+            head.inputs,
+            stage,
+            self.settings.seed,
+            smooth=bool(self.sample.op.hidden_from_trees),
         )
         if text:
             head.texts[key] = functools.partial(str, text)
@@ -119,30 +142,27 @@ class HeadFit:
             self.residual[at] -= walk(self.head.forest(key), self.inputs[at])
 
     def without_family(self, family: str) -> Head:
-        """The shared level alone, refitted as if `family` had never been measured."""
-        others = np.flatnonzero(self.sample.family != family)
-        few = self.sample[self._some(others, _SHARED_CONSTANT_ROWS // 2)]
-        start = {name: constant.start for name, constant in few.op.constants.items()}
-        constants = {SHARED: fit_constants(few, start, _SHARED_STIFFNESS)}
+        """The shared level's common view, refitted as if `family` had never been measured."""
+        others = np.flatnonzero((self.sample.family != family) & (self.sample.backend_code == 0))
+        few = self._some(others, _SHARED_CONSTANT_ROWS // 2)
+        constants = {SHARED: fit_from_scratch(few, _SHARED_STIFFNESS)}
         head = dataclasses.replace(self.head, gpus={}, constants=constants, texts={}, parsed={})
         self._fit_forest(head, SHARED, others, self.settings.scaled(0.3, 1).shared)
         return head
 
     def fit_forests(self) -> Head:
         sample, settings = self.sample, self.settings
-        self._add_forest(SHARED, np.arange(len(sample)), settings.shared)
+        everything = np.arange(len(sample))
+        self._add_forest(SHARED, everything, settings.shared)
         if not settings.own_levels:
             return self.head
-        for family in np.unique(sample.family):
-            members = np.flatnonzero(sample.family == family)
+        for family, members in groups(sample.family, everything):
             self._add_forest(family_key(family), members, settings.family)
-        for gpu in np.unique(sample.gpu):
-            mine = sample.gpu == gpu
-            self._add_forest(gpu_key(gpu), np.flatnonzero(mine), settings.gpu)
-            # Where a GPU was timed both inside a model and on a bench, the default is the former.
-            in_model = mine & sample.in_model
-            if (mine & ~in_model).any() and (
-                unnamed := in_model & (sample.backend_code == 0)
-            ).any():
-                self._add_forest(in_model_key(gpu), np.flatnonzero(unnamed), settings.in_model)
+        for gpu, mine in groups(sample.gpu, everything):
+            for backend, at in self._views(mine):
+                self._add_forest(view_key(gpu_key(gpu), backend), at, settings.gpu)
+                # Where a GPU was timed both inside a model and on a bench, the former is wanted.
+                in_model = at[sample.in_model[at]]
+                if not backend and 0 < len(in_model) < len(at):
+                    self._add_forest(in_model_key(gpu), in_model, settings.in_model)
         return self.head

@@ -7,11 +7,11 @@ import pandas as pd
 
 from latpred.features import Array
 from latpred.models.engine import walk
-from latpred.models.fit_head import HeadFit, input_matrix
+from latpred.models.fit_head import HeadFit, groups, input_matrix
 from latpred.models.formula import KNOTS_US
 from latpred.models.head import SHARED, Head, Spread, gpu_key
 from latpred.models.plan import own_forests
-from latpred.models.sample import Sample, subsample, without_host_time
+from latpred.models.sample import Sample, views, without_host_time
 from latpred.models.settings import Settings
 from latpred.ops.base import Op
 from latpred.splits import held_out_shapes
@@ -19,10 +19,15 @@ from latpred.splits import held_out_shapes
 _TAIL = 0.05
 _FEWEST_ROWS = 40
 _FEWEST_ROWS_AT_KNOT = 150
-_FEWEST_FAMILIES = 3
+_CARRY_OVERS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25)
+# Two or three families understate how much the next one can differ.
+_ENOUGH_FAMILIES, _FEW_FAMILIES_WIDENING = 4, 1.3
 _HELD_OUT_SHARE = 0.15
 _SCORED_ROWS = 6_000
 _NARROWEST = 0.01
+
+# Log predicted times, and their log errors.
+Part = tuple[Array, Array]
 
 
 def _quantiles(errors: Array, weights: Array) -> Array:
@@ -31,8 +36,8 @@ def _quantiles(errors: Array, weights: Array) -> Array:
     return np.interp([_TAIL, 1 - _TAIL], reached, errors[order])
 
 
-def _spread(parts: list[tuple[Array, Array]]) -> Spread | None:
-    """From (log predicted time, log error) pairs, each part weighing the same."""
+def _spread(parts: list[Part]) -> Spread | None:
+    """The errors' tails by time, each part weighing the same."""
     if sum(len(errors) for _, errors in parts) < _FEWEST_ROWS:
         return None
     log_us, errors = (np.concatenate(column) for column in zip(*parts, strict=True))
@@ -46,23 +51,38 @@ def _spread(parts: list[tuple[Array, Array]]) -> Spread | None:
     return Spread(np.minimum(low, -_NARROWEST).tolist(), np.maximum(high, _NARROWEST).tolist())
 
 
-def _errors(head: Head, sample: Sample, level: str, forests: list[str]) -> tuple[Array, Array]:
-    _, inputs, error = input_matrix(sample, head.constants[level])
-    for key in forests:
-        if key in head.texts:
-            error = error - walk(head.forest(key), inputs)
-    return sample.log_us - error, error
+def _errors(
+    head: Head, sample: Sample, level: str, forests: list[str]
+) -> tuple[Array, Array, Array]:
+    """The log of the analytic time, the trees' correction to it, and the true one."""
+    _, inputs, residual = input_matrix(sample, head.constants[level])
+    learned = sum(walk(head.forest(key), inputs) for key in forests if key in head.texts)
+    return sample.log_us - residual, learned + np.zeros(len(sample)), residual
 
 
-def _unseen_spread(fit: HeadFit) -> Spread | None:
-    families = np.unique(fit.sample.family)
-    if len(families) < _FEWEST_FAMILIES:
-        return None
-    parts = []
-    for family in families:
-        at = fit.rng.permutation(np.flatnonzero(fit.sample.family == family))[:_SCORED_ROWS]
-        parts.append(_errors(fit.without_family(family), fit.sample[at], SHARED, [SHARED]))
-    return _spread(parts)
+def _part(analytic: Array, learned: Array, residual: Array, weight: float = 1.0) -> Part:
+    return analytic + weight * learned, residual - weight * learned
+
+
+def _hold_out_families(fit: HeadFit) -> None:
+    """Find how far the shared trees carry to an unseen family, and the errors that remain."""
+    common = np.flatnonzero(fit.sample.backend_code == 0)
+    families = list(groups(fit.sample.family, common))
+    if len(families) < 2:
+        return
+    folds = []
+    for family, members in families:
+        scored = fit.sample[fit.sample.some(members, _SCORED_ROWS, fit.rng)]
+        folds.append(_errors(fit.without_family(family), scored, SHARED, [SHARED]))
+
+    def error(weight: float) -> float:
+        return float(np.mean([np.abs(_part(*fold, weight)[1]).mean() for fold in folds]))
+
+    fit.head.carry_over = weight = min(_CARRY_OVERS, key=error)
+    spread = _spread([_part(*fold, weight) for fold in folds])
+    if spread and len(families) < _ENOUGH_FAMILIES:
+        spread = spread.times(_FEW_FAMILIES_WIDENING)
+    fit.head.unseen_spread = spread
 
 
 def _size_seen_spreads(head: Head, op: Op, rows: pd.DataFrame, settings: Settings) -> None:
@@ -71,19 +91,22 @@ def _size_seen_spreads(head: Head, op: Op, rows: pd.DataFrame, settings: Setting
         return
     fit = HeadFit(op, head.lane, rows[~held], settings.scaled(0.5, 0.75))
     trial = fit.fit_forests()
-    scored = Sample.of(op, subsample(rows[held], _SCORED_ROWS, fit.rng), trial.backends)
-    named, unnamed = {}, {}
-    for gpu in sorted(trial.gpus.keys() & set(scored.gpu)):
-        sample = scored[scored.gpu == gpu]
-        forests = own_forests(trial, gpu)
-        named[gpu] = unnamed[gpu] = _errors(trial, sample, gpu_key(gpu), forests)
-        if trial.hides_backends:
-            sample.backend_code[:] = 0
-            unnamed[gpu] = _errors(trial, sample, gpu_key(gpu), forests)
-    pooled_named, pooled = _spread(list(named.values())), _spread(list(unnamed.values()))
+    scored = views(op, rows[held], trial.backends, _SCORED_ROWS, fit.rng)
+    parts: dict[str, dict[str | None, Part]] = {}
+    for gpu, mine in groups(scored.gpu, np.arange(len(scored))):
+        for code, at in groups(scored.backend_code, mine) if gpu in trial.gpus else ():
+            backend = [None, *trial.backends][int(code)]
+            sample, level = scored[at], trial.view(gpu_key(gpu), backend)
+            sample.backend_code[:] = trial.backend_code(gpu_key(gpu), backend)
+            errors = _errors(trial, sample, level, own_forests(trial, gpu, backend))
+            parts.setdefault(gpu, {})[backend] = _part(*errors)
+    pooled = _spread([own[None] for own in parts.values()])
     for gpu, seen in head.gpus.items():
-        seen.named_spread = (_spread([named[gpu]]) if gpu in named else None) or pooled_named
-        seen.spread = (_spread([unnamed[gpu]]) if gpu in unnamed else None) or pooled
+        spreads = {backend: _spread([part]) for backend, part in parts.get(gpu, {}).items()}
+        seen.spread = spreads.get(None) or pooled
+        for backend in seen.backends:
+            if spread := spreads.get(backend) or seen.spread:
+                seen.named_spreads[backend] = spread
         # One source agrees with itself better than with whatever the user will run.
         if seen.spread and pooled and len(seen.backends) < 2 and len(head.backends) > 1:
             seen.spread = seen.spread.widest(pooled)
@@ -95,10 +118,10 @@ def train_head(op: Op, lane: str, rows: pd.DataFrame, settings: Settings) -> Hea
     if rows.empty:
         return None
     fit = HeadFit(op, lane, rows, settings)
-    unseen_spread = _unseen_spread(fit) if settings.intervals else None
+    if settings.intervals:
+        _hold_out_families(fit)
     head = fit.fit_forests()
     del fit
-    head.unseen_spread = unseen_spread
     if settings.intervals and settings.own_levels:
         _size_seen_spreads(head, op, rows, settings)
     head.parsed.clear()

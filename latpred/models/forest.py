@@ -15,7 +15,7 @@ GROUP = 8
 NODE = np.dtype([("threshold", "f8"), ("feature", "i4"), ("left", "i4")])
 
 _KEPT = ("num_leaves", "num_cat", "split_feature", "decision_type", "left_child", "right_child")
-_ROUNDED = {"threshold": "{:.6g}", "leaf_value": "{:.5f}"}
+_ROUNDED = {"threshold": "{:.6g}", "leaf_value": "{:.4f}"}
 _CHUNK_ROWS = 2048
 
 

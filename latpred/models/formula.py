@@ -78,7 +78,7 @@ def tree_inputs(
     op: Op, s: Shape, cost: Cost, hw: Hardware, backend_code: Value
 ) -> Mapping[str, Value]:
     """What the trees read. A neighbouring op's trees find their own by name."""
-    shape = {name: getattr(s, name) for name in op.field_names}
+    shape = {name: getattr(s, name) for name in op.field_names if name not in op.hidden_from_trees}
     return {**cost.features, **shape, "element_bytes": hw.element_bytes, "backend": backend_code}
 
 

@@ -30,6 +30,11 @@ def gpu_key(gpu: str) -> str:
     return f"gpu/{gpu}"
 
 
+def view_key(level: str, backend: str | None) -> str:
+    """A level as one backend sees it. With no backend, it is what they have in common."""
+    return f"{level}@{backend}" if backend else level
+
+
 def in_model_key(gpu: str) -> str:
     return f"in_model/{gpu}"
 
@@ -48,6 +53,9 @@ class Spread:
     def widest(self, other: Spread) -> Spread:
         return Spread(list(map(min, self.low, other.low)), list(map(max, self.high, other.high)))
 
+    def times(self, factor: float) -> Spread:
+        return Spread([x * factor for x in self.low], [x * factor for x in self.high])
+
     def toward(self, other: Spread, share: float) -> Spread:
         def mix(a: float, b: float) -> float:
             return a + (b - a) * share
@@ -64,7 +72,7 @@ class SeenGpu:
     caches: list[str]  # the cache states that its rows state
     variants: list[str]
     spread: Spread | None = None  # on held-out shapes, with no backend named
-    named_spread: Spread | None = None  # the same, with the backend named
+    named_spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)  # by backend
 
 
 @dataclasses.dataclass
@@ -78,11 +86,10 @@ class Head:
     gpus: dict[str, SeenGpu]
     constants: dict[str, dict[str, float]]
     ranges: dict[str, tuple[float, float]]
-    unaligned_rows: int
+    unaligned_shapes: int  # how many shape families are unaligned
     rows: int
     sampled_rows: int = 0
-    # Whether the trees have seen code 0. With one backend in all rows, there is no other to tell.
-    hides_backends: bool = False
+    carry_over: float = 1.0  # how much of the shared forest holds on an unseen family
     unseen_spread: Spread | None = None  # on held-out GPU families
     # LightGBM's text for each key, read only when a query needs it.
     texts: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)
@@ -92,8 +99,16 @@ class Head:
     def name(self) -> str:
         return f"{self.op}.{self.lane}"
 
-    def backend_code(self, backend: str | None) -> float:
-        return self.backends.index(backend) + 1.0 if backend in self.backends else 0.0
+    def view(self, level: str, backend: str | None) -> str:
+        """The key of `backend`'s own view of a level, or failing that of the common one."""
+        key = view_key(level, backend)
+        return key if key in self.constants else level
+
+    def backend_code(self, level: str, backend: str | None) -> float:
+        """What the trees must be told of the backend, to match the constants of `view`."""
+        if backend is None or self.view(level, backend) == level:
+            return 0.0
+        return self.backends.index(backend) + 1.0
 
     def forest(self, key: str) -> Forest:
         if key not in self.parsed:
@@ -115,4 +130,7 @@ class Head:
             return fields | {key: Spread(**value) for key, value in found.items()}
 
         gpus = {name: SeenGpu(**spreads(seen)) for name, seen in described["gpus"].items()}
+        for name, seen in gpus.items():
+            named = described["gpus"][name]["named_spreads"]
+            seen.named_spreads = {backend: Spread(**value) for backend, value in named.items()}
         return cls(**(spreads(described) | {"gpus": gpus}))

@@ -48,7 +48,7 @@ _UNSIZED = Spread.of_factor(2.0)
 _BORROWED = Spread.of_factor(1.5)
 # Sizes that are not multiples of 8 ran 1.5-1.6x slower in EleutherAI's A100 sweep.
 _UNALIGNED_SLACK = math.log(1.7)
-_ENOUGH_UNALIGNED_ROWS = 50
+_ENOUGH_UNALIGNED_SHAPES = 50
 
 
 class Context(NamedTuple):
@@ -60,6 +60,7 @@ class Context(NamedTuple):
     backend: str | None
     cache: str
     variant: int
+    copies: float = 0.0  # sets of weights that take turns in L2, where a measured row states it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +71,10 @@ class Plan:
     notes: tuple[str, ...]
 
 
-def own_forests(head: Head, gpu: str) -> list[str]:
+def own_forests(head: Head, gpu: str, backend: str | None) -> list[str]:
     """The forests that a seen GPU's rows were fitted through, in order."""
     spec = GpuSpec.from_dict(head.gpus[gpu].spec)
-    return [SHARED, family_key(spec.family or spec.id), gpu_key(gpu)]
+    return [SHARED, family_key(spec.family or spec.id), head.view(gpu_key(gpu), backend)]
 
 
 def _choose_head(heads: Mapping[str, Head], c: Context) -> Head:
@@ -135,8 +136,7 @@ def _cautions(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
     if head.op == c.op.name and not any(variant in gpu.variants for gpu in gpus):
         yield f"There is no data for {variant} {where}; this borrows from the op's other uses."
     if c.backend and not any(c.backend in gpu.backends for gpu in gpus):
-        source = "other GPUs" if c.backend in head.backends else "the other backends"
-        yield f"{c.backend} has no {head.op} data {where}; this borrows from {source}."
+        yield f"{c.backend} has no {head.op} data {where}; this borrows from the other backends."
     elif "+" in head.lane and c.backend not in head.backends:
         yield f"Only {head.backends[0]} has {head.op} data; tuned kernels may be much faster."
 
@@ -157,18 +157,19 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
     seen = head.gpus[sibling] if sibling else None
     itself = seen is not None and GpuSpec.from_dict(seen.spec) == c.spec
 
-    constants, weights = head.constants[SHARED], {SHARED: 1.0}
+    constants = head.constants[head.view(SHARED, c.backend)]
+    weights = {SHARED: head.carry_over}
     unseen_spread = spread = head.unseen_spread or _UNSIZED
     if sibling and seen:
-        _, family, gpu = own_forests(head, sibling)
+        _, family, gpu = own_forests(head, sibling, c.backend)
         family_weight = _LEAST_FAMILY_WEIGHT + (1 - _LEAST_FAMILY_WEIGHT) * likeness
-        constants = _mix(constants, head.constants[family], family_weight)
+        constants = _mix(constants, head.constants[head.view(family, c.backend)], family_weight)
         constants = _mix(constants, head.constants[gpu], likeness)
+        weights[SHARED] += (1 - head.carry_over) * family_weight
         weights |= {family: family_weight, gpu: likeness}
         if c.backend is None and c.cache == "cold":
             weights[in_model_key(sibling)] = likeness
-        named = c.backend in seen.backends
-        own_spread = (seen.named_spread if named else seen.spread) or _UNSIZED
+        own_spread = seen.named_spreads.get(c.backend or "") or seen.spread or _UNSIZED
         doubt = 0.0 if itself else max(1 - likeness, _LEAST_DOUBT)
         spread = own_spread.toward(own_spread.widest(unseen_spread), doubt)
 
@@ -186,12 +187,12 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
     states_cache = any(gpu.caches for gpu in ([seen] if itself and seen else head.gpus.values()))
     copies = 1.0 if c.cache == "warm" else COLD_COPIES if states_cache else UNSTATED_COPIES
     # Unaligned fp32 needs no slower kernel, because it uses no tensor cores.
-    knows_unaligned = head.unaligned_rows >= _ENOUGH_UNALIGNED_ROWS or c.dtype == "fp32"
+    knows_unaligned = head.unaligned_shapes >= _ENOUGH_UNALIGNED_SHAPES or c.dtype == "fp32"
     ranges = [head.ranges.get(name, (1, math.inf)) for name in formula.extent_names(c.op)]
     parameters = formula.Parameters(
-        hardware(c.spec, c.dtype, copies),
+        hardware(c.spec, c.dtype, c.copies or copies),
         SimpleNamespace(**constants),
-        head.backend_code(c.backend),
+        head.backend_code(gpu_key(sibling) if sibling else SHARED, c.backend),
         0.0 if knows_unaligned else _UNALIGNED_SLACK,
         [lowest for lowest, _ in ranges],
         [highest for _, highest in ranges],

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,18 +42,31 @@ class Sample:
         return len(self.log_us)
 
     def __getitem__(self, at: Any) -> Sample:
+        labels = (self.log_us, self.gpu, self.family, self.backend_code, self.in_model)
         return Sample(
             self.op,
             SimpleNamespace(**{name: column[at] for name, column in vars(self.shape).items()}),
             Hardware(*(column[at] for column in self.hw)),
-            *(
-                c[at]
-                for c in (self.log_us, self.gpu, self.family, self.backend_code, self.in_model)
-            ),
+            *(column[at] for column in labels),
         )
 
-    def cost(self, constants: dict[str, float]) -> Cost:
-        return self.op.cost(np, self.shape, self.hw, SimpleNamespace(**constants))
+    @functools.cached_property
+    def _compact_hw(self) -> Hardware:
+        """One GPU's figures as scalars, which spares the formula most of its powers."""
+        return Hardware(*(column if np.ptp(column) else column[0] for column in self.hw))
+
+    def cost(self, constants: Mapping[str, float]) -> Cost:
+        return self.op.cost(np, self.shape, self._compact_hw, SimpleNamespace(**constants))
+
+    @functools.cached_property
+    def _strata(self) -> list[Any]:
+        unaligned = np.broadcast_to(self.op.unaligned(self.shape), len(self))
+        levels = (self.family, self.gpu, self.in_model, unaligned)
+        return [pd.factorize(level, sort=True)[0] for level in levels]
+
+    def some(self, at: Positions, count: int, rng: np.random.Generator) -> Positions:
+        """Up to `count` of `at`, shared evenly among families, their GPUs and kinds of row."""
+        return balanced(at, self._strata, count, rng)
 
     @classmethod
     def of(cls, op: Op, rows: pd.DataFrame, backends: list[str]) -> Sample:
@@ -62,8 +77,8 @@ class Sample:
             features.shape_columns(op, rows),
             features.hardware_columns(rows),
             np.log(rows["gpu_time_ms"].to_numpy() * 1e3),
-            np.array([spec.id for spec in specs])[gpus.codes],
-            np.array([spec.family or spec.id for spec in specs])[gpus.codes],
+            np.array([spec.id for spec in specs], object)[gpus.codes],
+            np.array([spec.family or spec.id for spec in specs], object)[gpus.codes],
             pd.Categorical(rows["backend"]).set_categories(backends).codes + 1.0,
             (rows["cache"] == "cold").to_numpy(),
         )
@@ -97,28 +112,34 @@ def _share_out(sizes: list[int], total: int) -> list[int]:
     return shares
 
 
-def stratified(groups: list[Positions], total: int, rng: np.random.Generator) -> Positions:
+def balanced(at: Positions, levels: list[Any], total: int, rng: np.random.Generator) -> Positions:
+    """Up to `total` of `at`, shared evenly among the first level's values, then the next's."""
+    if len(at) <= total:
+        return at
+    if not levels:
+        return np.sort(rng.choice(at, total, replace=False))
+    labels = levels[0][at]
+    groups = [at[labels == label] for label in np.unique(labels)]
     shares = _share_out([len(group) for group in groups], total)
-    chosen = [rng.choice(g, n, replace=False) for g, n in zip(groups, shares, strict=True)]
-    return np.sort(np.concatenate(chosen))
+    parts = zip(groups, shares, strict=True)
+    return np.concatenate([balanced(group, levels[1:], share, rng) for group, share in parts])
 
 
-def subsample(rows: pd.DataFrame, each_gpu: int, rng: np.random.Generator) -> pd.DataFrame:
-    """At most `each_gpu` rows of a GPU, shared evenly among its sources and backends."""
-    strata = rows.groupby(["gpu", "origin", "backend"], observed=True, dropna=False).ngroup()
-    by_gpu: dict[str, list[Positions]] = {}
-    for at in strata.groupby(strata.to_numpy()).indices.values():
-        by_gpu.setdefault(rows["gpu"].iloc[at[0]], []).append(at)
-    chosen = [stratified(by_gpu[gpu], each_gpu, rng) for gpu in sorted(by_gpu)]
-    return rows.iloc[np.concatenate(chosen)]
+def views(
+    op: Op, rows: pd.DataFrame, backends: list[str], each: int, rng: np.random.Generator
+) -> Sample:
+    """Up to `each` rows for each view of each GPU.
 
-
-def balanced(family: Any, gpu: Any, total: int, rng: np.random.Generator) -> Positions:
-    """About `total` positions, shared evenly among families and then among their GPUs."""
-    families = [np.flatnonzero(family == name) for name in np.unique(family)]
-    shares = _share_out([len(at) for at in families], total)
-    chosen = [
-        stratified([at[gpu[at] == name] for name in np.unique(gpu[at])], share, rng)
-        for at, share in zip(families, shares, strict=True)
-    ]
-    return np.concatenate(chosen)
+    Every GPU has the common view: all its sources and backends evenly, under code 0. One that
+    was measured on several backends has a view for each of them too.
+    """
+    code = pd.Categorical(rows["backend"]).set_categories(backends).codes + 1
+    levels = [pd.factorize(rows["origin"].astype(object), sort=True)[0], code]
+    parts: list[tuple[int, Positions]] = []
+    for _, at in sorted(rows.groupby("gpu", observed=True).indices.items()):
+        parts.append((0, balanced(at, levels, each, rng)))
+        if len(own := np.unique(code[at])) > 1:
+            parts += [(c, balanced(at[code[at] == c], levels, each, rng)) for c in own if c]
+    sample = Sample.of(op, rows.iloc[np.concatenate([at for _, at in parts])], backends)
+    sample.backend_code = np.concatenate([np.full(len(at), float(c)) for c, at in parts])
+    return sample

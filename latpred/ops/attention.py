@@ -50,14 +50,19 @@ class Attention(Op):
     variants = ("decode", "non-causal attention", "prefill", "chunked prefill")
     constants: ClassVar = {
         "floor_us": Constant(7.0, 1.0, 60.0),
-        "async_floor_gain": Constant(1.0, 0.4, 3.0),
+        "generation_floor": Constant(1.05, 0.8, 1.6, doubt=0.1),
         "prefill_floor_gain": Constant(1.0, 0.3, 3.0),
-        "mma_efficiency": Constant(0.8, 0.05, 1.1),
+        "mma_efficiency": Constant(0.85, 0.05, 1.1, doubt=0.3),
         "softmax_clocks": Constant(0.02, 0.001, 2.0),  # for each score
         "sm_bytes_per_clock": Constant(30.0, 2.0, 400.0),
-        "async_load_gain": Constant(1.5, 0.5, 5.0),
+        "load_width_exponent": Constant(0.5, 0.05, 1.0, doubt=0.5),
         "block_clocks": Constant(1500.0, 20.0, 50000.0),
         "decode_block_clocks": Constant(1000.0, 20.0, 50000.0),
+        "block_dim_exponent": Constant(0.5, 0.05, 1.5, doubt=0.5),
+        "block_width_exponent": Constant(0.3, 0.02, 1.0, doubt=0.5),
+        "unpacked_share": Constant(0.3, 0.01, 1.0),
+        "lone_key_clocks": Constant(8.0, 0.2, 100.0),
+        "prefill_split_exponent": Constant(0.3, 0.01, 1.0),
         "decode_rows": Constant(16.0, 2.0, 128.0),
         "split_kv_us": Constant(2.0, 0.1, 30.0),
         "overlap": Constant(2.0, 1.0, 12.0),
@@ -100,6 +105,9 @@ class Attention(Op):
         widest = xp.where(s.head_dim > 128, 64.0, 128.0)
         tile_rows = xp.where(decode, 16.0, xp.where(rows > 64, widest, 64.0))
         blocks = s.bs * s.kv_heads * xp.ceil(rows / tile_rows)
+        # Some prefill kernels give each query head tiles of its own instead.
+        head_blocks = s.bs * s.n_heads * xp.ceil(s.seq / tile_rows)
+        blocks = blocks * xp.power(head_blocks / blocks, xp.where(decode, 0.0, k.unpacked_share))
         # A tile on the edge of the mask is computed whole.
         edge_keys = xp.where(decode, 0.0, _TILE_KEYS)
         longest_keys = xp.ceil(window / _TILE_KEYS) * _TILE_KEYS
@@ -109,18 +117,21 @@ class Attention(Op):
         paid_rows = xp.where(decode, k.decode_rows, tile_rows)
         mma_us = 4 * paid_rows * s.head_dim * hw.sms / (hw.flops_per_us * k.mma_efficiency)
         softmax_us = paid_rows * k.softmax_clocks / clocks_per_us
-        load_rate = k.sm_bytes_per_clock * xp.where(hw.async_mma > 0, k.async_load_gain, 1.0)
+        load_rate = k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent)
         load_us = 2 * s.head_dim * s.kv_dtype / (load_rate * clocks_per_us)
         key_us = physics.blend(xp, mma_us + softmax_us, load_us, 2.0)
         fixed_us = xp.where(decode, k.decode_block_clocks, k.block_clocks) / clocks_per_us
+        fixed_us = fixed_us * xp.power(s.head_dim / 128, k.block_dim_exponent)
+        fixed_us = fixed_us / xp.power(hw.sm_width, k.block_width_exponent)
 
         waves = blocks / hw.sms
         even_us = waves * (block_keys * key_us + fixed_us)
         # With few blocks the longest one sets the time, unless its keys are split among SMs.
         split = xp.maximum(xp.minimum(1 / waves, longest_keys / _MIN_SPLIT_KEYS), 1.0)
-        longest_us = xp.minimum(
-            longest_keys * key_us, longest_keys / split * key_us + k.split_kv_us
-        )
+        split = xp.power(split, xp.where(decode, 1.0, k.prefill_split_exponent))
+        # A block alone on its SM has no neighbour to hide its latency behind.
+        serial_us = longest_keys * physics.blend(xp, key_us, k.lone_key_clocks / clocks_per_us, 2.0)
+        longest_us = xp.minimum(serial_us, serial_us / split + k.split_kv_us * physics.slowness(hw))
         ideal_us = flops / hw.flops_per_us
         throttled_us = ideal_us * (physics.throttle(xp, ideal_us, hw, k) - 1)
         compute_us = physics.blend(xp, even_us, longest_us + fixed_us, 3.0) + throttled_us
@@ -129,13 +140,14 @@ class Attention(Op):
         # A prompt's own keys were just written; only what was cached before it can be cold.
         old_bytes = kv_bytes * xp.maximum(1 - s.seq / s.kv_len, 0.0)
         footprint = moved + old_bytes * (physics.weight_copies(xp, hw, k) - 1)
-        cached = old_bytes * physics.l2_share(footprint, hw, k)
-        cached = cached + (moved - old_bytes) * physics.l2_share(moved, hw, k)
+        cached = old_bytes * physics.l2_share(xp, footprint, hw, k)
+        cached = cached + (moved - old_bytes) * physics.l2_share(xp, moved, hw, k)
         traffic = xp.where(decode, 1.0, k.prefill_traffic)
         memory_us = physics.memory_us(xp, moved, cached, hw, k) * traffic
+        uncached_us = physics.memory_us(xp, moved, 0.0, hw, k) * traffic
 
-        floor_us = k.floor_us * xp.where(hw.async_mma > 0, k.async_floor_gain, 1.0)
-        floor_us = floor_us * xp.where(decode, 1.0, k.prefill_floor_gain) * 1.8 / hw.clock_ghz
+        floor_us = k.floor_us * xp.power(k.generation_floor, hw.generations_old)
+        floor_us = floor_us * xp.where(decode, 1.0, k.prefill_floor_gain) * physics.slowness(hw)
         time_us = floor_us + physics.blend(xp, compute_us, memory_us, k.overlap)
         features = {
             "floor_share": floor_us / time_us,
@@ -144,6 +156,7 @@ class Attention(Op):
             "dram_share": (moved - cached) / hw.dram_bytes_per_us / time_us,
             "kv_share": kv_bytes / moved,
             "bytes_over_l2": moved / hw.l2_bytes,
+            "l2_saving": (uncached_us - memory_us) / time_us,
             "group": group,
             "mean_keys": mean_keys,
             "window_share": window / s.kv_len,

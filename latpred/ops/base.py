@@ -40,6 +40,7 @@ class Constant(NamedTuple):
     start: float
     low: float
     high: float
+    doubt: float = 1.0  # how far, in log units, it may plausibly stray from its prior
 
 
 class Work(NamedTuple):
@@ -70,6 +71,8 @@ class Op(ABC):
     pools_dtypes: ClassVar[bool] = False
     # Uses of the op that run different kernels, so that rows of one say little about another.
     variants: ClassVar[tuple[str, ...]] = ("the op",)
+    # With few shape families, trees would memorise these fields and sharp thresholds between them.
+    hidden_from_trees: ClassVar[tuple[str, ...]] = ()
 
     @functools.cached_property
     def field_names(self) -> tuple[str, ...]:

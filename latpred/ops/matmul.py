@@ -11,6 +11,7 @@ from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
 _TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 32))
 _MAX_SPLIT_K = 16
 _MIN_SPLIT_DEPTH = 256
+_FLOOR_CLOCKED_SHARE = 0.6  # the rest of the floor waits on memory
 
 
 def activation_bytes(xp: Any, element_bytes: Value) -> Value:
@@ -21,10 +22,12 @@ def activation_bytes(xp: Any, element_bytes: Value) -> Value:
 class _Matmul(Op):
     constants: ClassVar = {
         "floor_us": Constant(2.0, 1.0, 30.0),
-        "mma_efficiency": Constant(0.95, 0.2, 1.15),
+        "generation_floor": Constant(1.05, 0.8, 1.6, doubt=0.2),
+        "mma_efficiency": Constant(0.95, 0.2, 1.15, doubt=0.12),
         "sm_bytes_per_clock": Constant(40.0, 4.0, 400.0),
-        "async_load_gain": Constant(1.5, 0.5, 5.0),
+        "load_width_exponent": Constant(0.6, 0.05, 1.0, doubt=0.5),
         "store_bytes_per_clock": Constant(30.0, 2.0, 400.0),
+        "store_width_exponent": Constant(0.5, 0.05, 1.0, doubt=0.5),
         "tile_clocks": Constant(300.0, 5.0, 10000.0),
         "step_clocks": Constant(2.0, 0.02, 50.0),
         "split_k_us": Constant(2.0, 0.3, 20.0),
@@ -32,7 +35,11 @@ class _Matmul(Op):
         "overlap": Constant(3.0, 1.0, 12.0),
         "ramp_us": Constant(1.0, 0.02, 20.0),
         "quantise_cost": Constant(1.0, 0.05, 10.0),
+        "reread_share": Constant(0.1, 0.002, 1.0),
+        "output_copies": Constant(2.0, 0.3, 12.0),
+        "unaligned_slowdown": Constant(1.5, 1.0, 4.0, doubt=0.3),
         **physics.MEMORY_CONSTANTS,
+        "l2_usable": Constant(0.9, 0.2, 2.0, doubt=0.2),
         **physics.POWER_CONSTANTS,
     }
 
@@ -54,9 +61,11 @@ class _Matmul(Op):
         """The time, tile, waves and split of the fastest candidate, as a library would choose."""
         clocks_per_us = hw.clock_ghz * 1e3
         us_per_flop = hw.sms / (hw.flops_per_us * k.mma_efficiency)
-        load_rate = k.sm_bytes_per_clock * xp.where(hw.async_mma > 0, k.async_load_gain, 1.0)
+        load_rate = k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent)
         us_per_load = hw.element_bytes / (load_rate * clocks_per_us)
-        store_clocks = activation_bytes(xp, hw.element_bytes) / k.store_bytes_per_clock
+        store_rate = k.store_bytes_per_clock * xp.power(hw.sm_width, k.store_width_exponent)
+        store_clocks = activation_bytes(xp, hw.element_bytes) / store_rate
+        split_k_us = k.split_k_us * physics.slowness(hw)
         latency_us = k.step_clocks / clocks_per_us
         deepest_split = xp.minimum(xp.ceil(s.K / _MIN_SPLIT_DEPTH), _MAX_SPLIT_K)
         best: list[Value] = []
@@ -72,7 +81,7 @@ class _Matmul(Op):
             waves = waves - (1 - k.wave_rigidity) * (waves - xp.maximum(even_waves, 1.0))
             split = xp.maximum(xp.minimum(xp.floor(hw.sms / tiles), deepest_split), 1.0)
             whole_us = waves * (s.K * step_us + fixed_us)
-            split_us = waves * (s.K / split * step_us + fixed_us) + k.split_k_us
+            split_us = waves * (s.K / split * step_us + fixed_us) + split_k_us
             split = xp.where(split_us < whole_us, split, 1.0)
             this = [xp.minimum(whole_us, split_us), tile_m, tile_n, even_waves * split, split]
             if best:
@@ -86,15 +95,26 @@ class _Matmul(Op):
         tiled_us, tile_m, tile_n, waves, split = self._best_tiling(xp, s, hw, k)
         ideal_us = flops / hw.flops_per_us
         throttle = physics.throttle(xp, ideal_us, hw, k)
+        # Tensor cores need aligned rows; fp32 kernels do not use them.
+        slow_path = xp.where(hw.element_bytes < 4, k.unaligned_slowdown, 1.0)
+        tiled_us = tiled_us * xp.where(self.unaligned(s), slow_path, 1.0)
         compute_us = tiled_us + ideal_us * (throttle - 1)
 
         batch = self.batch(s)
         weights = batch * s.N * s.K * hw.element_bytes
-        activations = moved - weights
-        footprint = weights * physics.weight_copies(xp, hw, k) + activations
-        cached = weights * physics.l2_share(footprint, hw, k)
-        cached = cached + activations * physics.l2_share(moved, hw, k)
-        memory_us = physics.memory_us(xp, moved, cached, hw, k)
+        outputs = batch * s.M * s.N * activation_bytes(xp, hw.element_bytes)
+        copies = physics.weight_copies(xp, hw, k)
+        # Layers that take turns write outputs of their own, which compete for L2 too.
+        working_set = moved + outputs * (xp.minimum(copies, k.output_copies) - 1)
+        cached = weights * physics.l2_share(xp, working_set + weights * (copies - 1), hw, k)
+        cached = cached + (moved - weights) * physics.l2_share(xp, working_set, hw, k)
+        # Each further row or column of tiles reads an operand again, from DRAM if it has left L2.
+        smaller = xp.minimum(weights, moved - weights - outputs)
+        passes = xp.maximum(xp.maximum(s.M, s.N) / _TILES[0][0] - 1, 0.0)
+        reread = k.reread_share * smaller * passes * (1 - physics.l2_share(xp, smaller, hw, k))
+        memory_us = physics.memory_us(xp, moved + reread, cached, hw, k)
+        uncached_us = physics.memory_us(xp, moved + reread, 0.0, hw, k)
+        l2_saving_us = uncached_us - memory_us
         # DRAM takes a while to reach its rate, which only a short read notices in full.
         dram_us = (moved - cached) / hw.dram_bytes_per_us
         memory_us = memory_us + k.ramp_us * dram_us / (dram_us + 1)
@@ -102,17 +122,20 @@ class _Matmul(Op):
         quantised = xp.where(hw.element_bytes < 2, k.quantise_cost, 0.0)
         inputs = batch * s.M * s.K
         quantise_us = quantised * inputs * (2 + hw.element_bytes) / hw.dram_bytes_per_us
-        time_us = k.floor_us + quantise_us + physics.blend(xp, compute_us, memory_us, k.overlap)
+        floor_us = k.floor_us * xp.power(k.generation_floor, hw.generations_old)
+        floor_us = floor_us * xp.power(physics.slowness(hw), _FLOOR_CLOCKED_SHARE)
+        time_us = floor_us + quantise_us + physics.blend(xp, compute_us, memory_us, k.overlap)
         square_waves = batch * xp.ceil(s.M / 128) * xp.ceil(s.N / 128) / hw.sms
         wide_waves = batch * xp.ceil(s.M / 128) * xp.ceil(s.N / 256) / hw.sms
         features = {
-            "floor_share": k.floor_us / time_us,
+            "floor_share": floor_us / time_us,
             "compute_over_memory": compute_us / memory_us,
             "ideal_share": ideal_us / time_us,
             "dram_share": dram_us / time_us,
             "weight_share": weights / moved,
             "input_over_output": s.K / s.N,
-            "weights_over_l2": weights / hw.l2_bytes,
+            "l2_saving": l2_saving_us / time_us,
+            "outputs_over_l2": outputs / hw.l2_bytes,
             "bytes_over_l2": moved / hw.l2_bytes,
             "tile_waves": waves,
             "tile_area": tile_m * tile_n,

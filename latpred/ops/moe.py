@@ -19,6 +19,22 @@ def _expert_weights(s: Shape) -> Value:
     return 3 * s.hidden * s.inter / s.tp
 
 
+def _load_variation(xp: Any, s: Shape) -> Value:
+    """The standard deviation over the mean of the experts' loads.
+
+    Loads follow a power law of exponent `skew` between one token and nearly all of them.
+    """
+    log_range = xp.log(xp.maximum(0.8 * s.tokens, 4.0))
+
+    def moment(order: int) -> Value:
+        power = order + 1 - s.skew
+        power = xp.where(power * power < 1e-8, 1e-4, power)
+        return (xp.exp(power * log_range) - 1) / power
+
+    variance = moment(2) * moment(0) / (moment(1) * moment(1)) - 1
+    return xp.sqrt(xp.maximum(variance, 0.0)) * xp.minimum(s.skew, 1.0)
+
+
 class Moe(Op):
     """FLOPs and bytes are those of an average rank under balanced routing."""
 
@@ -34,12 +50,14 @@ class Moe(Op):
         Field("skew", "real", 1.2, maximum=10),
     )
     family_fields = ("hidden", "inter", "top_k", "experts")
+    variants = ("balanced routing", "skewed routing")
+    hidden_from_trees = ("hidden", "inter", "tp")
     constants: ClassVar = {
         "floor_us": Constant(15.0, 2.0, 150.0),
         "mma_efficiency": Constant(0.7, 0.05, 1.1),
         "pad_rows": Constant(30.0, 1.0, 300.0),
         "depth_overhead": Constant(100.0, 1.0, 3000.0),
-        "hot_rank_gain": Constant(1.5, 0.05, 10.0),
+        "hot_rank_gain": Constant(1.2, 0.05, 10.0),
         "hot_rank_exponent": Constant(0.5, 0.1, 1.2),
         "reach": Constant(0.8, 0.1, 4.0),
         "reach_exponent": Constant(0.7, 0.2, 1.5),
@@ -51,6 +69,9 @@ class Moe(Op):
         **physics.MEMORY_CONSTANTS,
         **physics.POWER_CONSTANTS,
     }
+
+    def variant(self, s: Shape) -> Value:
+        return 1 * (s.skew > 0)
 
     def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
         yield s.top_k > s.experts, "top_k={top_k} must be at most experts={experts}."
@@ -76,7 +97,7 @@ class Moe(Op):
         width = s.inter / s.tp
         all_routed = s.tokens * s.top_k
         # The layer waits for its busiest rank, which gets more than an even share.
-        unevenness = k.hot_rank_gain * s.skew * xp.sqrt(xp.log(s.ep))
+        unevenness = k.hot_rank_gain * _load_variation(xp, s) * xp.sqrt(xp.log(s.ep))
         hot = 1 + unevenness / xp.power(local, k.hot_rank_exponent)
         most = s.tokens * xp.minimum(s.top_k, local)
         routed = xp.minimum(xp.maximum(all_routed / s.ep * hot, 1.0), most)
@@ -89,7 +110,7 @@ class Moe(Op):
 
         weights = active * _expert_weights(s) * hw.element_bytes
         footprint = weights * physics.weight_copies(xp, hw, k)
-        cached = weights * physics.l2_share(footprint, hw, k)
+        cached = weights * physics.l2_share(xp, footprint, hw, k)
         weights_us = physics.memory_us(xp, weights, cached, hw, k)
         ideal_us = 2 * routed * _expert_weights(s) / hw.flops_per_us
         padding = (1 + k.pad_rows * active / routed) * (1 + k.depth_overhead / width)
@@ -101,7 +122,7 @@ class Moe(Op):
         elements = rows * s.hidden + k.own_traffic * routed * (s.hidden + 3 * width)
         shuffled = elements * activation_bytes(xp, hw.element_bytes)
         shuffle_us = physics.memory_us(
-            xp, shuffled, shuffled * physics.l2_share(shuffled, hw, k), hw, k
+            xp, shuffled, shuffled * physics.l2_share(xp, shuffled, hw, k), hw, k
         )
         serial_us = k.serial_clocks * (s.hidden + width) / (hw.clock_ghz * 1e3)
         experts_us = physics.blend(xp, compute_us, weights_us, k.overlap)
@@ -114,12 +135,10 @@ class Moe(Op):
             "ideal_share": ideal_us / time_us,
             "shuffle_share": shuffle_us / time_us,
             "serial_share": serial_us / time_us,
-            "weights_over_l2": weights / hw.l2_bytes,
             "load": all_routed / s.experts,
             "tokens_per_expert": s.tokens / s.experts,
             "local_experts": local,
             "active_experts": active,
-            "width": width,
             "tile_waves": waves,
             "width_alignment": physics.power_of_two_part(xp, width, 128),
         }

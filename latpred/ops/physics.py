@@ -8,18 +8,27 @@ from latpred.hardware import Hardware, Value
 from latpred.ops.base import Constant, Constants
 
 MEMORY_CONSTANTS = {
-    "hbm_efficiency": Constant(0.88, 0.3, 1.0),
-    "gddr_efficiency": Constant(0.87, 0.3, 1.0),
-    "l2_bytes_per_clock": Constant(24.0, 6.0, 128.0),  # for each SM
+    "hbm_efficiency": Constant(0.88, 0.3, 1.0, doubt=0.12),
+    "gddr_efficiency": Constant(0.87, 0.3, 1.0, doubt=0.12),
+    "l2_bytes_per_clock": Constant(6.0, 0.3, 128.0),  # for each SM, on top of DRAM's rate
     "l2_usable": Constant(0.8, 0.2, 2.0),
+    "l2_cliff": Constant(8.0, 1.5, 16.0),
     "unstated_copies": Constant(3.0, 0.5, 1000.0),
 }
 POWER_CONSTANTS = {
-    "full_speed_watts": Constant(2.0, 0.1, 40.0),  # for each TFLOP/s, at 4 nm
-    "power_exponent": Constant(0.3, 0.05, 0.8),
-    "process_exponent": Constant(0.5, 0.02, 2.5),
+    "full_speed_watts": Constant(0.7, 0.05, 40.0),  # for each TFLOP/s of the newest generation
+    "generation_power": Constant(1.5, 1.0, 3.0, doubt=0.3),
+    "power_exponent": Constant(0.45, 0.05, 0.8, doubt=0.5),
+    "clock_share": Constant(0.95, 0.1, 1.0, doubt=0.3),
     "throttle_onset_us": Constant(100.0, 1.0, 3000.0),
+    "onset_exponent": Constant(0.7, 0.2, 2.0, doubt=0.5),
 }
+_USUAL_CLOCK_GHZ = 1.8
+
+
+def slowness(hw: Hardware) -> Value:
+    """What stretches a latency that is a number of clocks."""
+    return _USUAL_CLOCK_GHZ / hw.clock_ghz
 
 
 def blend(xp: Any, a: Value, b: Value, sharpness: Value) -> Value:
@@ -29,11 +38,10 @@ def blend(xp: Any, a: Value, b: Value, sharpness: Value) -> Value:
     return longer * xp.power(1 + xp.power(ratio, sharpness), 1 / sharpness)
 
 
-def l2_share(footprint_bytes: Value, hw: Hardware, k: Constants) -> Value:
+def l2_share(xp: Any, footprint_bytes: Value, hw: Hardware, k: Constants) -> Value:
     """The share of reads that hit L2 when `footprint_bytes` are read over and over."""
-    fill = footprint_bytes / (hw.l2_bytes * k.l2_usable)
-    squared = fill * fill
-    return 1 / (1 + squared * squared)
+    fill = xp.minimum(footprint_bytes / (hw.l2_bytes * k.l2_usable), 1e6)
+    return 1 / (1 + xp.power(fill, k.l2_cliff))
 
 
 def weight_copies(xp: Any, hw: Hardware, k: Constants) -> Value:
@@ -44,15 +52,18 @@ def weight_copies(xp: Any, hw: Hardware, k: Constants) -> Value:
 def memory_us(xp: Any, all_bytes: Value, l2_bytes: Value, hw: Hardware, k: Constants) -> Value:
     """The time to move `all_bytes`, of which `l2_bytes` never reach DRAM."""
     dram_rate = hw.dram_bytes_per_us * xp.where(hw.hbm > 0, k.hbm_efficiency, k.gddr_efficiency)
-    l2_rate = xp.maximum(hw.sms * hw.clock_ghz * 1e3 * k.l2_bytes_per_clock, dram_rate)
+    l2_rate = dram_rate + hw.sms * hw.clock_ghz * 1e3 * k.l2_bytes_per_clock
     return (all_bytes - l2_bytes) / dram_rate + l2_bytes / l2_rate
 
 
 def throttle(xp: Any, busy_us: Value, hw: Hardware, k: Constants) -> Value:
     """The factor by which the power limit stretches `busy_us` of full-rate arithmetic."""
-    wanted = k.full_speed_watts * xp.power(hw.process_nm / 4, k.process_exponent)
-    sustained = blend(xp, 1.0, xp.power(wanted / hw.watts_per_tflops, k.power_exponent), 12.0)
-    return 1 + (sustained - 1) * busy_us / (busy_us + k.throttle_onset_us)
+    wanted = k.full_speed_watts * xp.power(k.generation_power, hw.generations_old)
+    stretch = xp.power(wanted / hw.watts_per_tflops, k.power_exponent)
+    # A high clock needs a high voltage. At a share of 1, the power limit takes all its gain back.
+    stretch = stretch / xp.power(slowness(hw), k.clock_share * (1 - k.power_exponent))
+    onset = xp.power(k.throttle_onset_us / busy_us, k.onset_exponent)
+    return 1 + (blend(xp, 1.0, stretch, 12.0) - 1) / (1 + onset)
 
 
 def fill(xp: Any, size: Value, step: Value) -> Value:

@@ -10,6 +10,7 @@ from latpred.ops import physics
 from latpred.ops.base import MAX_NUMEL, Constant, Constants, Cost, Field, Op, Shape, Work
 
 _BLOCK_ELEMENTS = 1024
+_RESIDENT_BLOCKS = 8  # on each SM
 
 
 class _Vector(Op):
@@ -20,6 +21,7 @@ class _Vector(Op):
         "block_clocks": Constant(30.0, 1.0, 3000.0),
         "element_clocks": Constant(0.03, 0.002, 2.0),
         "overlap": Constant(3.0, 1.0, 12.0),
+        "reread_share": Constant(0.05, 0.001, 2.0),
         **physics.MEMORY_CONSTANTS,
     }
 
@@ -40,11 +42,14 @@ class _Vector(Op):
         clocks_per_us = hw.clock_ghz * 1e3
         waves = blocks / hw.sms
         # Activations come from the kernel before, so they are in L2 whenever they fit.
-        cached = moved * physics.l2_share(moved, hw, k)
-        memory_us = physics.memory_us(xp, moved, cached, hw, k)
+        cached = moved * physics.l2_share(xp, moved, hw, k)
+        # A kernel that passes over a row twice finds it gone if the rows in flight overflow L2.
+        in_flight = moved / xp.maximum(waves / _RESIDENT_BLOCKS, 1.0)
+        reread = k.reread_share * moved * (1 - physics.l2_share(xp, in_flight, hw, k))
+        memory_us = physics.memory_us(xp, moved + reread, cached, hw, k)
         issue_us = waves * (k.block_clocks + width * k.element_clocks) / clocks_per_us
         row_us = moved / blocks / (k.row_bytes_per_clock * clocks_per_us)
-        floor_us = k.floor_us * xp.maximum(1.8 / hw.clock_ghz, 1 / k.floor_us)
+        floor_us = k.floor_us * xp.maximum(physics.slowness(hw), 1 / k.floor_us)
         time_us = floor_us + row_us + physics.blend(xp, issue_us, memory_us, k.overlap)
         features = {
             "floor_share": floor_us / time_us,

@@ -67,10 +67,7 @@ class Step:
         remark = f"{stands_for}, priced as {op}." if stands_for else remark
         dtype = dtype or self._setup.dtype
         like, backend = "", self._setup.backend
-        if op == "all_reduce" and backend is None and not stands_for:
-            # The typical all-reduce takes in NCCL's, which engines replace with faster ones.
-            like, remark = "vllm", "Priced as vLLM's own kernel, not NCCL's."
-        elif (op, dtype, backend) == ("gemm", "fp8", "trtllm"):
+        if (op, dtype, backend) == ("gemm", "fp8", "trtllm"):
             # Its table includes about 8 us of finding scales, which its fp8 checkpoints store.
             like, remark = TYPICAL, "Priced as a typical fp8 GEMM: the scales are static."
         self.kernels[Kernel(name, op, dtype, tuple(shape.items()), pricing, remark, like=like)] += 1
