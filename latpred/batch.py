@@ -1,4 +1,4 @@
-"""Answer a whole table: its rows are grouped by all but their sizes, and each group runs at once."""
+"""Answer a whole table: rows are grouped by all but their sizes, and each group runs at once."""
 
 from __future__ import annotations
 
@@ -138,8 +138,9 @@ def _handle_misses(answers: _Answers, on_miss: str, tolerance: float | None, row
     if on_miss == "raise" and missed.any():
         labels = answers.rows.index[missed]
         raise MissError(
-            f"{len(labels):,} misses, first at {row_word} {', '.join(map(str, labels[:5]))}: out of "
-            "range, on an unseen GPU or wider than the tolerance. Use on_miss='measure' or 'predict'."
+            f"{len(labels):,} misses, first at {row_word} {', '.join(map(str, labels[:5]))}: "
+            "out of range, on an unseen GPU or wider than the tolerance. "
+            "Use on_miss='measure' or 'predict'."
         )
     if on_miss == "measure" and missed.any():
         wanted = list(answers.distinct(missed))
@@ -175,10 +176,12 @@ def predict_table(
     tolerance: float | None = None,
     with_notes: bool = False,
     row_word: str = "row",
+    own_data: tuple[lookup.Index | None, calibrations.Corrections | None] | None = None,
 ) -> pd.DataFrame:
+    """`own_data` stands in for the user's stored measurements and calibrations."""
     rows = schema.check_queries(frame, row_word)
     answers = _Answers(rows, with_notes)
-    index, corrections = predictor._own_data()
+    index, corrections = own_data or predictor._own_data()
     for plan, at, shapes in plans(predictor, rows, row_word):
         if corrections:
             plan = calibrations.apply(corrections, predictor._plan, plan)

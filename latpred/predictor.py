@@ -129,11 +129,18 @@ class Predictor:
         home = os.environ.get("LATPRED_HOME")
         return lookup.measurements.get(home), calibrations.corrections.get(home)
 
+    def _knows(self, op: str) -> bool:
+        """Whether the model has data for the op, or for a neighbour to borrow from."""
+        return any(h.op in (op, *resolve_op(op).neighbours) for h in self._model.heads.values())
+
+    def _backends(self) -> dict[str, None]:
+        trained = (name for head in self._model.heads.values() for name in head.backends)
+        return dict.fromkeys([*backends.KNOWN, *trained])
+
     def _check_backend(self, backend: object) -> str | None:
         if backend is None:
             return None
-        known = dict.fromkeys(backends.KNOWN)
-        known |= dict.fromkeys(name for h in self._model.heads.values() for name in h.backends)
+        known = self._backends()
         if (name := backends.backend_name(backend)) not in known:
             stored = (self._own_data()[0] or {}).values()
             known |= dict.fromkeys(t.backend for timings in stored for t in timings if t.backend)

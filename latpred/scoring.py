@@ -14,20 +14,28 @@ from latpred.predictor import Predictor
 _KEPT = ["op", "gpu", "origin", "measured_ms", "gpu_time_ms", "low_ms", "high_ms", "baseline_ms"]
 
 
+def _bare(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[["op", "gpu", "dtype", *(name for name in schema.FIELDS if name in rows)]]
+
+
+def as_asked(predictor: Predictor, rows: pd.DataFrame) -> pd.DataFrame:
+    """Measurements as queries in their own conditions. An unknown backend counts as typical."""
+    backend = rows["backend"].where(rows["backend"].isin(list(predictor._backends())))
+    return _bare(rows).assign(backend=backend, **rows[["cache", "weight_copies"]])
+
+
 def predict_rows(model: Model, rows: pd.DataFrame, *, as_measured: bool) -> pd.DataFrame:
     """Each row's measured, predicted and baseline time.
 
     `as_measured` asks with the row's own backend and cache state; otherwise it is the default call.
     The user's stored measurements and calibrations take no part.
     """
-    asked = rows[["op", "gpu", "dtype", *(name for name in schema.FIELDS if name in rows)]]
-    if as_measured:
-        known = {name for head in model.heads.values() for name in head.backends}
-        backend = rows["backend"].where(rows["backend"].isin(known))
-        asked = asked.assign(
-            backend=backend, cache=rows["cache"], weight_copies=rows["weight_copies"]
-        )
-    answers = Predictor(model, use_measurements=False).predict_many(asked)
+    predictor = Predictor(model, use_measurements=False)
+    answers = predictor.predict_many(as_asked(predictor, rows) if as_measured else _bare(rows))
+    return beside_measurements(answers, rows)
+
+
+def beside_measurements(answers: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     measured = {"measured_ms": rows["gpu_time_ms"], "baseline_ms": features.baseline_ms(rows)}
     return answers.assign(origin=rows["origin"], **measured)[_KEPT]
 

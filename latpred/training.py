@@ -90,7 +90,7 @@ def _read_table(path: Path) -> Rows:
 
 
 def gather_rows(data: Sequence[Path], public: bool, report: Report) -> corpus.Corpus:
-    """The given files, the public sources, and the user's store unless files alone were asked for."""
+    """The given files, the public sources, and the store unless files alone were asked for."""
     own = [_read_table(path) for path in data]
     if public or not data:
         own.append(Rows(store.load(usable_only=False), Counter()))

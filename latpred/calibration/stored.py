@@ -1,4 +1,156 @@
-from latpred.lookup import Watched
+"""Calibrations on disk, one JSON file for each GPU, and applying them to a plan.
 
-Corrections = dict
-corrections = Watched("calibrations", dict)
+A file holds the measurements themselves, so it still serves when the model beneath it changes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import math
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from latpred import paths
+from latpred.calibration.correction import CalibratedEngine, Planner, Point, Process, rescaled
+from latpred.errors import DataError, LatpredError
+from latpred.gpu_spec import GpuSpec
+from latpred.lookup import Watched
+from latpred.models.head import lane_of
+from latpred.models.plan import Context, Plan
+from latpred.ops import OPS
+
+FORMAT_VERSION = 1
+MAX_POINTS = 768  # the process costs the cube of this to set up
+
+_FOLDER = "calibrations"
+_MAX_FILE_BYTES = 32 << 20
+
+Key = tuple[str, str, str]  # GPU id, op and lane
+
+
+def key_of(context: Context) -> Key:
+    return context.spec.id, context.op.name, lane_of(context.op, context.dtype, context.backend)
+
+
+@dataclasses.dataclass
+class Correction:
+    """What the measurements of one GPU, op and lane say about the model."""
+
+    points: list[Point]
+    scales: dict[str, float]  # of the analytic constants
+    fitted_to: str  # the fingerprint of the head that the scales are relative to
+    log_bounds: tuple[float, float]  # the 90% interval of the cross-validated errors
+    _plans: weakref.WeakKeyDictionary[Plan, Plan] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary, repr=False, compare=False
+    )
+
+    def applied(self, planner: Planner, plan: Plan) -> Plan:
+        if (known := self._plans.get(plan)) is None:
+            c = plan.context
+            # A what-if copy of the spec is another card, and decode says little about prefill.
+            if not any(
+                (p.context.spec, p.context.variant) == (c.spec, c.variant) for p in self.points
+            ):
+                return plan
+            scales = self.scales if plan.fingerprint == self.fitted_to else {}
+            process = Process.through(self.points, planner, scales)
+            engine = CalibratedEngine(rescaled(plan.engine, scales), process, self.log_bounds)
+            notes = [f"Calibrated on {len(self.points):,} of your measurements.", *plan.remarks]
+            if plan.fingerprint != self.fitted_to:
+                notes.append("The calibration was checked on another model; run calibrate again.")
+            known = self._plans[plan] = dataclasses.replace(
+                plan, engine=engine, support="calibrated", notes=tuple(notes)
+            )
+        return known
+
+
+Corrections = dict[Key, Correction]
+
+
+def apply(known: Corrections, planner: Planner, plan: Plan) -> Plan:
+    correction = known.get(key_of(plan.context))
+    return correction.applied(planner, plan) if correction else plan
+
+
+def path_of(gpu: str) -> Path:
+    # An id is the user's text, and need not be a possible file name.
+    return paths.home() / _FOLDER / f"{hashlib.sha256(gpu.encode()).hexdigest()[:16]}.json"
+
+
+def _described(correction: Correction) -> dict[str, Any]:
+    return {
+        "op": correction.points[0].context.op.name,
+        "scales": correction.scales,
+        "fitted_to": correction.fitted_to,
+        "log_bounds": correction.log_bounds,
+        "points": [[*p.context[2:], list(p.shape), p.time_us] for p in correction.points],
+    }
+
+
+def _positive(value: Any) -> float:
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{value!r} is not a positive number")
+    return float(value)
+
+
+def _correction(spec: GpuSpec, described: dict[str, Any]) -> Correction:
+    op = OPS[described["op"]]
+    points = [
+        Point(Context(op, spec, *context), [float(x) for x in shape], _positive(time_us))
+        for *context, shape, time_us in described["points"]
+    ]
+    if len(points) > MAX_POINTS or {len(point.shape) for point in points} != {len(op.fields)}:
+        raise ValueError(f"its {op.name} measurements are malformed")
+    low, high = map(float, described["log_bounds"])
+    scales = {name: _positive(scale) for name, scale in dict(described["scales"]).items()}
+    return Correction(points, scales, described["fitted_to"], (low, high))
+
+
+def read(path: Path) -> Corrections:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError("it is over 32 MB")
+        document = json.loads(path.read_bytes())
+        version = document["format_version"]
+        if version == FORMAT_VERSION:
+            spec = GpuSpec.from_dict(document["gpu"])
+            found = [_correction(spec, described) for described in document["corrections"]]
+            return {key_of(correction.points[0].context): correction for correction in found}
+    except FileNotFoundError:
+        return {}
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        LatpredError,
+    ) as error:
+        raise DataError(
+            f"The calibration {path} is damaged ({error}). Delete it and calibrate again."
+        ) from error
+    raise DataError(f"{path} has format version {version}. Upgrade latpred to read it.")
+
+
+def write(spec: GpuSpec, kept: Iterable[Correction]) -> None:
+    """Replace the GPU's calibration; with no corrections, remove it."""
+    described = list(map(_described, kept))
+    if not described:
+        path_of(spec.id).unlink(missing_ok=True)
+        return
+    document = {"format_version": FORMAT_VERSION, "gpu": spec.to_dict(), "corrections": described}
+    with paths.atomic_write(path_of(spec.id)) as scratch:
+        scratch.write_text(json.dumps(document), encoding="utf-8")
+
+
+def _read_all() -> Corrections:
+    files = sorted((paths.home() / _FOLDER).glob("*.json"))
+    return {key: correction for path in files for key, correction in read(path).items()}
+
+
+corrections = Watched(_FOLDER, _read_all)

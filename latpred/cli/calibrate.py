@@ -1,5 +1,93 @@
+"""`latpred calibrate`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
+
+from latpred.cli.output import JsonFlag, print_json, print_table, progress, say, warn
+
+if TYPE_CHECKING:
+    from latpred.calibration.fit import Outcome
+
+_DEFAULT_SHAPES = 64
+
+
+def _cells(outcome: Outcome) -> list[object]:
+    errors = ["-" if e is None else f"{e:.1f}%" for e in (outcome.before_mape, outcome.after_mape)]
+    verdict = "calibrated" if outcome.correction else "no gain; the model answers as before"
+    if outcome.before_mape is None:
+        verdict = "too few shapes; the model answers as before"
+    return [*outcome.key[1:], f"{outcome.rows:,}", *errors, verdict]
+
+
+def calibrate(
+    gpu: Annotated[str, typer.Option(help="A name such as L4, or a spec file.")],
+    measure: Annotated[
+        bool, typer.Option("--measure", help="First time the most informative shapes here.")
+    ] = False,
+    shapes: Annotated[
+        int | None,
+        typer.Option(min=4, max=768, help="How many --measure times for each op. Default: 64."),
+    ] = None,
+    op: Annotated[list[str] | None, typer.Option(help="Only this op. Default: all.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="What --measure times in. Default: the GPU's own.")
+    ] = None,
+    model: Annotated[Path | None, typer.Option(help="The trained folder to correct.")] = None,
+    reset: Annotated[
+        bool, typer.Option("--reset", help="Forget the calibration; keep the measurements.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Correct the predictions for one GPU from your measurements of it."""
+    from latpred import catalog, predictor
+    from latpred.calibration import command
+    from latpred.errors import QueryError
+    from latpred.ops import resolve_op
+    from latpred.query import check_dtype
+
+    if catalog.is_cpu(gpu):
+        raise QueryError("There is no model of a cpu to calibrate. Name a GPU.")
+    if not measure and (shapes or dtype):
+        raise QueryError("--shapes and --dtype choose what to time. Add --measure.")
+    if measure and reset:
+        raise QueryError("--reset and --measure contradict each other. Give one.")
+    spec = catalog.resolve_gpu(gpu)
+    ops = list(dict.fromkeys(resolve_op(name).name for name in op or []))
+    if reset:
+        command.reset(spec, ops)
+        if as_json:
+            print_json({"gpu": spec.id, "corrections": [], "notes": []})
+        else:
+            say(f"{spec.id} has no calibration{' of ' * bool(ops)}{', '.join(ops)} now.")
+        return
+    if (known := catalog.find_gpu(spec.id)) not in (None, spec):
+        raise QueryError(f"This spec differs from the {spec.id} that is known. Give it its own id.")
+
+    base = predictor.load(model, use_measurements=False)
+    notes = []
+    if measure:
+        name, count = check_dtype(spec, dtype), shapes or _DEFAULT_SHAPES
+        if known is None:
+            catalog.save_gpu(spec)
+        with progress() as report:
+            notes = command.measure(base, spec, ops, name, count, report)
+    outcomes, left_out = command.calibrate(base, spec, ops)
+    notes += left_out
+    if as_json:
+        keys = ("op", "kernels", "rows", "before_mape", "after_mape", "kept")
+        lines = [(*o.key[1:], *o[1:4], bool(o.correction)) for o in outcomes]
+        corrections = [dict(zip(keys, line, strict=True)) for line in lines]
+        print_json({"gpu": spec.id, "corrections": corrections, "notes": notes})
+        return
+    for note in notes:
+        warn(f"Note: {note}")
+    title = f"{spec.id}: mean error on shapes that each fit left out"
+    print_table(["op", "kernels", "rows", "before", "after", ""], map(_cells, outcomes), title)
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(calibrate)

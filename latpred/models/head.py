@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -98,6 +99,12 @@ class Head:
     @property
     def name(self) -> str:
         return f"{self.op}.{self.lane}"
+
+    @property
+    def fingerprint(self) -> str:
+        """Differs between heads that were fitted to different rows."""
+        described = repr((self.name, self.rows, sorted(self.constants[SHARED].items())))
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def view(self, level: str, backend: str | None) -> str:
         """The key of `backend`'s own view of a level, or failing that of the common one."""

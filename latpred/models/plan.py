@@ -63,12 +63,14 @@ class Context(NamedTuple):
     copies: float = 0.0  # sets of weights that take turns in L2, where a measured row states it
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     context: Context
     engine: Engine
     support: Literal["seen", "calibrated", "unseen"]
     notes: tuple[str, ...]
+    remarks: tuple[str, ...]  # those of the notes that no calibration answers
+    fingerprint: str  # of the head that answers
 
 
 def own_forests(head: Head, gpu: str, backend: str | None) -> list[str]:
@@ -207,4 +209,6 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
         Engine(c.op, parameters, forest, head.inputs),
         "seen" if itself and not gaps else "unseen",
         (*notes, *gaps, *cautions, *_remarks(c, states_cache)),
+        tuple(_remarks(c, states_cache=True)),
+        head.fingerprint,
     )

@@ -1,0 +1,68 @@
+"""One `latpred calibrate`: measure if asked, fit the user's stored rows, and store what helps."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from latpred import audit, misses, schema, store
+from latpred.calibration import choose, fit, stored
+from latpred.errors import DataError
+from latpred.gpu_spec import GpuSpec
+from latpred.models.sample import without_host_time
+from latpred.predictor import Predictor
+from latpred.progress import Report
+
+
+def measure(
+    predictor: Predictor, spec: GpuSpec, ops: Sequence[str], dtype: str, count: int, report: Report
+) -> list[str]:
+    """Time the most informative shapes that are not stored yet. Returns notes on any failures."""
+    have = set(schema.row_queries(store.load()))
+    chosen = choose.shapes_to_measure(predictor, spec, ops, dtype, count)
+    wanted = [query for query in chosen if query not in have]
+    reasons = Counter(misses.measure(wanted, report=report).values())
+    if wanted and reasons.total() == len(chosen):
+        raise DataError(
+            f"None of the {len(wanted):,} shapes was timed. {reasons.most_common(1)[0][0]}"
+        )
+    return [f"{count:,} shapes: {reason}" for reason, count in reasons.most_common()]
+
+
+def calibrate(
+    predictor: Predictor, spec: GpuSpec, ops: Sequence[str]
+) -> tuple[list[fit.Outcome], list[str]]:
+    """Refit `ops`, or with none every op that has rows. Also returns notes on rows left out."""
+    rows = store.load()
+    rows = rows[(rows["gpu"] == spec.id) & (rows["op"].isin(ops) | (not ops))]
+    if rows.empty:
+        raise DataError(
+            f"There are no {' or '.join(ops)}{' ' * bool(ops)}measurements of {spec.id} to calibrate on. "
+            "Add --measure on a machine that has it, or use `latpred import`."
+        )
+    notes = []
+    for why, keep in (
+        ("they are marked held_out", lambda r: r[~r["held_out"]]),
+        ("physics rules them out", lambda r: r[audit.impossible(r).isna()]),
+        ("the model lacks their op", lambda r: r[[predictor._knows(op) for op in r["op"]]]),
+        ("launch overhead dominates them", without_host_time),
+    ):
+        kept = keep(rows) if len(rows) else rows
+        if len(kept) < len(rows):
+            notes.append(f"{len(rows) - len(kept):,} rows were left out: {why}.")
+        rows = kept
+    if rows.empty:
+        raise DataError(" ".join([f"No measurement of {spec.id} is usable.", *notes]))
+
+    outcomes = fit.fit(predictor, rows)
+    others = {
+        k: c for k, c in stored.read(stored.path_of(spec.id)).items() if ops and k[1] not in ops
+    }
+    stored.write(spec, [*others.values(), *(o.correction for o in outcomes if o.correction)])
+    return outcomes, notes
+
+
+def reset(spec: GpuSpec, ops: Sequence[str]) -> None:
+    """Forget the calibration of `ops`, or with none of every op. The measurements stay."""
+    known = stored.read(stored.path_of(spec.id)) if ops else {}
+    stored.write(spec, [correction for key, correction in known.items() if key[1] not in ops])

@@ -1,0 +1,159 @@
+"""Fit corrections to one GPU's measurements, and keep those that help on rows they did not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.model_selection import GroupKFold
+
+from latpred import batch, schema, scoring
+from latpred.calibration import choose
+from latpred.calibration.correction import (
+    CalibratedEngine,
+    Planner,
+    Point,
+    Process,
+    by_context,
+    coordinates,
+    rescaled,
+)
+from latpred.calibration.stored import MAX_POINTS, Correction, Key, key_of
+from latpred.features import Array
+from latpred.hardware import Hardware
+from latpred.models.fit_constants import fit_constants
+from latpred.models.sample import Sample
+from latpred.predictor import Predictor
+
+_FEWEST_SHAPES = 4
+_FEWEST_FOR_SCALES = 12
+_FOLDS = 8
+_LEAST_GAIN = 0.03  # of the error, so that noise does not pass for help
+_STIFFNESS = 2e-4
+_NARROWEST = 0.02
+_NORMAL_95TH = 1.645
+
+
+class Outcome(NamedTuple):
+    key: Key
+    rows: int
+    before_mape: float | None  # None where there are too few shapes to check a correction
+    after_mape: float | None
+    correction: Correction | None  # None unless it helps
+
+
+def points_of(predictor: Predictor, rows: pd.DataFrame) -> dict[Key, list[Point]]:
+    """Checked measurements of ops that the model knows, by GPU, op and lane."""
+    times_us = rows["gpu_time_ms"].to_numpy() * 1e3
+    found: dict[Key, list[Point]] = {}
+    for plan, at, shapes in batch.plans(
+        predictor, schema.check_queries(scoring.as_asked(predictor, rows))
+    ):
+        own = found.setdefault(key_of(plan.context), [])
+        own += [
+            Point(plan.context, *pair)
+            for pair in zip(shapes.tolist(), times_us[at].tolist(), strict=True)
+        ]
+    return found
+
+
+def _scales(points: Sequence[Point], planner: Planner) -> dict[str, float]:
+    """How the analytic constants must change, beneath the trees, to fit the points."""
+    if len(points) < _FEWEST_FOR_SCALES:
+        return {}
+    shapes, hardware, log_us = [], [], []
+    for context, at, own in by_context(points):
+        engine = planner(context).engine
+        answer = engine.many(own)
+        shapes.append(own)
+        hardware += [engine.parameters.hw] * len(at)
+        log_us.append(np.log([points[i].time_us for i in at] * answer.analytic_us / answer.time_us))
+    op, prior = engine.op, vars(engine.parameters.k)
+    blank = np.zeros(len(points))
+    shape, hw = op.named(np.concatenate(shapes).T), Hardware(*np.array(hardware).T)
+    sample = Sample(op, shape, hw, np.concatenate(log_us), blank, blank, blank, blank > 0)
+    fitted = fit_constants(sample, prior, _STIFFNESS)
+    return {name: round(fitted[name] / prior[name], 4) for name in prior}
+
+
+def _log_errors(fitted: Sequence[Point], scored: Sequence[Point], planner: Planner) -> Array:
+    """log(measured / predicted) of `scored`, after a calibration on `fitted` if there are any."""
+    scales = _scales(fitted, planner)
+    process = Process.through(fitted, planner, scales) if fitted else None
+    errors = np.empty(len(scored))
+    for context, at, shapes in by_context(scored):
+        engine = planner(context).engine
+        if process:
+            engine = CalibratedEngine(rescaled(engine, scales), process, (0.0, 0.0))
+        errors[at] = np.log([scored[i].time_us for i in at] / engine.many(shapes).time_us)
+    return errors
+
+
+def _mape(log_errors: Array) -> float:
+    return round(100 * float(np.abs(np.exp(-log_errors) - 1).mean()), 2)
+
+
+def _bounds(log_errors: Array) -> tuple[float, float]:
+    """The errors' 90% interval. A few rows have no tails to read, so their spread stands in."""
+    count = len(log_errors)
+    low, high = np.quantile(log_errors, [0.05, 0.95], method="weibull")
+    least = _NORMAL_95TH * np.sqrt(np.mean(log_errors**2)) * (1 + 4 / count) * (count < 40)
+    least = max(float(least), _NARROWEST)
+    return round(min(float(low), -least), 4), round(max(float(high), least), 4)
+
+
+def _thinned(points: list[Point], planner: Planner) -> list[Point]:
+    """One median timing of each query, and at most MAX_POINTS of them, spread over all sizes."""
+    repeats: dict[object, list[Point]] = {}
+    for point in points:
+        repeats.setdefault((point.context, *point.shape), []).append(point)
+    points = [
+        same[0]._replace(time_us=float(np.median([point.time_us for point in same])))
+        for same in repeats.values()
+    ]
+    if len(points) <= MAX_POINTS:
+        return points
+    order, where = [], []
+    for context, at, shapes in by_context(points):
+        engine = planner(context).engine
+        order += at
+        where.append(coordinates(engine, shapes, engine.many(shapes)))
+    return [points[order[at]] for at in choose.representatives(np.concatenate(where), MAX_POINTS)]
+
+
+def _groups(points: Sequence[Point]) -> Array:
+    """What must not straddle a fold: a shape family, or a shape where the families are few."""
+    op = points[0].context.op
+    shapes = np.array([point.shape for point in points])
+    family = shapes[:, [op.field_names.index(name) for name in op.family_fields]]
+    chosen = family if len(np.unique(family, axis=0)) >= _FEWEST_SHAPES else shapes
+    groups: Array = np.unique(chosen, axis=0, return_inverse=True)[1].ravel().astype(float)
+    return groups
+
+
+def fit_points(key: Key, measured: list[Point], planner: Planner) -> Outcome:
+    points = _thinned(measured, planner)
+    groups = _groups(points)
+    if (distinct := len(set(groups))) < _FEWEST_SHAPES:
+        return Outcome(key, len(measured), None, None, None)
+    after = np.empty(len(points))
+    for fitted, scored in GroupKFold(min(_FOLDS, distinct)).split(groups, groups=groups):
+        after[scored] = _log_errors(
+            [points[i] for i in fitted], [points[i] for i in scored], planner
+        )
+    outcome = Outcome(
+        key, len(measured), _mape(_log_errors([], points, planner)), _mape(after), None
+    )
+    if _mape(after) >= (1 - _LEAST_GAIN) * (outcome.before_mape or 0):
+        return outcome
+    fingerprint = planner(points[0].context).fingerprint
+    correction = Correction(points, _scales(points, planner), fingerprint, _bounds(after))
+    return outcome._replace(correction=correction)
+
+
+def fit(predictor: Predictor, rows: pd.DataFrame) -> list[Outcome]:
+    """An outcome for each op and lane among one GPU's measurements."""
+    found = sorted(points_of(predictor, rows).items())
+    return [fit_points(key, points, predictor._plan) for key, points in found]

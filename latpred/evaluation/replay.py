@@ -1,0 +1,31 @@
+"""Replay real rows through calibration: reveal a few of an unseen GPU's, and score on the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from latpred import batch, scoring
+from latpred.calibration import choose, fit
+from latpred.models.bundle import Model
+from latpred.predictor import Predictor
+
+
+def replay(
+    model: Model, rows: pd.DataFrame, counts: Sequence[int], seed: int
+) -> Iterator[tuple[int, pd.DataFrame]]:
+    """For each count, the rows that stayed hidden, scored. The choice sees shapes, never times."""
+    predictor = Predictor(model, use_measurements=False)
+    asked = scoring.as_asked(predictor, rows)
+    where = choose.places(predictor, asked)
+    for count in counts:
+        revealed = choose.representatives(where, count, seed)
+        outcomes = fit.fit(predictor, rows.iloc[revealed])
+        corrections = {o.key: o.correction for o in outcomes if o.correction}
+        # A table may time one shape twice; every copy of a revealed shape goes with it.
+        same = np.unique(where, axis=0, return_inverse=True)[1].ravel()
+        hidden = ~np.isin(same, same[revealed])
+        answers = batch.predict_table(predictor, asked[hidden], own_data=(None, corrections))
+        yield count, scoring.beside_measurements(answers, rows[hidden])
