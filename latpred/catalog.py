@@ -40,13 +40,19 @@ _SHORT_NAMES = {
 _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
 
 
+def _words(name: str) -> list[str]:
+    words = [word for word in re.findall(r"[^\W_]+", name.lower()) if word not in _BRANDS]
+    # A user's id may be all brand or all punctuation, and must still differ from the next.
+    return words or name.lower().split()
+
+
 def _key(name: str) -> str:
-    """Whole words without brand, case, spacing or order; never a substring, so H20 is not H200."""
-    return "".join(word for word in re.findall("[a-z0-9]+", name.lower()) if word not in _BRANDS)
+    """The whole name without brand, case or spacing; never a substring, so H20 is not H200."""
+    return "".join(_words(name))
 
 
 def _unordered(name: str) -> frozenset[str]:
-    return frozenset(re.findall("[a-z0-9]+", name.lower())) - _BRANDS
+    return frozenset(_words(name))
 
 
 @functools.cache

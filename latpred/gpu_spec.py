@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import codecs
 import dataclasses
 import json
-import math
 import numbers
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +18,9 @@ from latpred.errors import QueryError, suggest
 _MAX_FILE_BYTES = 1 << 20
 _FIGURE_RANGE = (1e-3, 1e7)
 _TEXT_FIELDS = ("id", "vendor", "arch", "compute_capability", "link")
-_REMARKS = ("checked_against", "notes")
+_REMARKS = ("checked_against", "notes", "ops_with_data")
+# As compilers write a compute capability: sm_90a, or just 90.
+_SM_NAME = re.compile(r"(?:sm_?)?([3-9]|1\d)(\d)[af]?", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,27 +58,38 @@ class GpuSpec:
             if field.name in _TEXT_FIELDS:
                 value = "" if value is None else str(value).strip()
             elif field.name == "device_names":
-                value = tuple(filter(None, value.split("|") if isinstance(value, str) else value))
+                value = self._names(value)
             elif value is not None or field.default is dataclasses.MISSING:
                 value = self._figure(field.name, value)
             object.__setattr__(self, field.name, value)
         if not self.id:
             raise QueryError("A GpuSpec needs an id, such as id='my-card'.")
+        # In a table's gpu column, these would mean a processor or a file.
+        if self.id.lower() == "cpu" or self.id.lower().endswith((".toml", ".json")):
+            raise QueryError(f"{self.id!r} cannot name a GPU. Choose another id.")
+        if sm := _SM_NAME.fullmatch(self.compute_capability):
+            object.__setattr__(self, "compute_capability", ".".join(sm.groups()))
+
+    def _names(self, value: Any) -> tuple[str, ...]:
+        names = value.split("|") if isinstance(value, str) else () if value is None else value
+        if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+            raise QueryError(f"GPU {self.id}: device_names must be a list of names, not {value!r}.")
+        return tuple(filter(None, names))
 
     def _figure(self, name: str, value: Any) -> float:
         low, high = _FIGURE_RANGE
         if isinstance(value, bool) or not isinstance(value, numbers.Real | float):
             raise QueryError(f"GPU {self.id}: {name} must be a number, not {value!r}.")
-        if not low <= float(value) <= high:
+        if value < low or not value <= high:
             raise QueryError(
                 f"GPU {self.id}: {name}={value!r} is not between {low:g} and {high:g}. "
                 "Check its unit, or leave out a figure that the card does not have."
             )
         if name != "sms":
             return float(value)
-        if value != math.floor(value):
+        if not float(value).is_integer():
             raise QueryError(f"GPU {self.id}: sms must be a whole number, not {value!r}.")
-        return math.floor(value)
+        return int(float(value))
 
     @classmethod
     def from_dict(cls, figures: Mapping[str, Any]) -> GpuSpec:
@@ -94,12 +108,17 @@ class GpuSpec:
     @classmethod
     def from_file(cls, path: str | Path) -> GpuSpec:
         """A spec from a TOML or JSON file."""
-        path = Path(path)
+        path = Path(path).expanduser()
         try:
             if path.stat().st_size > _MAX_FILE_BYTES:
                 raise ValueError("it is over 1 MB")
-            text = path.read_text(encoding="utf-8-sig")
+            content = path.read_bytes()
+            # PowerShell redirects output as UTF-16.
+            utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = content.decode("utf-16" if utf16 else "utf-8-sig")
             figures = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
+            if isinstance(figures, list) and len(figures) == 1:  # from `latpred gpus NAME --json`
+                [figures] = figures
             if not isinstance(figures, dict):
                 raise ValueError("it does not hold a table of fields")
             return cls.from_dict(figures)
