@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from latpred import paths, schema
-from latpred.errors import DataError
+from latpred.catalog import CPU, resolve_gpu
+from latpred.errors import DataError, LatpredError
 
 _VERSION_KEY = b"latpred.schema_version"
 
@@ -28,14 +29,14 @@ def write_parquet(frame: pd.DataFrame, path: Path) -> None:
     table = pa.Table.from_pandas(frame, preserve_index=False)
     table = table.replace_schema_metadata({_VERSION_KEY: str(schema.SCHEMA_VERSION).encode()})
     with paths.atomic_write(path) as scratch:
-        pq.write_table(table, scratch, compression="zstd")
+        pq.write_table(table, scratch, compression="zstd", write_page_checksum=True)
 
 
 def read_parquet(path: Path) -> pd.DataFrame:
     """Read what `write_parquet` wrote, refusing a version that this release does not know."""
     try:
         with path.open("rb") as file:
-            table = pq.ParquetFile(file).read(use_threads=False)
+            table = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
         version = int((table.schema.metadata or {})[_VERSION_KEY])
     except (OSError, pa.ArrowException, KeyError, ValueError) as error:
         raise DataError(
@@ -49,26 +50,64 @@ def read_parquet(path: Path) -> pd.DataFrame:
 def append(rows: pd.DataFrame, batch: str | None = None) -> str:
     """Check `rows` and store them as one batch. Returns the batch's name."""
     batch = batch or f"{time.time_ns():020d}-{os.urandom(4).hex()}"
-    write_parquet(schema.plain(schema.check_measurements(rows)), folder() / f"{batch}.parquet")
+    checked = schema.check_measurements(rows)
+    # Rows keep only a GPU's id. One that no saved spec has would make the whole store unreadable.
+    for gpu in set(checked["gpu"].unique()) - {CPU}:
+        try:
+            resolve_gpu(gpu)
+        except LatpredError as error:
+            raise DataError(f"Cannot store these rows: {error}") from error
+    write_parquet(schema.plain(checked), folder() / f"{batch}.parquet")
     return batch
 
 
 def batches() -> list[str]:
-    return sorted(path.stem for path in folder().glob("*.parquet"))
+    return sorted(path.stem for path in folder().glob("[!.]*.parquet"))
 
 
 def remove(batch: str) -> None:
     (folder() / f"{batch}.parquet").unlink()
 
 
+def _read_batches() -> dict[Path, pd.DataFrame]:
+    parts = {}
+    for name in batches():
+        path = folder() / f"{name}.parquet"
+        try:
+            parts[path] = read_parquet(path).dropna(axis=1, how="all").assign(batch=name)
+        except DataError as error:
+            # Another process may undo an import between the listing and the read.
+            if not isinstance(error.__cause__, FileNotFoundError):
+                raise
+    return parts
+
+
+def _checked(stored: pd.DataFrame) -> pd.DataFrame:
+    return schema.check_measurements(stored.reindex(columns=stored.columns.union(["gpu_time_ms"])))
+
+
+def _blame(parts: dict[Path, pd.DataFrame]) -> None:
+    """Batches are checked as one table for speed, so a fault has to be traced back to its file."""
+    for path, part in parts.items():
+        try:
+            if len(part):
+                _checked(part)
+        except LatpredError as error:
+            first = str(error).splitlines()[0]
+            fix = f"Move it out of that folder, or put a lost GPU's spec in {paths.home() / 'gpus'}"
+            raise DataError(f"Cannot use {path}: {first}\n{fix}.") from error
+
+
 def load(*, usable_only: bool = True) -> pd.DataFrame:
     """Every stored row, checked, with the name of its `batch`. Usable rows have status "ok"."""
-    parts = [read_parquet(folder() / f"{name}.parquet").assign(batch=name) for name in batches()]
-    if not parts:
+    parts = _read_batches()
+    if not any(map(len, parts.values())):
         return schema.concat([]).assign(batch="")
-    stored = pd.concat([part.dropna(axis=1, how="all") for part in parts], ignore_index=True)
-    if stored.empty:
-        return schema.concat([]).assign(batch="")
-    rows = schema.check_measurements(stored.reindex(columns=stored.columns.union(["gpu_time_ms"])))
+    stored = pd.concat(parts.values(), ignore_index=True)
+    try:
+        rows = _checked(stored)
+    except LatpredError:
+        _blame(parts)
+        raise
     rows["batch"] = stored["batch"]
     return rows[rows["status"] == "ok"].reset_index(drop=True) if usable_only else rows
