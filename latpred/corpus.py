@@ -40,7 +40,8 @@ def gather(tables: Iterable[Rows], notes: Iterable[str] = ()) -> Corpus:
         corpus.skipped.update(skipped)
         on_cpu = rows["gpu"] == CPU
         corpus.skipped.update(Counter({"timed on a cpu": int(on_cpu.sum())}) + Counter())
-        rows = rows[~on_cpu]
+        # Later stages look up a spec for each category, used or not, and a cpu has none.
+        rows = rows[~on_cpu].assign(gpu=lambda kept: kept["gpu"].cat.remove_unused_categories())
         flagged = rows["status"] != "ok"
         stated = rows.loc[flagged, "reason"].astype(object).fillna("marked as unusable")
         rows = rows[~flagged]

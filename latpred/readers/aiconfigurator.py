@@ -73,6 +73,8 @@ def _attention(t: pd.DataFrame, skipped: Counter[str]) -> Converted:
         chunked = (t["backend"] == "sglang") & (t["window_size"] == _SGLANG_CHUNK)
         t = leave_out(t, chunked, "chunked attention, which is not a sliding window", skipped)
     decode = t["op_name"] == "generation_attention"
+    # Without its step, a decode row would pass for one with a single key.
+    require(t, ["step"] if decode.any() else [], "decode attention")
     return t, {
         "op": "attention",
         "dtype": t["attn_dtype"],
