@@ -20,6 +20,7 @@ _FIELDS_HELP = "Fields, with the optional ones in brackets:\n\n" + "\n\n".join(
     for op in OPS.values()
 )
 _SHOWN_ROWS = 200
+_ADDED_COLUMNS = ("source", "support", "in_range", "notes")
 
 
 def _parse_pairs(pairs: list[str]) -> dict[str, Any]:
@@ -34,9 +35,16 @@ def _parse_pairs(pairs: list[str]) -> dict[str, Any]:
     return fields
 
 
-def _show(p: Prediction, asked_gpu: str) -> None:
-    from latpred.catalog import other_variants
+def _variant_note(name: object) -> str | None:
+    """Which card a short name such as A100 was taken for, if it fits several."""
+    from latpred.catalog import other_variants, resolve_gpu
 
+    if others := other_variants(str(name)):
+        return f"Note: {name} means {resolve_gpu(name).id}. Other variants: {', '.join(others)}."
+    return None
+
+
+def _show(p: Prediction, asked_gpu: str) -> None:
     say(f"{format_ms(p.gpu_time_ms)} ms  {p.op} in {p.dtype} on {p.gpu}")
     spread = "90% interval" if p.source == "model" else "samples"
     facts = {
@@ -49,8 +57,8 @@ def _show(p: Prediction, asked_gpu: str) -> None:
     for name, fact in facts.items():
         if fact:
             say(f"  {name:<13} {fact}")
-    if others := other_variants(asked_gpu):
-        say(f"Note: {asked_gpu} means {p.gpu}. Other variants: {', '.join(others)}.")
+    if variant := _variant_note(asked_gpu):
+        say(variant)
     for note in p.notes:
         say(f"Note: {note}")
 
@@ -67,7 +75,13 @@ def _predict_file(
     from latpred.predictor import check_miss_policy
 
     check_miss_policy(*policy)
+    if out:
+        tables.check_suffix(out)
     table = tables.read_table(file)
+    # An earlier run's columns are replaced, but the user's own must not be lost under ours.
+    if "source" not in table or not table["source"].isin(["model", "measured"]).any():
+        free = [name for name in _ADDED_COLUMNS if f"input_{name}" not in table]
+        table = table.rename(columns={name: f"input_{name}" for name in free})
     for name, value in defaults.items():
         given = table[name].astype(object) if name in table else None
         table[name] = value if given is None else given.where(given.notna(), value)
@@ -82,6 +96,8 @@ def _predict_file(
         print_json(answers.to_dict("records"))
     elif not out:
         _show_table(answers)
+    for variant in filter(None, map(_variant_note, answers["gpu"].unique())):
+        (warn if out or as_json else say)(variant)
 
 
 def _show_table(answers: Any) -> None:
