@@ -22,7 +22,7 @@ Planner = Callable[[Context], Plan]
 # Standard deviations in log time: of a GPU-wide offset, of smooth structure, and of a lone timing.
 _OFFSET, _SIGNAL, _NOISE = 0.3, 0.15, 0.07
 # Errors are alike over about this many log units of each coordinate.
-_SIZE_REACH, _TIME_REACH, _INTENSITY_REACH, _FILL_REACH = 8.0, 3.0, 4.0, 3.0
+_SIZE_REACH, _TIME_REACH, _INTENSITY_REACH = 11.0, 3.0, 4.0
 _OUTLIER_NOISES = 2.0
 _REWEIGHTINGS = 3
 # From the first likeness to the nearest measurement down to the second, the interval reverts.
@@ -56,7 +56,6 @@ def coordinates(engine: Engine, shapes: Array, answer: Answer) -> Array:
             np.log(shapes[:, sized]) / _SIZE_REACH,
             np.log(answer.analytic_us) / _TIME_REACH,
             np.log(answer.flops / answer.bytes) / _INTENSITY_REACH,
-            np.minimum(answer.waves, 1.0) / _FILL_REACH,
         ]
     )
 

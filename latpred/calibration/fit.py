@@ -31,7 +31,7 @@ _FEWEST_SHAPES = 4
 _FEWEST_FOR_SCALES = 12
 _FOLDS = 8
 _LEAST_GAIN = 0.03  # of the error, so that noise does not pass for help
-_STIFFNESS = 2e-4
+_STIFFNESS = 1e-4
 _NARROWEST = 0.02
 _NORMAL_95TH = 1.645
 

@@ -97,10 +97,13 @@ def unseen_family(*ops: str, plain: bool = False, **settings: Any) -> Folds:
     return folds
 
 
-def beyond_the_range(rows: Rows, seed: int) -> Iterator[Fold]:
-    pool = tuned_16bit(rows, "gemm")
-    held = pool["M"] >= _BEYOND_M
-    yield Fold("gemm", pool[~held], pool[held & four_tables(pool)])
+def beyond_the_range(*, plain: bool = False) -> Folds:
+    def folds(rows: Rows, seed: int) -> Iterator[Fold]:
+        pool, scored = _pool(rows, "gemm", plain)
+        held = pool["M"] >= _BEYOND_M
+        yield Fold("gemm", pool[~held], pool[held & scored])
+
+    return folds
 
 
 def qwen72b(rows: Rows, seed: int) -> Iterator[Fold]:

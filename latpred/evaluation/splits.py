@@ -27,6 +27,7 @@ _BOTH = ("gemm", "attention")
 _NO_TREES = {name: stage._replace(trees=0) for name, stage in Settings().stages().items()}
 _SHAPES = "a fifth of the (N, K) pairs or head geometries, on every GPU"
 _FAMILY = "the GPU and all of its compute capability"
+_BEYOND = "every GEMM with M >= 8192"
 _PLAIN = "; trained on the plain columns of SGLang's tables alone"
 
 SPLITS = {
@@ -34,7 +35,8 @@ SPLITS = {
     "shapes-plain": Split(_SHAPES + _PLAIN, unseen_shapes(*_BOTH, plain=True)),
     "family": Split(_FAMILY, unseen_family(*_BOTH)),
     "family-plain": Split(_FAMILY + _PLAIN, unseen_family(*_BOTH, plain=True)),
-    "beyond": Split("every GEMM with M >= 8192", folds.beyond_the_range),
+    "beyond": Split(_BEYOND, folds.beyond_the_range()),
+    "beyond-plain": Split(_BEYOND + _PLAIN, folds.beyond_the_range(plain=True)),
     "moe": Split("a fifth of the MoE models, scored at skew 1.2", unseen_shapes("moe")),
     "qwen72b": Split("Qwen-72B's shapes; the default call on Vidur's rows of it", folds.qwen72b),
     "gpu": Split("one GPU; the default call on its in-model rows", folds.one_gpu),

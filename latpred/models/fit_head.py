@@ -85,7 +85,7 @@ class HeadFit:
         self._fit_own_constants()
 
     def _some(self, at: Positions, count: int) -> Sample:
-        return self.sample[self.sample.some(at, count, self.rng)]
+        return self.sample.of_every_duration(at, count, self.rng)
 
     def _views(self, at: Positions) -> Iterator[tuple[str | None, Positions]]:
         """The rows of each backend's view, after those of the common one."""

@@ -25,6 +25,7 @@ _HOST_TIMERS = ("events", "host")
 _KERNEL_FLOOR_MS = 0.003
 _HOST_FLOOR_RANGE_MS = (0.01, 0.1)
 _TIMES_THE_FLOOR = 2.5
+_DURATION_STEP = 1.5  # in log time
 
 
 @dataclasses.dataclass
@@ -67,6 +68,11 @@ class Sample:
     def some(self, at: Positions, count: int, rng: np.random.Generator) -> Positions:
         """Up to `count` of `at`, shared evenly among families, their GPUs and kinds of row."""
         return balanced(at, self._strata, count, rng)
+
+    def of_every_duration(self, at: Positions, count: int, rng: np.random.Generator) -> Sample:
+        """As `some`, and evenly among durations: grids are mostly short kernels, models are not."""
+        duration = np.floor(self.log_us / _DURATION_STEP).astype(int)
+        return self[balanced(at, [*self._strata, duration], count, rng)]
 
     @classmethod
     def of(cls, op: Op, rows: pd.DataFrame, backends: list[str]) -> Sample:
