@@ -15,6 +15,7 @@ COLD_COPIES = 1e6
 UNSTATED_COPIES = 0.0
 
 _HBM_FAMILIES = ("6.0", "7.0", "8.0", "9.0", "10.0")
+_ASYNC_MMA_FAMILIES = ("9.0", "10.0")
 # Each generation does the same arithmetic for less power. A card of no known family is the newest.
 _GENERATIONS_OLD = {"6.0": 4, "6.1": 4, "7.0": 3, "7.5": 3, "8.0": 2, "8.6": 2, "8.9": 1, "9.0": 1}
 _GENERATIONS_OLD |= {"10.0": 0, "12.0": 0, "gfx908": 3, "gfx90a": 2, "gfx942": 1}
@@ -27,7 +28,7 @@ _HBM_GBS = 1900.0
 _A100_FLOPS_PER_CLOCK = 2048.0  # of one SM, in 16 bits
 # A GeForce halves its tensor rate, but feeds its SMs as the professional card does.
 _NARROWEST_SM = 0.5
-_FP32_COST = 8.0  # an fp32 FLOP keeps an SM as busy as this many tensor FLOPs
+_FP32_COST = 8.0  # an fp32 FLOP takes the power of this many tensor FLOPs
 
 
 class Hardware(NamedTuple):
@@ -42,6 +43,7 @@ class Hardware(NamedTuple):
     generations_old: Value
     hbm: Value
     sm_width: Value  # an SM's arithmetic for each clock, over an A100's
+    async_mma: Value  # runs the persistent, warp-specialised kernels of Hopper and later
     element_bytes: Value
     copies: Value
 
@@ -50,10 +52,11 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
     """The numbers for one GPU and dtype, with `copies` of the weights competing for L2."""
     # Narrower formats do more work for the same power, so 16-bit stands for all of them.
     effort_tflops = spec.peak_tflops("fp32" if dtype == "fp32" else spec.default_dtype)
-    if dtype == "fp32" or spec.family.startswith("6."):
-        effort_tflops *= _FP32_COST
     clock_ghz = (spec.boost_mhz or ASSUMED["boost_mhz"]) / 1e3
-    flops_per_clock = effort_tflops * 1e3 / (spec.sms * clock_ghz)
+    width = effort_tflops * 1e3 / (spec.sms * clock_ghz) / _A100_FLOPS_PER_CLOCK
+    if dtype == "fp32" or spec.family.startswith("6."):
+        # Without tensor cores, a kernel has none of the wide paths that feed them either.
+        effort_tflops, width = effort_tflops * _FP32_COST, _NARROWEST_SM
     if spec.family in _GENERATIONS_OLD:
         hbm = spec.family in _HBM_FAMILIES or spec.family.startswith("gfx9")
     else:
@@ -69,7 +72,8 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
         watts_per_tflops=(spec.tdp_w or _UNLIMITED_W) / effort_tflops,
         generations_old=float(_GENERATIONS_OLD.get(spec.family, 0)),
         hbm=float(hbm),
-        sm_width=max(flops_per_clock / _A100_FLOPS_PER_CLOCK, _NARROWEST_SM),
+        sm_width=max(width, _NARROWEST_SM),
+        async_mma=float(spec.family in _ASYNC_MMA_FAMILIES or spec.family not in _GENERATIONS_OLD),
         element_bytes=DTYPES[dtype].element_bytes,
         copies=float(copies),
     )

@@ -17,7 +17,16 @@ from latpred.models import formula
 from latpred.models.engine import walk
 from latpred.models.fit_constants import fit_constants, fit_from_scratch
 from latpred.models.fit_forest import fit_forest
-from latpred.models.head import SHARED, Head, SeenGpu, family_key, gpu_key, in_model_key, view_key
+from latpred.models.head import (
+    SHARED,
+    TRANSFER,
+    Head,
+    SeenGpu,
+    family_key,
+    gpu_key,
+    in_model_key,
+    view_key,
+)
 from latpred.models.sample import Positions, Sample, views
 from latpred.models.settings import Settings, Stage
 from latpred.ops.base import Op
@@ -42,12 +51,13 @@ def _describe(op: Op, lane: str, rows: pd.DataFrame) -> Head:
     """A head that knows what its rows cover, and has learned nothing yet."""
     shape = features.shape_columns(op, rows)
     variant = np.broadcast_to(op.variant(shape), len(rows))
-    labels = rows[["dtype", "backend", "cache"]]
     gpus = {
         gpu: SeenGpu(
             resolve_gpu(gpu).to_dict(),
             len(at),
-            *(_stated(labels[name].iloc[at]) for name in labels),
+            _stated(rows["dtype"].iloc[at]),
+            _stated(rows["backend"].iloc[at]),
+            _stated(rows["cache"].iloc[at]),
             [op.variants[code] for code in np.unique(variant[at])],
         )
         for gpu, at in sorted(rows.groupby("gpu", observed=True).indices.items())
@@ -120,39 +130,50 @@ class HeadFit:
                     if not self.inputs.size:
                         self.inputs = np.empty((len(sample), inputs.shape[1]))
                     self.inputs[at] = inputs
-        if not self.settings.tile_features:
-            self.inputs[:, [name.startswith("tile_") for name in head.inputs]] = 0
 
-    def _fit_forest(self, head: Head, key: str, at: Positions, stage: Stage) -> bool:
-        chosen = self.sample.some(at, stage.rows, self.rng)
-        text = fit_forest(
-            self.inputs[chosen],
-            self.residual[chosen],
-            head.inputs,
-            stage,
-            self.settings.seed,
-            smooth=bool(self.sample.op.hidden_from_trees),
-        )
+    def _fit_forest(
+        self, head: Head, key: str, inputs: Array, residual: Array, stage: Stage
+    ) -> None:
+        if not self.settings.tile_features:
+            inputs = inputs * [not name.startswith("tile_") for name in head.inputs]
+        smooth = bool(self.sample.op.hidden_from_trees)
+        text = fit_forest(inputs, residual, head.inputs, stage, self.settings.seed, smooth=smooth)
         if text:
             head.texts[key] = functools.partial(str, text)
-        return bool(text)
 
     def _add_forest(self, key: str, at: Positions, stage: Stage) -> None:
-        if self._fit_forest(self.head, key, at, stage):
+        chosen = self.sample.some(at, stage.rows, self.rng)
+        self._fit_forest(self.head, key, self.inputs[chosen], self.residual[chosen], stage)
+        if key in self.head.texts:
             self.residual[at] -= walk(self.head.forest(key), self.inputs[at])
 
+    def _add_transfer(self, head: Head, at: Positions, stage: Stage) -> None:
+        parts = []
+        for backend, part in self._views(self.sample.some(at, stage.rows, self.rng)):
+            constants = head.constants[head.view(SHARED, backend)]
+            parts.append(input_matrix(self.sample[part], constants)[1:])
+        inputs, residual = map(np.concatenate, zip(*parts, strict=True))
+        self._fit_forest(head, TRANSFER, inputs, residual, stage)
+
     def without_family(self, family: str) -> Head:
-        """The shared level's common view, refitted as if `family` had never been measured."""
+        """What answers for an unseen family, refitted as if `family` had never been measured."""
         others = np.flatnonzero((self.sample.family != family) & (self.sample.backend_code == 0))
         few = self._some(others, _SHARED_CONSTANT_ROWS // 2)
         constants = {SHARED: fit_from_scratch(few, _SHARED_STIFFNESS)}
         head = dataclasses.replace(self.head, gpus={}, constants=constants, texts={}, parsed={})
-        self._fit_forest(head, SHARED, others, self.settings.scaled(0.3, 1).shared)
+        stage = self.settings.scaled(0.3, 1).shared
+        if self.sample.op.differs_by_gpu_class:
+            self._add_transfer(head, others, stage)
+        else:
+            chosen = self.sample.some(others, stage.rows, self.rng)
+            self._fit_forest(head, SHARED, self.inputs[chosen], self.residual[chosen], stage)
         return head
 
     def fit_forests(self) -> Head:
         sample, settings = self.sample, self.settings
         everything = np.arange(len(sample))
+        if sample.op.differs_by_gpu_class:
+            self._add_transfer(self.head, everything, settings.shared)
         self._add_forest(SHARED, everything, settings.shared)
         if not settings.own_levels:
             return self.head

@@ -73,7 +73,8 @@ def _hold_out_families(fit: HeadFit) -> None:
     folds = []
     for family, members in families:
         scored = fit.sample[fit.sample.some(members, _SCORED_ROWS, fit.rng)]
-        folds.append(_errors(fit.without_family(family), scored, SHARED, [SHARED]))
+        trial = fit.without_family(family)
+        folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest]))
 
     def error(weight: float) -> float:
         return float(np.mean([np.abs(_part(*fold, weight)[1]).mean() for fold in folds]))

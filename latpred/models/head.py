@@ -15,6 +15,7 @@ from latpred.models.formula import KNOTS_US
 from latpred.ops.base import Op
 
 SHARED = "shared"
+TRANSFER = "transfer"  # a forest on what the shared constants leave; see `Op.differs_by_gpu_class`
 ANY_DTYPE = "any"
 
 
@@ -90,7 +91,7 @@ class Head:
     unaligned_shapes: int  # how many shape families are unaligned
     rows: int
     sampled_rows: int = 0
-    carry_over: float = 1.0  # how much of the shared forest holds on an unseen family
+    carry_over: float = 1.0  # how much of `unseen_forest` holds on an unseen family
     unseen_spread: Spread | None = None  # on held-out GPU families
     # LightGBM's text for each key, read only when a query needs it.
     texts: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)
@@ -105,6 +106,10 @@ class Head:
         """Differs between heads that were fitted to different rows."""
         described = repr((self.name, self.rows, sorted(self.constants[SHARED].items())))
         return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    @property
+    def unseen_forest(self) -> str:
+        return TRANSFER if TRANSFER in self.texts else SHARED
 
     def view(self, level: str, backend: str | None) -> str:
         """The key of `backend`'s own view of a level, or failing that of the common one."""

@@ -160,14 +160,15 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
     itself = seen is not None and GpuSpec.from_dict(seen.spec) == c.spec
 
     constants = head.constants[head.view(SHARED, c.backend)]
-    weights = {SHARED: head.carry_over}
+    weights = {head.unseen_forest: head.carry_over}
     unseen_spread = spread = head.unseen_spread or _UNSIZED
     if sibling and seen:
         _, family, gpu = own_forests(head, sibling, c.backend)
         family_weight = _LEAST_FAMILY_WEIGHT + (1 - _LEAST_FAMILY_WEIGHT) * likeness
         constants = _mix(constants, head.constants[head.view(family, c.backend)], family_weight)
         constants = _mix(constants, head.constants[gpu], likeness)
-        weights[SHARED] += (1 - head.carry_over) * family_weight
+        weights[head.unseen_forest] *= 1 - family_weight
+        weights[SHARED] = weights.get(SHARED, 0.0) + family_weight
         weights |= {family: family_weight, gpu: likeness}
         if c.backend is None and c.cache == "cold":
             weights[in_model_key(sibling)] = likeness
@@ -202,7 +203,7 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
         spread.high,
     )
     forest = Forest.weighted_sum(
-        [(head.forest(k), w) for k, w in weights.items() if k in head.texts]
+        [(head.forest(k), w) for k, w in weights.items() if w and k in head.texts]
     )
     return Plan(
         c,

@@ -48,9 +48,11 @@ class Attention(Op):
     )
     family_fields = ("n_heads", "kv_heads", "head_dim")
     variants = ("decode", "non-causal attention", "prefill", "chunked prefill")
+    differs_by_gpu_class = True
     constants: ClassVar = {
         "floor_us": Constant(7.0, 1.0, 60.0),
         "generation_floor": Constant(1.05, 0.8, 1.6, doubt=0.1),
+        "async_floor_gain": Constant(1.0, 0.3, 4.0),
         "prefill_floor_gain": Constant(1.0, 0.3, 3.0),
         "mma_efficiency": Constant(0.85, 0.05, 1.1, doubt=0.3),
         "softmax_clocks": Constant(0.02, 0.001, 2.0),  # for each score
@@ -95,7 +97,8 @@ class Attention(Op):
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         flops, moved = self.work(xp, s, hw.element_bytes)
         clocks_per_us = hw.clock_ghz * 1e3
-        decode = s.seq < 2
+        # A prompt of one token still goes to the prefill kernel.
+        decode = (s.seq < 2) & (s.kv_len > 1)
         group = s.n_heads / s.kv_heads
         window = _window(xp, s)
         mean_keys = _pairs(xp, s) / s.seq
@@ -147,6 +150,7 @@ class Attention(Op):
         uncached_us = physics.memory_us(xp, moved, 0.0, hw, k) * traffic
 
         floor_us = k.floor_us * xp.power(k.generation_floor, hw.generations_old)
+        floor_us = floor_us * xp.where(hw.async_mma > 0, k.async_floor_gain, 1.0)
         floor_us = floor_us * xp.where(decode, 1.0, k.prefill_floor_gain) * physics.slowness(hw)
         time_us = floor_us + physics.blend(xp, compute_us, memory_us, k.overlap)
         features = {
@@ -157,6 +161,7 @@ class Attention(Op):
             "kv_share": kv_bytes / moved,
             "bytes_over_l2": moved / hw.l2_bytes,
             "l2_saving": (uncached_us - memory_us) / time_us,
+            "decode": xp.where(decode, 1.0, 0.0),
             "group": group,
             "mean_keys": mean_keys,
             "window_share": window / s.kv_len,

@@ -73,6 +73,9 @@ class Op(ABC):
     variants: ClassVar[tuple[str, ...]] = ("the op",)
     # With few shape families, trees would memorise these fields and sharp thresholds between them.
     hidden_from_trees: ClassVar[tuple[str, ...]] = ()
+    # True where each class of GPU runs kernels of another design. An unseen GPU then gets trees
+    # that learned those differences, in place of trees that learned what all GPUs have in common.
+    differs_by_gpu_class: ClassVar[bool] = False
 
     @functools.cached_property
     def field_names(self) -> tuple[str, ...]:

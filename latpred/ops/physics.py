@@ -17,7 +17,7 @@ MEMORY_CONSTANTS = {
 }
 POWER_CONSTANTS = {
     "full_speed_watts": Constant(0.7, 0.05, 40.0),  # for each TFLOP/s of the newest generation
-    "generation_power": Constant(1.5, 1.0, 3.0, doubt=0.3),
+    "generation_power": Constant(1.5, 1.0, 3.0, doubt=0.08),
     "power_exponent": Constant(0.45, 0.05, 0.8, doubt=0.5),
     "clock_share": Constant(0.95, 0.1, 1.0, doubt=0.3),
     "throttle_onset_us": Constant(100.0, 1.0, 3000.0),
