@@ -12,7 +12,7 @@ from latpred.models.forest import slim
 from latpred.models.settings import Stage
 
 # Past this error, a row pulls no harder: spikes in a table must not carve leaves of their own.
-_HUBER_LOG_ERROR = 0.04
+_HUBER_LOG_ERROR = 0.02
 # A table with fewer rows than this for each tree gets fewer trees.
 _ROWS_PER_TREE = 40
 
@@ -38,6 +38,8 @@ def fit_forest(
         "min_data_in_leaf": stage.min_leaf_rows,
         "extra_trees": smooth,
         "feature_fraction": 0.7,
+        "path_smooth": 50,
+        "lambda_l2": 50,
         "max_bin": 127,
         "bin_construct_sample_cnt": 30_000,
         "use_missing": False,

@@ -148,12 +148,11 @@ class HeadFit:
             self.residual[at] -= walk(self.head.forest(key), self.inputs[at])
 
     def _add_transfer(self, head: Head, at: Positions, stage: Stage) -> None:
-        parts = []
-        for backend, part in self._views(self.sample.some(at, stage.rows, self.rng)):
-            constants = head.constants[head.view(SHARED, backend)]
-            parts.append(input_matrix(self.sample[part], constants)[1:])
-        inputs, residual = map(np.concatenate, zip(*parts, strict=True))
-        self._fit_forest(head, TRANSFER, inputs, residual, stage)
+        for backend, part in self._views(at):
+            if constants := head.constants.get(view_key(SHARED, backend)):
+                some = self.sample[self.sample.some(part, stage.rows, self.rng)]
+                _, inputs, residual = input_matrix(some, constants)
+                self._fit_forest(head, view_key(TRANSFER, backend), inputs, residual, stage)
 
     def without_family(self, family: str) -> Head:
         """What answers for an unseen family, refitted as if `family` had never been measured."""
@@ -174,6 +173,8 @@ class HeadFit:
         everything = np.arange(len(sample))
         if sample.op.differs_by_gpu_class:
             self._add_transfer(self.head, everything, settings.shared)
+            if not settings.own_levels:
+                return self.head
         self._add_forest(SHARED, everything, settings.shared)
         if not settings.own_levels:
             return self.head

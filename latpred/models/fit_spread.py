@@ -74,7 +74,7 @@ def _hold_out_families(fit: HeadFit) -> None:
     for family, members in families:
         scored = fit.sample[fit.sample.some(members, _SCORED_ROWS, fit.rng)]
         trial = fit.without_family(family)
-        folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest]))
+        folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest(None)]))
 
     def error(weight: float) -> float:
         return float(np.mean([np.abs(_part(*fold, weight)[1]).mean() for fold in folds]))

@@ -107,9 +107,9 @@ class Head:
         described = repr((self.name, self.rows, sorted(self.constants[SHARED].items())))
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
-    @property
-    def unseen_forest(self) -> str:
-        return TRANSFER if TRANSFER in self.texts else SHARED
+    def unseen_forest(self, backend: str | None) -> str:
+        keys = (view_key(TRANSFER, backend), TRANSFER)
+        return next((key for key in keys if key in self.texts), SHARED)
 
     def view(self, level: str, backend: str | None) -> str:
         """The key of `backend`'s own view of a level, or failing that of the common one."""

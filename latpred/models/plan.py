@@ -160,14 +160,14 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
     itself = seen is not None and GpuSpec.from_dict(seen.spec) == c.spec
 
     constants = head.constants[head.view(SHARED, c.backend)]
-    weights = {head.unseen_forest: head.carry_over}
+    weights = {head.unseen_forest(c.backend): head.carry_over}
     unseen_spread = spread = head.unseen_spread or _UNSIZED
     if sibling and seen:
         _, family, gpu = own_forests(head, sibling, c.backend)
         family_weight = _LEAST_FAMILY_WEIGHT + (1 - _LEAST_FAMILY_WEIGHT) * likeness
         constants = _mix(constants, head.constants[head.view(family, c.backend)], family_weight)
         constants = _mix(constants, head.constants[gpu], likeness)
-        weights[head.unseen_forest] *= 1 - family_weight
+        weights[head.unseen_forest(c.backend)] *= 1 - family_weight
         weights[SHARED] = weights.get(SHARED, 0.0) + family_weight
         weights |= {family: family_weight, gpu: likeness}
         if c.backend is None and c.cache == "cold":

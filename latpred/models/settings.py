@@ -18,10 +18,10 @@ class Stage(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Settings:
     seed: int = 0
-    shared: Stage = Stage(80_000, 160, 63, 8, 0.4, 40)
-    family: Stage = Stage(80_000, 128, 63, 9, 0.4, 15)
-    gpu: Stage = Stage(36_000, 160, 63, 9, 0.3, 10)  # for each of a GPU's views
-    in_model: Stage = Stage(20_000, 32, 15, 5, 0.3, 100)
+    shared: Stage = Stage(80_000, 160, 63, 8, 0.8, 40)
+    family: Stage = Stage(80_000, 128, 63, 9, 0.8, 15)
+    gpu: Stage = Stage(50_000, 160, 63, 10, 0.6, 10)  # for each of a GPU's views
+    in_model: Stage = Stage(20_000, 32, 15, 5, 0.6, 100)
     tile_features: bool = True  # off only to measure what they add
     intervals: bool = True  # off only where nothing but the point error is wanted
     own_levels: bool = True  # off only where no query will be of a family that was trained on
