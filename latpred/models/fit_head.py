@@ -75,7 +75,7 @@ def _describe(op: Op, lane: str, rows: pd.DataFrame) -> Head:
 def input_matrix(sample: Sample, constants: dict[str, float]) -> tuple[list[str], Array, Array]:
     """The trees' input names and values, and log(measured / analytic)."""
     cost = sample.cost(constants)
-    inputs = formula.tree_inputs(sample.op, sample.shape, cost, sample.hw, sample.backend_code)
+    inputs = formula.tree_inputs(sample.op, sample.shape, cost, sample.hw)
     matrix = np.column_stack(np.broadcast_arrays(*inputs.values()))
     return list(inputs), matrix, sample.log_us - np.log(cost.time_us)
 
@@ -99,8 +99,8 @@ class HeadFit:
 
     def _views(self, at: Positions) -> Iterator[tuple[str | None, Positions]]:
         """The rows of each backend's view, after those of the common one."""
-        for code, part in groups(self.sample.backend_code, at):
-            yield [None, *self.head.backends][int(code)], part
+        for code, part in groups(self.sample.view, at):
+            yield [None, *self.head.backends][code], part
 
     def _shared_constants(self, at: Positions) -> dict[str, dict[str, float]]:
         return {
@@ -141,11 +141,18 @@ class HeadFit:
         if text:
             head.texts[key] = functools.partial(str, text)
 
-    def _add_forest(self, key: str, at: Positions, stage: Stage) -> None:
+    def _fit_on_residual(self, head: Head, key: str, at: Positions, stage: Stage) -> None:
         chosen = self.sample.some(at, stage.rows, self.rng)
-        self._fit_forest(self.head, key, self.inputs[chosen], self.residual[chosen], stage)
-        if key in self.head.texts:
-            self.residual[at] -= walk(self.head.forest(key), self.inputs[at])
+        self._fit_forest(head, key, self.inputs[chosen], self.residual[chosen], stage)
+
+    def _add_level(self, level: str, at: Positions, stage: Stage) -> None:
+        """A forest for each view, so that one backend's quirks stay out of another's answers."""
+        for backend, part in self._views(at):
+            key = self.head.view(level, backend)
+            if key == view_key(level, backend):
+                self._fit_on_residual(self.head, key, part, stage)
+            if key in self.head.texts:
+                self.residual[part] -= walk(self.head.forest(key), self.inputs[part])
 
     def _add_transfer(self, head: Head, at: Positions, stage: Stage) -> None:
         for backend, part in self._views(at):
@@ -156,7 +163,7 @@ class HeadFit:
 
     def without_family(self, family: str) -> Head:
         """What answers for an unseen family, refitted as if `family` had never been measured."""
-        others = np.flatnonzero((self.sample.family != family) & (self.sample.backend_code == 0))
+        others = np.flatnonzero((self.sample.family != family) & (self.sample.view == 0))
         few = self._some(others, _SHARED_CONSTANT_ROWS // 2)
         constants = {SHARED: fit_from_scratch(few, _SHARED_STIFFNESS)}
         head = dataclasses.replace(self.head, gpus={}, constants=constants, texts={}, parsed={})
@@ -164,8 +171,7 @@ class HeadFit:
         if self.sample.op.differs_by_gpu_class:
             self._add_transfer(head, others, stage)
         else:
-            chosen = self.sample.some(others, stage.rows, self.rng)
-            self._fit_forest(head, SHARED, self.inputs[chosen], self.residual[chosen], stage)
+            self._fit_on_residual(head, SHARED, others, stage)
         return head
 
     def fit_forests(self) -> Head:
@@ -173,18 +179,17 @@ class HeadFit:
         everything = np.arange(len(sample))
         if sample.op.differs_by_gpu_class:
             self._add_transfer(self.head, everything, settings.shared)
-            if not settings.own_levels:
-                return self.head
-        self._add_forest(SHARED, everything, settings.shared)
+        if settings.own_levels or not sample.op.differs_by_gpu_class:
+            self._add_level(SHARED, everything, settings.shared)
         if not settings.own_levels:
             return self.head
         for family, members in groups(sample.family, everything):
-            self._add_forest(family_key(family), members, settings.family)
+            self._add_level(family_key(family), members, settings.family)
         for gpu, mine in groups(sample.gpu, everything):
-            for backend, at in self._views(mine):
-                self._add_forest(view_key(gpu_key(gpu), backend), at, settings.gpu)
-                # Where a GPU was timed both inside a model and on a bench, the former is wanted.
-                in_model = at[sample.in_model[at]]
-                if not backend and 0 < len(in_model) < len(at):
-                    self._add_forest(in_model_key(gpu), in_model, settings.in_model)
+            self._add_level(gpu_key(gpu), mine, settings.gpu)
+            # Where a GPU was timed both inside a model and on a bench, the former is wanted.
+            common = mine[sample.view[mine] == 0]
+            in_model = common[sample.in_model[common]]
+            if 0 < len(in_model) < len(common):
+                self._fit_on_residual(self.head, in_model_key(gpu), in_model, settings.in_model)
         return self.head

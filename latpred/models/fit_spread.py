@@ -66,7 +66,7 @@ def _part(analytic: Array, learned: Array, residual: Array, weight: float = 1.0)
 
 def _hold_out_families(fit: HeadFit) -> None:
     """Find how far the shared trees carry to an unseen family, and the errors that remain."""
-    common = np.flatnonzero(fit.sample.backend_code == 0)
+    common = np.flatnonzero(fit.sample.view == 0)
     families = list(groups(fit.sample.family, common))
     if len(families) < 2:
         return
@@ -95,10 +95,9 @@ def _size_seen_spreads(head: Head, op: Op, rows: pd.DataFrame, settings: Setting
     scored = views(op, rows[held], trial.backends, _SCORED_ROWS, fit.rng)
     parts: dict[str, dict[str | None, Part]] = {}
     for gpu, mine in groups(scored.gpu, np.arange(len(scored))):
-        for code, at in groups(scored.backend_code, mine) if gpu in trial.gpus else ():
+        for code, at in groups(scored.view, mine) if gpu in trial.gpus else ():
             backend = [None, *trial.backends][int(code)]
             sample, level = scored[at], trial.view(gpu_key(gpu), backend)
-            sample.backend_code[:] = trial.backend_code(gpu_key(gpu), backend)
             errors = _errors(trial, sample, level, own_forests(trial, gpu, backend))
             parts.setdefault(gpu, {})[backend] = _part(*errors)
     pooled = _spread([own[None] for own in parts.values()])

@@ -42,7 +42,6 @@ class Parameters(NamedTuple):
 
     hw: Hardware
     k: Constants
-    backend_code: Value
     log_unaligned_slack: Value
     lowest: Sequence[Value]  # of each of `extent_names`
     highest: Sequence[Value]
@@ -52,16 +51,16 @@ class Parameters(NamedTuple):
     def flatten(self, op: Op) -> list[float]:
         constants = [getattr(self.k, name) for name in op.constants]
         curves = [*self.lowest, *self.highest, *self.log_low, *self.log_high]
-        return [*self.hw, *constants, self.backend_code, self.log_unaligned_slack, *curves]
+        return [*self.hw, *constants, self.log_unaligned_slack, *curves]
 
     @classmethod
     def unflatten(cls, op: Op, take: Callable[[], Value]) -> Parameters:
         """Rebuild what `flatten` lists, calling `take` for one value after another."""
         hw = Hardware(*(take() for _ in Hardware._fields))
         k = SimpleNamespace(**{name: take() for name in op.constants})
-        code, slack = take(), take()
+        slack = take()
         sizes = [len(extent_names(op))] * 2 + [len(KNOTS_US)] * 2
-        return cls(hw, k, code, slack, *([take() for _ in range(size)] for size in sizes))
+        return cls(hw, k, slack, *([take() for _ in range(size)] for size in sizes))
 
 
 def extent_names(op: Op) -> list[str]:
@@ -74,12 +73,10 @@ def extents(xp: Any, op: Op, s: Shape, element_bytes: Value) -> list[Value]:
     return [*sizes, *op.work(xp, s, element_bytes)]
 
 
-def tree_inputs(
-    op: Op, s: Shape, cost: Cost, hw: Hardware, backend_code: Value
-) -> Mapping[str, Value]:
+def tree_inputs(op: Op, s: Shape, cost: Cost, hw: Hardware) -> Mapping[str, Value]:
     """What the trees read. A neighbouring op's trees find their own by name."""
     shape = {name: getattr(s, name) for name in op.field_names if name not in op.hidden_from_trees}
-    return {**cost.features, **shape, "element_bytes": hw.element_bytes, "backend": backend_code}
+    return {**cost.features, **shape, "element_bytes": hw.element_bytes}
 
 
 def in_order(inputs: Mapping[str, Value], names: Sequence[str]) -> list[Value]:
@@ -100,7 +97,7 @@ def answer(
 ) -> Answer:
     """`trees` gives log(measured / analytic) from the inputs."""
     cost = op.cost(xp, s, p.hw, p.k)
-    correction = trees(tree_inputs(op, s, cost, p.hw, p.backend_code))
+    correction = trees(tree_inputs(op, s, cost, p.hw))
     correction = xp.minimum(xp.maximum(correction, -_MAX_LOG_CORRECTION), _MAX_LOG_CORRECTION)
     # No kernel starts and ends in less than a microsecond.
     time_us = xp.maximum(cost.time_us * xp.exp(correction), 1.0)

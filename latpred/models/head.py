@@ -84,7 +84,7 @@ class Head:
     op: str
     lane: str
     inputs: list[str]
-    backends: list[str]  # a backend's code is its position here plus one; 0 is none in particular
+    backends: list[str]
     gpus: dict[str, SeenGpu]
     constants: dict[str, dict[str, float]]
     ranges: dict[str, tuple[float, float]]
@@ -109,18 +109,12 @@ class Head:
 
     def unseen_forest(self, backend: str | None) -> str:
         keys = (view_key(TRANSFER, backend), TRANSFER)
-        return next((key for key in keys if key in self.texts), SHARED)
+        return next((key for key in keys if key in self.texts), self.view(SHARED, backend))
 
     def view(self, level: str, backend: str | None) -> str:
         """The key of `backend`'s own view of a level, or failing that of the common one."""
         key = view_key(level, backend)
         return key if key in self.constants else level
-
-    def backend_code(self, level: str, backend: str | None) -> float:
-        """What the trees must be told of the backend, to match the constants of `view`."""
-        if backend is None or self.view(level, backend) == level:
-            return 0.0
-        return self.backends.index(backend) + 1.0
 
     def forest(self, key: str) -> Forest:
         if key not in self.parsed:

@@ -76,7 +76,10 @@ class Plan:
 def own_forests(head: Head, gpu: str, backend: str | None) -> list[str]:
     """The forests that a seen GPU's rows were fitted through, in order."""
     spec = GpuSpec.from_dict(head.gpus[gpu].spec)
-    return [SHARED, family_key(spec.family or spec.id), head.view(gpu_key(gpu), backend)]
+    # A GPU that was measured on one backend has the common view alone.
+    own = backend if head.view(gpu_key(gpu), backend) != gpu_key(gpu) else None
+    levels = (SHARED, family_key(spec.family or spec.id), gpu_key(gpu))
+    return [head.view(level, own) for level in levels]
 
 
 def _choose_head(heads: Mapping[str, Head], c: Context) -> Head:
@@ -163,12 +166,12 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
     weights = {head.unseen_forest(c.backend): head.carry_over}
     unseen_spread = spread = head.unseen_spread or _UNSIZED
     if sibling and seen:
-        _, family, gpu = own_forests(head, sibling, c.backend)
+        shared, family, gpu = own_forests(head, sibling, c.backend)
         family_weight = _LEAST_FAMILY_WEIGHT + (1 - _LEAST_FAMILY_WEIGHT) * likeness
-        constants = _mix(constants, head.constants[head.view(family, c.backend)], family_weight)
+        constants = _mix(constants, head.constants[family], family_weight)
         constants = _mix(constants, head.constants[gpu], likeness)
         weights[head.unseen_forest(c.backend)] *= 1 - family_weight
-        weights[SHARED] = weights.get(SHARED, 0.0) + family_weight
+        weights[shared] = weights.get(shared, 0.0) + family_weight
         weights |= {family: family_weight, gpu: likeness}
         if c.backend is None and c.cache == "cold":
             weights[in_model_key(sibling)] = likeness
@@ -195,7 +198,6 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
     parameters = formula.Parameters(
         hardware(c.spec, c.dtype, c.copies or copies),
         SimpleNamespace(**constants),
-        head.backend_code(gpu_key(sibling) if sibling else SHARED, c.backend),
         0.0 if knows_unaligned else _UNALIGNED_SLACK,
         [lowest for lowest, _ in ranges],
         [highest for _, highest in ranges],

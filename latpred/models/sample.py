@@ -36,14 +36,14 @@ class Sample:
     log_us: Array
     gpu: npt.NDArray[Any]
     family: npt.NDArray[Any]
-    backend_code: Array
+    view: npt.NDArray[Any]  # 0 for the common one, or a backend's position in the head plus 1
     in_model: npt.NDArray[np.bool_]
 
     def __len__(self) -> int:
         return len(self.log_us)
 
     def __getitem__(self, at: Any) -> Sample:
-        labels = (self.log_us, self.gpu, self.family, self.backend_code, self.in_model)
+        labels = (self.log_us, self.gpu, self.family, self.view, self.in_model)
         return Sample(
             self.op,
             SimpleNamespace(**{name: column[at] for name, column in vars(self.shape).items()}),
@@ -75,7 +75,7 @@ class Sample:
         return self[balanced(at, [*self._strata, duration], count, rng)]
 
     @classmethod
-    def of(cls, op: Op, rows: pd.DataFrame, backends: list[str]) -> Sample:
+    def of(cls, op: Op, rows: pd.DataFrame, view: npt.NDArray[Any]) -> Sample:
         gpus = pd.Categorical(rows["gpu"])
         specs = [resolve_gpu(name) for name in gpus.categories]
         return cls(
@@ -85,7 +85,7 @@ class Sample:
             np.log(rows["gpu_time_ms"].to_numpy() * 1e3),
             np.array([spec.id for spec in specs], object)[gpus.codes],
             np.array([spec.family or spec.id for spec in specs], object)[gpus.codes],
-            pd.Categorical(rows["backend"]).set_categories(backends).codes + 1.0,
+            view,
             (rows["cache"] == "cold").to_numpy(),
         )
 
@@ -146,6 +146,5 @@ def views(
         parts.append((0, balanced(at, levels, each, rng)))
         if len(own := np.unique(code[at])) > 1:
             parts += [(c, balanced(at[code[at] == c], levels, each, rng)) for c in own if c]
-    sample = Sample.of(op, rows.iloc[np.concatenate([at for _, at in parts])], backends)
-    sample.backend_code = np.concatenate([np.full(len(at), float(c)) for c, at in parts])
-    return sample
+    view = np.concatenate([np.full(len(at), c) for c, at in parts])
+    return Sample.of(op, rows.iloc[np.concatenate([at for _, at in parts])], view)

@@ -17,10 +17,12 @@ class Stage(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """A stage's figures hold for each view: each backend, and what they have in common."""
+
     seed: int = 0
-    shared: Stage = Stage(80_000, 160, 63, 8, 0.8, 40)
+    shared: Stage = Stage(80_000, 192, 63, 9, 0.8, 40)
     family: Stage = Stage(80_000, 128, 63, 9, 0.8, 15)
-    gpu: Stage = Stage(50_000, 160, 63, 10, 0.6, 10)  # for each of a GPU's views
+    gpu: Stage = Stage(50_000, 128, 63, 10, 0.6, 10)
     in_model: Stage = Stage(20_000, 32, 15, 5, 0.6, 100)
     tile_features: bool = True  # off only to measure what they add
     intervals: bool = True  # off only where nothing but the point error is wanted
