@@ -151,7 +151,8 @@ def _handle_misses(answers: _Answers, on_miss: str, tolerance: float | None, row
     unanswered = np.isnan(answers.times_ms[0])
     if unanswered.any():
         query = next(answers.distinct(unanswered))[0]
-        raise cpu_miss(query, why_not.get(query))
+        label = answers.rows.index[unanswered][0]
+        raise MissError(f"{row_word} {label}: {cpu_miss(query, why_not.get(query))}")
 
 
 def _keep_measured(frame: pd.DataFrame) -> pd.DataFrame:

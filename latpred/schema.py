@@ -277,7 +277,12 @@ def check_measurements(frame: pd.DataFrame, row_word: str = "row") -> pd.DataFra
         columns[name] = _labels(frame, name, str, faults)
     status = _labels(frame, "status", lambda word: str(word).strip().lower(), faults)
     columns["status"] = status.set_categories(sorted({*status.categories, "ok"})).fillna("ok")
-    columns["held_out"] = _numbers(frame, Field("held_out", "flag"), faults) == 1
+    held_out = _numbers(frame, Field("held_out", "flag"), faults)
+    odd = ~np.isnan(held_out) & ~np.isin(held_out, (0, 1))
+    faults.add(
+        np.flatnonzero(odd), lambda row: f"held_out={held_out[row]:g} must be true or false."
+    )
+    columns["held_out"] = held_out == 1
     columns["weight_copies"] = copies = _numbers(frame, Field("weight_copies"), faults)
     faults.add(np.flatnonzero(copies < 1), _always("weight_copies must be at least 1."))
     times = _numbers(frame, Field("gpu_time_ms", "real", maximum=_MAX_TIME_MS), faults)

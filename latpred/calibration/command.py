@@ -37,7 +37,7 @@ def calibrate(
     rows = rows[(rows["gpu"] == spec.id) & (rows["op"].isin(ops) | (not ops))]
     if rows.empty:
         raise DataError(
-            f"There are no {' or '.join(ops)}{' ' * bool(ops)}measurements of {spec.id} to calibrate on. "
+            f"There are no measurements of {' or '.join(ops) or 'any op'} on {spec.id}. "
             "Add --measure on a machine that has it, or use `latpred import`."
         )
     notes = []

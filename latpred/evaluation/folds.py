@@ -15,6 +15,7 @@ from latpred.schema import LABELS, Mask
 from latpred.training import HoldOut, tagged
 
 FOUR_GPUS = ("A100-SXM4-80GB", "H100-SXM", "L40S", "B200")
+REVEALED = (8, 16, 32, 64, 128, 256, 512)
 
 _TEST_SHARE = 0.2
 _BEYOND_M = 8192
@@ -34,6 +35,7 @@ class Fold:
     test: pd.DataFrame
     as_measured: bool = True  # ask with each row's backend and cache state, not the default call
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    reveal: tuple[int, ...] = ()  # how many test rows to calibrate on, for each point of a curve
 
 
 Folds = Callable[[Rows, int], Iterator[Fold]]
@@ -95,6 +97,11 @@ def unseen_family(*ops: str, plain: bool = False, **settings: Any) -> Folds:
                 yield Fold(op, kept, test, settings={"own_levels": False, **settings})
 
     return folds
+
+
+def calibration(rows: Rows, seed: int) -> Iterator[Fold]:
+    for fold in unseen_family("gemm")(rows, seed):
+        yield dataclasses.replace(fold, reveal=REVEALED)
 
 
 def beyond_the_range(*, plain: bool = False) -> Folds:

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from latpred import paths, scoring, store
-from latpred.evaluation.splits import SPLITS
+from latpred.evaluation.splits import SPLITS, split_of
 
 MARKDOWN = "evaluation.md"
 
@@ -25,9 +25,8 @@ equally.
 
 def summarise(scored: pd.DataFrame) -> dict[str, Any]:
     lines = pd.DataFrame(scoring.errors_by(scored, ["split", "op", "gpu"]))
-    lines = lines.sort_values(
-        "split", key=lambda names: names.map(list(SPLITS).index), kind="stable"
-    )
+    order = {label: at for at, label in enumerate(scored["split"].unique())}
+    lines = lines.sort_values("split", key=lambda labels: labels.map(order), kind="stable")
     groups = lines.drop(columns="gpu").groupby(["split", "op"], sort=False)
     means = groups.mean().round(2).assign(rows=groups["rows"].sum()).reset_index()
     return {"means": means.to_dict("records"), "by_gpu": lines.to_dict("records")}
@@ -41,7 +40,7 @@ def _markdown(summary: dict[str, Any]) -> str:
         cells = [headers, ["---"] * 2 + ["--:"] * len(scoring.FIGURE_HEADERS)]
         for line in sorted(lines, key=lambda line: line["op"]):
             cells.append([line["op"], line.get("gpu", "**mean**"), *scoring.figure_cells(line)])
-        text += [f"## {split}\n", f"Held out: {SPLITS[split].held_out}.\n"]
+        text += [f"## {split}\n", f"Held out: {SPLITS[split_of(split)].held_out}.\n"]
         text += [*(f"| {' | '.join(row)} |" for row in cells), ""]
     return "\n".join(text)
 

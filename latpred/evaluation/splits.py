@@ -13,6 +13,7 @@ from latpred import scoring
 from latpred.errors import DataError, QueryError, suggest
 from latpred.evaluation import folds
 from latpred.evaluation.folds import Fold, unseen_family, unseen_shapes
+from latpred.evaluation.replay import replay
 from latpred.models.fit_model import fit_model, worker_count
 from latpred.models.settings import Settings
 from latpred.progress import Report
@@ -24,7 +25,10 @@ class Split(NamedTuple):
 
 
 _BOTH = ("gemm", "attention")
-_NO_TREES = {name: stage._replace(trees=0) for name, stage in Settings().stages().items()}
+_NO_TREES = {
+    name: stage._replace(trees=1, min_leaf_rows=10**9)
+    for name, stage in Settings().stages().items()
+}
 _SHAPES = "a fifth of the (N, K) pairs or head geometries, on every GPU"
 _FAMILY = "the GPU and all of its compute capability"
 _BEYOND = "every GEMM with M >= 8192"
@@ -37,6 +41,10 @@ SPLITS = {
     "family-plain": Split(_FAMILY + _PLAIN, unseen_family(*_BOTH, plain=True)),
     "beyond": Split(_BEYOND, folds.beyond_the_range()),
     "beyond-plain": Split(_BEYOND + _PLAIN, folds.beyond_the_range(plain=True)),
+    "calibration": Split(
+        f"{_FAMILY}; then calibrated on as many of its GEMMs as the name says, and scored on the rest",
+        folds.calibration,
+    ),
     "moe": Split("a fifth of the MoE models, scored at skew 1.2", unseen_shapes("moe")),
     "qwen72b": Split("Qwen-72B's shapes; the default call on Vidur's rows of it", folds.qwen72b),
     "gpu": Split("one GPU; the default call on its in-model rows", folds.one_gpu),
@@ -53,6 +61,11 @@ for _name, _make, _held in (("shapes", unseen_shapes, _SHAPES), ("family", unsee
     )
 
 
+def split_of(label: str) -> str:
+    """The split that scored rows belong to. Each point of a curve has a label of its own."""
+    return label if label in SPLITS else label.rpartition("-")[0]
+
+
 def select(names: Sequence[str]) -> list[str]:
     for name in names:
         if name not in SPLITS:
@@ -62,6 +75,9 @@ def select(names: Sequence[str]) -> list[str]:
 
 def score_fold(name: str, fold: Fold, settings: Settings) -> pd.DataFrame:
     model = fit_model({fold.op: fold.train}, dataclasses.replace(settings, **fold.settings), jobs=1)
+    if fold.reveal:
+        curve = replay(model, fold.test, fold.reveal, settings.seed)
+        return pd.concat([scored.assign(split=f"{name}-{count}") for count, scored in curve])
     return scoring.predict_rows(model, fold.test, as_measured=fold.as_measured).assign(split=name)
 
 
@@ -86,9 +102,9 @@ def run(
     report("Evaluating", 0, len(names))
     for part in parallel(tasks()):
         scored.append(part)
-        report("Evaluating", names.index(part["split"].iloc[0]) + 0.5, len(names))
+        report("Evaluating", names.index(split_of(part["split"].iloc[0])) + 0.5, len(names))
     report("Evaluating", len(names), len(names))
-    made = {part["split"].iloc[0] for part in scored}
+    made = {split_of(part["split"].iloc[0]) for part in scored}
     notes = [
         f"The {name} split has no rows: its source is missing."
         for name in names

@@ -121,9 +121,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ModelError(f"{path} is damaged: it is not a model's manifest. {_FIX}") from error
     if version != FORMAT_VERSION:
+        fix = "Upgrade latpred." if isinstance(version, int) and version > FORMAT_VERSION else _FIX
         raise ModelError(
-            f"{path} has format version {version}, and this latpred reads {FORMAT_VERSION}. "
-            "Upgrade latpred."
+            f"{path} has format version {version}, and this latpred reads {FORMAT_VERSION}. {fix}"
         )
     if manifest.get("sha256") != _seal(manifest):
         raise ModelError(f"{path} is damaged: its checksum does not match. {_FIX}")
@@ -148,7 +148,12 @@ def load(folder: Path) -> Model:
         if _digest(content) != described.pop("sha256"):
             raise ModelError(f"{path} is damaged: its checksum does not match. {_FIX}")
         texts = {key: functools.partial(_member, content, key) for key in described.pop("forests")}
-        heads[name] = head = Head.from_description(described | {"texts": texts})
+        try:
+            heads[name] = head = Head.from_description(described | {"texts": texts})
+        except (KeyError, TypeError) as error:
+            raise ModelError(
+                f"{folder / MANIFEST} is not laid out as it should be. {_FIX}"
+            ) from error
         op = OPS.get(head.op)
         if (
             op is None

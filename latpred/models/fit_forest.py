@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import lightgbm
-import numpy as np
 
 from latpred.features import Array
 from latpred.models.forest import slim
@@ -14,24 +13,21 @@ from latpred.models.settings import Stage
 # Past this error, a row pulls no harder: spikes in a table must not carve leaves of their own.
 _HUBER_LOG_ERROR = 0.02
 # A table with fewer rows than this for each tree gets fewer trees.
-_ROWS_PER_TREE = 40
+_ROWS_PER_TREE = 10
 
 
 def fit_forest(
     inputs: Array, residual: Array, names: Sequence[str], stage: Stage, seed: int, *, smooth: bool
-) -> str | None:
-    """The forest as LightGBM's text, or None where there are too few rows to learn from.
+) -> str:
+    """The forest as LightGBM's text. With very few rows it is one leaf, their mean.
 
     `smooth` draws thresholds at random, so that the sum of trees slopes between far-apart shapes.
     """
-    trees = min(stage.trees, len(residual) // _ROWS_PER_TREE)
-    varies = np.ptp(inputs, axis=0).any() if trees else False
-    if not varies or len(residual) < 4 * stage.min_leaf_rows:
-        return None
+    trees = max(min(stage.trees, len(residual) // _ROWS_PER_TREE), 1)
     settings = {
         "objective": "huber",
         "alpha": _HUBER_LOG_ERROR,
-        "boost_from_average": False,
+        "boost_from_average": True,
         "learning_rate": stage.learning_rate,
         "num_leaves": stage.leaves,
         "max_depth": stage.depth,

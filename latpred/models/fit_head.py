@@ -35,6 +35,7 @@ _SHARED_STIFFNESS, _OWN_STIFFNESS = 2e-3, 1e-3
 _SHARED_CONSTANT_ROWS, _OWN_CONSTANT_ROWS = 9_000, 2_000
 # With fewer families than this, a backend's habits cannot be told from those of its GPUs.
 _FAMILIES_FOR_A_VIEW = 3
+_FEWEST_IN_MODEL_ROWS = 200  # to move every default answer for a GPU
 
 
 def groups(labels: Any, at: Positions) -> Iterator[tuple[Any, Positions]]:
@@ -136,10 +137,9 @@ class HeadFit:
     ) -> None:
         if not self.settings.tile_features:
             inputs = inputs * [not name.startswith("tile_") for name in head.inputs]
-        smooth = bool(self.sample.op.hidden_from_trees)
+        smooth = self.sample.op.sparsely_measured
         text = fit_forest(inputs, residual, head.inputs, stage, self.settings.seed, smooth=smooth)
-        if text:
-            head.texts[key] = functools.partial(str, text)
+        head.texts[key] = functools.partial(str, text)
 
     def _fit_on_residual(self, head: Head, key: str, at: Positions, stage: Stage) -> None:
         chosen = self.sample.some(at, stage.rows, self.rng)
@@ -151,8 +151,7 @@ class HeadFit:
             key = self.head.view(level, backend)
             if key == view_key(level, backend):
                 self._fit_on_residual(self.head, key, part, stage)
-            if key in self.head.texts:
-                self.residual[part] -= walk(self.head.forest(key), self.inputs[part])
+            self.residual[part] -= walk(self.head.forest(key), self.inputs[part])
 
     def _add_transfer(self, head: Head, at: Positions, stage: Stage) -> None:
         for backend, part in self._views(at):
@@ -190,6 +189,6 @@ class HeadFit:
             # Where a GPU was timed both inside a model and on a bench, the former is wanted.
             common = mine[sample.view[mine] == 0]
             in_model = common[sample.in_model[common]]
-            if 0 < len(in_model) < len(common):
+            if _FEWEST_IN_MODEL_ROWS <= len(in_model) < len(common):
                 self._fit_on_residual(self.head, in_model_key(gpu), in_model, settings.in_model)
         return self.head

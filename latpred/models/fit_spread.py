@@ -103,7 +103,10 @@ def _size_seen_spreads(head: Head, op: Op, rows: pd.DataFrame, settings: Setting
     pooled = _spread([own[None] for own in parts.values()])
     for gpu, seen in head.gpus.items():
         spreads = {backend: _spread([part]) for backend, part in parts.get(gpu, {}).items()}
-        seen.spread = spreads.get(None) or pooled
+        # A GPU with too few rows to test on is little better known than an unseen one.
+        seen.spread = spreads.get(None) or (
+            head.unseen_spread and head.unseen_spread.widest(pooled or head.unseen_spread)
+        )
         for backend in seen.backends:
             if spread := spreads.get(backend) or seen.spread:
                 seen.named_spreads[backend] = spread

@@ -48,6 +48,7 @@ class Attention(Op):
     )
     family_fields = ("n_heads", "kv_heads", "head_dim")
     variants = ("decode", "non-causal attention", "prefill", "chunked prefill")
+    hidden_from_trees = ("n_heads", "kv_heads")
     differs_by_gpu_class = True
     constants: ClassVar = {
         "floor_us": Constant(7.0, 1.0, 60.0),

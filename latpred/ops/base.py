@@ -71,8 +71,10 @@ class Op(ABC):
     pools_dtypes: ClassVar[bool] = False
     # Uses of the op that run different kernels, so that rows of one say little about another.
     variants: ClassVar[tuple[str, ...]] = ("the op",)
-    # With few shape families, trees would memorise these fields and sharp thresholds between them.
+    # Fields that the features describe better, and by which trees would only memorise shapes.
     hidden_from_trees: ClassVar[tuple[str, ...]] = ()
+    # True where measured shapes lie so far apart that trees must slope, not step, between them.
+    sparsely_measured: ClassVar[bool] = False
     # True where each class of GPU runs kernels of another design. An unseen GPU then gets trees
     # that learned those differences, in place of trees that learned what all GPUs have in common.
     differs_by_gpu_class: ClassVar[bool] = False

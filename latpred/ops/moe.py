@@ -52,6 +52,7 @@ class Moe(Op):
     family_fields = ("hidden", "inter", "top_k", "experts")
     variants = ("balanced routing", "skewed routing")
     hidden_from_trees = ("hidden", "inter", "tp")
+    sparsely_measured = True
     constants: ClassVar = {
         "floor_us": Constant(15.0, 2.0, 150.0),
         "mma_efficiency": Constant(0.7, 0.05, 1.1),
