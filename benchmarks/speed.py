@@ -1,7 +1,7 @@
 """Time latpred beside NVIDIA's AIConfigurator, in one run, on distinct off-grid GEMMs.
 
-    pip install aiconfigurator-core==0.12.0
-    python benchmarks/speed.py
+pip install aiconfigurator-core==0.12.0
+python benchmarks/speed.py
 """
 
 from __future__ import annotations

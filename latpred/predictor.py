@@ -44,7 +44,9 @@ class _Target(NamedTuple):
 def check_miss_policy(on_miss: object, tolerance: Any) -> None:
     if on_miss not in _ON_MISS:
         raise QueryError(f"Unknown on_miss {on_miss!r}. {suggest(on_miss, _ON_MISS)}")
-    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+    if tolerance is not None and not (
+        isinstance(tolerance, numbers.Real) and float(tolerance) >= 0
+    ):
         raise QueryError(f"tolerance={tolerance!r} must be a fraction of the time, such as 0.1.")
 
 

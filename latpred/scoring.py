@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latpred import features, schema
+from latpred import features
 from latpred.models.bundle import Model
+from latpred.ops import FIELDS
 from latpred.predictor import Predictor
 
 _KEPT = ["op", "gpu", "origin", "measured_ms", "gpu_time_ms", "low_ms", "high_ms", "baseline_ms"]
 
 
 def _bare(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[["op", "gpu", "dtype", *(name for name in schema.FIELDS if name in rows)]]
+    return rows[["op", "gpu", "dtype", *(name for name in FIELDS if name in rows)]]
 
 
 def as_asked(predictor: Predictor, rows: pd.DataFrame) -> pd.DataFrame:

@@ -84,6 +84,8 @@ def _shaped_like(op: str, rows: pd.DataFrame, model: HeldOutModel) -> Mask:
 def _read_table(path: Path) -> Rows:
     table = tables.read_table(path)
     try:
+        if "source" not in table and {"low_ms", "high_ms"} <= set(table):
+            raise DataError("It has low_ms and high_ms, so its times are predictions.")
         return Rows(schema.check_measurements(table, row_word="line"), Counter())
     except LatpredError as error:
         raise DataError(f"{path}: {error}") from error

@@ -40,7 +40,7 @@ def representatives(where: Array, count: int, seed: int = 0) -> Positions:
         return np.sort(distinct)
     pool = np.random.default_rng(seed).permutation(distinct)[:_MAX_CLUSTERED]
     distances = KMeans(count, n_init=1, random_state=seed).fit_transform(where[pool])
-    nearest = []
+    nearest: list[int] = []
     for centre in distances.T:
         centre[nearest] = np.inf
         nearest.append(int(centre.argmin()))

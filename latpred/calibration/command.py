@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import pandas as pd
 
 from latpred import audit, misses, schema, store
 from latpred.calibration import choose, fit, stored
@@ -41,12 +43,13 @@ def calibrate(
             "Add --measure on a machine that has it, or use `latpred import`."
         )
     notes = []
-    for why, keep in (
+    sieves: tuple[tuple[str, Callable[[pd.DataFrame], pd.DataFrame]], ...] = (
         ("they are marked held_out", lambda r: r[~r["held_out"]]),
         ("physics rules them out", lambda r: r[audit.impossible(r).isna()]),
         ("the model lacks their op", lambda r: r[[predictor._knows(op) for op in r["op"]]]),
         ("launch overhead dominates them", without_host_time),
-    ):
+    )
+    for why, keep in sieves:
         kept = keep(rows) if len(rows) else rows
         if len(kept) < len(rows):
             notes.append(f"{len(rows) - len(kept):,} rows were left out: {why}.")

@@ -70,7 +70,7 @@ def _scales(points: Sequence[Point], planner: Planner) -> dict[str, float]:
         shapes.append(own)
         hardware += [engine.parameters.hw] * len(at)
         log_us.append(np.log([points[i].time_us for i in at] * answer.analytic_us / answer.time_us))
-    op, prior = engine.op, vars(engine.parameters.k)
+    op, prior = engine.op, dict(vars(engine.parameters.k))
     blank = np.zeros(len(points))
     shape, hw = op.named(np.concatenate(shapes).T), Hardware(*np.array(hardware).T)
     sample = Sample(op, shape, hw, np.concatenate(log_us), blank, blank, blank, blank > 0)

@@ -42,7 +42,7 @@ SPLITS = {
     "beyond": Split(_BEYOND, folds.beyond_the_range()),
     "beyond-plain": Split(_BEYOND + _PLAIN, folds.beyond_the_range(plain=True)),
     "calibration": Split(
-        f"{_FAMILY}; then calibrated on as many of its GEMMs as the name says, and scored on the rest",
+        f"{_FAMILY}; calibrated on as many of its GEMMs as the name says, and scored on the rest",
         folds.calibration,
     ),
     "moe": Split("a fifth of the MoE models, scored at skew 1.2", unseen_shapes("moe")),

@@ -14,6 +14,8 @@ _TYPICAL_LOG_ERROR = 0.08
 _STEPS = 14
 # Where even the shortest kernels take this many floors, the rows say nothing about the floor.
 _BLIND_TO_FLOOR = 8.0
+# Fewer rows cannot say which constant is to blame for a common factor. The next stage takes it.
+_FEW_ROWS = 200
 _COPIES_TO_TRY = (3.0, 1.0, 2.0, 4.0, 6.0, 10.0, 30.0, 900.0)
 
 
@@ -38,6 +40,8 @@ def fit_constants(sample: Sample, prior: dict[str, float], stiffness: float) -> 
 
     def errors(logs: Array) -> Array:
         error = _log_error(sample, constants(logs))
+        if len(sample) < _FEW_ROWS:
+            error = error - error.mean()
         softened = error / np.sqrt(np.hypot(error, _TYPICAL_LOG_ERROR))
         return np.concatenate([softened, pull * (logs - start)])
 

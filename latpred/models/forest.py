@@ -102,8 +102,8 @@ class Forest:
             depths.append(forest.depths)
             offset += len(moved)
         width = max((forest.width for forest, _ in parts), default=0)
-        arrays = (np.concatenate(column) for column in (nodes, values, roots, depths))
-        return cls(*arrays, width=width)  # type: ignore[misc]
+        join = np.concatenate
+        return cls(join(nodes), join(values), join(roots), join(depths), width)
 
     def predict(self, features: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
         """The portable way to walk the trees; `latpred.models.jit` has the fast one."""

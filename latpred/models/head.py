@@ -139,4 +139,4 @@ class Head:
         for name, seen in gpus.items():
             named = described["gpus"][name]["named_spreads"]
             seen.named_spreads = {backend: Spread(**value) for backend, value in named.items()}
-        return cls(**(spreads(described) | {"gpus": gpus}))
+        return cls(**spreads(described | {"gpus": gpus}))
