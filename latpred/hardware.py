@@ -14,17 +14,15 @@ Value = Any
 COLD_COPIES = 1e6
 UNSTATED_COPIES = 0.0
 
-_HBM_FAMILIES = ("6.0", "7.0", "8.0", "9.0", "10.0")
+_GDDR_FAMILIES = ("6.1", "7.5", "8.6", "8.9", "12.0")
 _ASYNC_MMA_FAMILIES = ("9.0", "10.0")
-# Each generation does the same arithmetic for less power. A card of no known family is the newest.
+# Each generation does the same arithmetic for less power. An unknown family is the newest.
 _GENERATIONS_OLD = {"6.0": 4, "6.1": 4, "7.0": 3, "7.5": 3, "8.0": 2, "8.6": 2, "8.9": 1, "9.0": 1}
 _GENERATIONS_OLD |= {"10.0": 0, "12.0": 0, "gfx908": 3, "gfx90a": 2, "gfx942": 1}
 
 # Stand-ins for optional figures. A prediction that rests on one says so.
 ASSUMED = {"boost_mhz": 1800.0, "link_gbs": 32.0}
 _UNLIMITED_W = 1e6
-# A card of no known family is taken for a data-centre part from this bandwidth up.
-_HBM_GBS = 1900.0
 _A100_FLOPS_PER_CLOCK = 2048.0  # of one SM, in 16 bits
 # A GeForce halves its tensor rate, but feeds its SMs as the professional card does.
 _NARROWEST_SM = 0.5
@@ -57,10 +55,6 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
     if dtype == "fp32" or spec.family.startswith("6."):
         # Without tensor cores, a kernel has none of the wide paths that feed them either.
         effort_tflops, width = effort_tflops * _FP32_COST, _NARROWEST_SM
-    if spec.family in _GENERATIONS_OLD:
-        hbm = spec.family in _HBM_FAMILIES or spec.family.startswith("gfx9")
-    else:
-        hbm = spec.mem_bw_gbs >= _HBM_GBS
     return Hardware(
         sms=float(spec.sms),
         clock_ghz=clock_ghz,
@@ -71,7 +65,7 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
         l2_bytes=spec.l2_mb * 2**20,
         watts_per_tflops=(spec.tdp_w or _UNLIMITED_W) / effort_tflops,
         generations_old=float(_GENERATIONS_OLD.get(spec.family, 0)),
-        hbm=float(hbm),
+        hbm=float(spec.family not in _GDDR_FAMILIES),
         sm_width=max(width, _NARROWEST_SM),
         async_mma=float(spec.family in _ASYNC_MMA_FAMILIES or spec.family not in _GENERATIONS_OLD),
         element_bytes=DTYPES[dtype].element_bytes,

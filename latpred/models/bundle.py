@@ -7,7 +7,6 @@ import functools
 import hashlib
 import io
 import json
-import lzma
 import os
 import shutil
 import zipfile
@@ -52,7 +51,7 @@ def _archive(head: Head) -> bytes:
     with zipfile.ZipFile(content, "w") as archive:
         for key, text in sorted(head.texts.items()):
             # A bare ZipInfo has a fixed date, so equal trees give equal bytes.
-            archive.writestr(zipfile.ZipInfo(f"{key}.txt"), text(), zipfile.ZIP_LZMA)
+            archive.writestr(zipfile.ZipInfo(f"{key}.txt"), text(), zipfile.ZIP_BZIP2)
     return content.getvalue()
 
 
@@ -134,7 +133,7 @@ def _member(content: bytes, key: str) -> str:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             return archive.read(f"{key}.txt").decode()
-    except (zipfile.BadZipFile, lzma.LZMAError, KeyError) as error:
+    except (zipfile.BadZipFile, OSError, EOFError, KeyError) as error:
         raise ValueError(f"cannot unpack {key}") from error
 
 

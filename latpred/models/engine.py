@@ -48,7 +48,7 @@ class Engine:
         self.input_names = input_names
         self._flat = np.array(parameters.flatten(op), float)
         self._context = _context(forest, self._flat)
-        self._kernel = jit.answer_kernel(op, input_names)
+        self._kernel = jit.answer_kernel(op, input_names, anchored=bool(parameters.trees_hw))
         self._pack_shape = struct.Struct(f"{len(op.fields)}d").pack
 
     def __reduce__(self) -> tuple[object, ...]:

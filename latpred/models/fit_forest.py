@@ -36,7 +36,7 @@ def fit_forest(
         "feature_fraction": 0.7,
         "path_smooth": 50,
         "lambda_l2": 50,
-        "max_bin": 127,
+        "max_bin": 95,
         "bin_construct_sample_cnt": 30_000,
         "use_missing": False,
         "feature_pre_filter": False,

@@ -60,6 +60,7 @@ def _describe(op: Op, lane: str, rows: pd.DataFrame) -> Head:
             _stated(rows["backend"].iloc[at]),
             _stated(rows["cache"].iloc[at]),
             [op.variants[code] for code in np.unique(variant[at])],
+            round(1e3 * float(rows["gpu_time_ms"].iloc[at].quantile(0.01)), 2),
         )
         for gpu, at in sorted(rows.groupby("gpu", observed=True).indices.items())
     }

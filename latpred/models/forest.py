@@ -14,8 +14,6 @@ GROUP = 8
 # A node's right child follows its left one. A leaf leads to itself.
 NODE = np.dtype([("threshold", "f8"), ("feature", "i4"), ("left", "i4")])
 
-_KEPT = ("num_leaves", "num_cat", "split_feature", "decision_type", "left_child", "right_child")
-_ROUNDED = {"threshold": "{:.6g}", "leaf_value": "{:.4f}"}
 _CHUNK_ROWS = 2048
 
 
@@ -25,14 +23,37 @@ def _sections(text: str) -> tuple[str, list[dict[str, str]]]:
     return header, [{key: value for key, value in lines} for lines in pairs]  # noqa: C416
 
 
+def _slim_tree(tree: dict[str, str]) -> dict[str, str]:
+    """Numbered breadth first and rounded, trees compress to two thirds of the size."""
+    features, thresholds, values = (
+        tree[key].split() for key in ("split_feature", "threshold", "leaf_value")
+    )
+    left, right = ([int(x) for x in tree[key].split()] for key in ("left_child", "right_child"))
+    # A split is its index, and a leaf the complement of its own.
+    queue = [0 if left else ~0]
+    for node in queue:
+        queue += [left[node], right[node]] if node >= 0 else []
+    splits, leaves = [n for n in queue if n >= 0], [n for n in queue if n < 0]
+    new = {old: at for at, old in enumerate(splits)} | {old: ~at for at, old in enumerate(leaves)}
+    bounds = [float(thresholds[n]) for n in splits]
+    columns: dict[str, list[object]] = {
+        "split_feature": [features[n] for n in splits],
+        # Large thresholds lie between whole sizes, such as 4096 and 4097.
+        "threshold": [f"{x:.4g}" if x < 1000 else f"{x:.6g}" for x in bounds],
+        "left_child": [new[left[n]] for n in splits],
+        "right_child": [new[right[n]] for n in splits],
+        "leaf_value": [f"{round(float(values[~n]), 3) + 0:g}" for n in leaves],
+    }
+    same = {key: tree[key] for key in ("num_leaves", "num_cat", "decision_type")}
+    return same | {key: " ".join(map(str, column)) for key, column in columns.items()}
+
+
 def slim(text: str) -> str:
     """The same model without its training statistics and spare digits. LightGBM still reads it."""
     header, trees = _sections(text)
     lines = [line for line in header.splitlines() if line and not line.startswith("tree_sizes")]
-    for number, tree in enumerate(trees):
-        lines += ["", f"Tree={number}", *(f"{key}={tree[key]}" for key in _KEPT)]
-        for key, style in _ROUNDED.items():
-            lines.append(f"{key}={' '.join(style.format(float(x)) for x in tree[key].split())}")
+    for number, tree in enumerate(map(_slim_tree, trees)):
+        lines += ["", f"Tree={number}", *(f"{key}={value}" for key, value in tree.items())]
     return "\n".join([*lines, "", "", "end of trees", ""])
 
 

@@ -43,24 +43,33 @@ class Parameters(NamedTuple):
     hw: Hardware
     k: Constants
     log_unaligned_slack: Value
+    floor_blindness: Value  # 1 where no training row was short enough to show the floor
     lowest: Sequence[Value]  # of each of `extent_names`
     highest: Sequence[Value]
     log_low: Sequence[Value]  # at each knot
     log_high: Sequence[Value]
+    trees_hw: Hardware | None = None  # the card that the trees are asked about, if not `hw`
 
     def flatten(self, op: Op) -> list[float]:
         constants = [getattr(self.k, name) for name in op.constants]
+        scalars = [self.log_unaligned_slack, self.floor_blindness]
         curves = [*self.lowest, *self.highest, *self.log_low, *self.log_high]
-        return [*self.hw, *constants, self.log_unaligned_slack, *curves]
+        return [*self.hw, *constants, *scalars, *curves, *(self.trees_hw or ())]
 
     @classmethod
-    def unflatten(cls, op: Op, take: Callable[[], Value]) -> Parameters:
+    def unflatten(cls, op: Op, take: Callable[[], Value], *, anchored: bool) -> Parameters:
         """Rebuild what `flatten` lists, calling `take` for one value after another."""
-        hw = Hardware(*(take() for _ in Hardware._fields))
+
+        def some(count: int) -> list[Value]:
+            return [take() for _ in range(count)]
+
+        hw = Hardware(*some(len(Hardware._fields)))
         k = SimpleNamespace(**{name: take() for name in op.constants})
-        slack = take()
-        sizes = [len(extent_names(op))] * 2 + [len(KNOTS_US)] * 2
-        return cls(hw, k, slack, *([take() for _ in range(size)] for size in sizes))
+        slack, blindness = some(2)
+        lowest, highest = (some(len(extent_names(op))) for _ in range(2))
+        log_low, log_high = (some(len(KNOTS_US)) for _ in range(2))
+        trees_hw = Hardware(*some(len(Hardware._fields))) if anchored else None
+        return cls(hw, k, slack, blindness, lowest, highest, log_low, log_high, trees_hw)
 
 
 def extent_names(op: Op) -> list[str]:
@@ -97,7 +106,9 @@ def answer(
 ) -> Answer:
     """`trees` gives log(measured / analytic) from the inputs."""
     cost = op.cost(xp, s, p.hw, p.k)
-    correction = trees(tree_inputs(op, s, cost, p.hw))
+    asked = op.cost(xp, s, p.trees_hw, p.k) if p.trees_hw else cost
+    correction = trees(tree_inputs(op, s, asked, p.hw))
+    correction = correction * (1 - p.floor_blindness * asked.features["floor_share"])
     correction = xp.minimum(xp.maximum(correction, -_MAX_LOG_CORRECTION), _MAX_LOG_CORRECTION)
     # No kernel starts and ends in less than a microsecond.
     time_us = xp.maximum(cost.time_us * xp.exp(correction), 1.0)

@@ -73,6 +73,7 @@ class SeenGpu:
     backends: list[str]
     caches: list[str]  # the cache states that its rows state
     variants: list[str]
+    shortest_us: float  # its rows' first percentile
     spread: Spread | None = None  # on held-out shapes, with no backend named
     named_spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)  # by backend
 

@@ -144,11 +144,13 @@ def _walk_source(width: int) -> str:
     return _module(tape, width, 1, 0)
 
 
-def _answer_source(op: Op, input_names: Sequence[str]) -> str:
+def _answer_source(op: Op, input_names: Sequence[str], anchored: bool) -> str:
     tape = Tape()
     shape = op.named(tape.load("%shape", at) for at in range(len(op.fields)))
     slots = itertools.count()
-    parameters = formula.Parameters.unflatten(op, lambda: tape.load("%parameters", next(slots)))
+    parameters = formula.Parameters.unflatten(
+        op, lambda: tape.load("%parameters", next(slots)), anchored=anchored
+    )
 
     def trees(inputs: Mapping[str, Value]) -> Value:
         for at, value in enumerate(formula.in_order(inputs, input_names)):
@@ -193,9 +195,11 @@ def _cached(key: object, source: Callable[[], str]) -> Kernel | None:
     return compiled[0] if compiled else None
 
 
-def answer_kernel(op: Op, input_names: Sequence[str]) -> Kernel | None:
+def answer_kernel(op: Op, input_names: Sequence[str], *, anchored: bool) -> Kernel | None:
     """`formula.answer`, or None where llvmlite is missing or the system forbids new code."""
-    return _cached((op.name, *input_names), lambda: _answer_source(op, input_names))
+    return _cached(
+        (op.name, anchored, *input_names), lambda: _answer_source(op, input_names, anchored)
+    )
 
 
 def walk_kernel(width: int) -> Kernel | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
@@ -13,7 +13,7 @@ from latpred.dtypes import DTYPES
 from latpred.errors import ModelError
 from latpred.gpu_spec import GpuSpec
 from latpred.hardware import ASSUMED, COLD_COPIES, UNSTATED_COPIES, hardware
-from latpred.models import formula
+from latpred.models import formula, kinship
 from latpred.models.engine import Engine
 from latpred.models.forest import Forest
 from latpred.models.head import (
@@ -38,8 +38,6 @@ _NEAREST_GROUPS = {
     "nvfp4": ("fp8", "fp8_block", "16bit", "fp32"),
     ANY_DTYPE: (),
 }
-# A sibling's own corrections fade by a factor of e over this summed log distance between specs.
-_LIKENESS_SCALE = 0.6
 _LEAST_FAMILY_WEIGHT = 0.5
 # However alike the sibling, an unmeasured card keeps this share of the unseen-family interval.
 _LEAST_DOUBT = 0.45
@@ -49,6 +47,7 @@ _BORROWED = Spread.of_factor(1.5)
 # Sizes that are not multiples of 8 ran 1.5-1.6x slower in EleutherAI's A100 sweep.
 _UNALIGNED_SLACK = math.log(1.7)
 _ENOUGH_UNALIGNED_SHAPES = 50
+_SEES_FLOOR = 6.0  # rows no longer than this many floors say something about the floor
 
 
 class Context(NamedTuple):
@@ -99,25 +98,6 @@ def _choose_head(heads: Mapping[str, Head], c: Context) -> Head:
     )
 
 
-def _likeness(a: GpuSpec, b: GpuSpec) -> float:
-    def figures(spec: GpuSpec) -> list[float | None]:
-        peak = spec.peak_tflops(spec.default_dtype)
-        return [spec.sms, peak, spec.mem_bw_gbs, math.sqrt(spec.l2_mb), spec.tdp_w]
-
-    pairs = zip(figures(a), figures(b), strict=True)
-    return math.exp(-sum(abs(math.log(x / y)) for x, y in pairs if x and y) / _LIKENESS_SCALE)
-
-
-def _nearest(head: Head, spec: GpuSpec) -> tuple[str | None, float]:
-    """The measured GPU of the same family that is most like `spec`, and how alike they are."""
-    specs = [GpuSpec.from_dict(seen.spec) for seen in head.gpus.values()]
-    siblings = [s for s in specs if (s.family or s.id) == (spec.family or spec.id)]
-    if not siblings:
-        return None, 0.0
-    nearest = max(siblings, key=lambda other: (_likeness(spec, other), other.id == spec.id))
-    return nearest.id, _likeness(spec, nearest)
-
-
 def _mix(a: Mapping[str, float], b: Mapping[str, float], share_of_b: float) -> dict[str, float]:
     return {name: a[name] ** (1 - share_of_b) * b[name] ** share_of_b for name in a}
 
@@ -156,32 +136,50 @@ def _remarks(c: Context, states_cache: bool) -> Iterator[str]:
         yield f"{spec.id} has no boost_mhz; {ASSUMED['boost_mhz']:.0f} is assumed."
 
 
-def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
-    head = _choose_head(heads, c)
-    sibling, likeness = _nearest(head, c.spec)
-    seen = head.gpus[sibling] if sibling else None
-    itself = seen is not None and GpuSpec.from_dict(seen.spec) == c.spec
-
-    constants = head.constants[head.view(SHARED, c.backend)]
-    weights = {head.unseen_forest(c.backend): head.carry_over}
-    unseen_spread = spread = head.unseen_spread or _UNSIZED
-    if sibling and seen:
-        shared, family, gpu = own_forests(head, sibling, c.backend)
+def _blend_levels(
+    head: Head, backend: str | None, cache: str, sibling: GpuSpec | None, likeness: float
+) -> tuple[dict[str, float], Forest]:
+    """The constants and trees of an unseen family, moved towards a measured sibling's."""
+    constants = head.constants[head.view(SHARED, backend)]
+    weights = {head.unseen_forest(backend): head.carry_over}
+    if sibling:
+        shared, family, gpu = own_forests(head, sibling.id, backend)
         family_weight = _LEAST_FAMILY_WEIGHT + (1 - _LEAST_FAMILY_WEIGHT) * likeness
         constants = _mix(constants, head.constants[family], family_weight)
         constants = _mix(constants, head.constants[gpu], likeness)
-        weights[head.unseen_forest(c.backend)] *= 1 - family_weight
+        weights[head.unseen_forest(backend)] *= 1 - family_weight
         weights[shared] = weights.get(shared, 0.0) + family_weight
         weights |= {family: family_weight, gpu: likeness}
-        if c.backend is None and c.cache == "cold":
-            weights[in_model_key(sibling)] = likeness
+        if backend is None and cache == "cold":
+            weights[in_model_key(sibling.id)] = likeness
+    parts = [(head.forest(key), w) for key, w in weights.items() if w and key in head.texts]
+    return constants, Forest.weighted_sum(parts)
+
+
+def _floor_blindness(gpus: Iterable[SeenGpu], floor_us: float) -> float:
+    floors = min(gpu.shortest_us for gpu in gpus) / floor_us
+    return min(max((floors - _SEES_FLOOR) / _SEES_FLOOR, 0.0), 1.0)
+
+
+def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
+    head = _choose_head(heads, c)
+    measured = [GpuSpec.from_dict(gpu.spec) for gpu in head.gpus.values()]
+    anchor = kinship.anchor(c.spec, c.dtype, measured)
+    sibling = kinship.nearest_sibling(anchor, measured)
+    seen = head.gpus[sibling.id] if sibling else None
+    itself = sibling == c.spec
+    likeness = kinship.likeness(anchor, sibling) if sibling else 0.0
+    constants, forest = _blend_levels(head, c.backend, c.cache, sibling, likeness)
+
+    unseen_spread = spread = head.unseen_spread or _UNSIZED
+    if sibling and seen:
         own_spread = seen.named_spreads.get(c.backend or "") or seen.spread or _UNSIZED
-        doubt = 0.0 if itself else max(1 - likeness, _LEAST_DOUBT)
+        doubt = 0.0 if itself else max(1 - kinship.likeness(c.spec, sibling), _LEAST_DOUBT)
         spread = own_spread.toward(own_spread.widest(unseen_spread), doubt)
 
     notes = []
     if not itself:
-        basis = f"{sibling} and other GPUs" if sibling else "GPUs of other families"
+        basis = f"{sibling.id} and other GPUs" if sibling else "GPUs of other families"
         notes.append(f"{c.spec.id} has no {c.dtype} {c.op.name} data; this borrows from {basis}.")
     if gaps := list(_gaps(head, seen, c)):
         spread = spread.widest(unseen_spread).widest(_BORROWED)
@@ -195,17 +193,17 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
     # Unaligned fp32 needs no slower kernel, because it uses no tensor cores.
     knows_unaligned = head.unaligned_shapes >= _ENOUGH_UNALIGNED_SHAPES or c.dtype == "fp32"
     ranges = [head.ranges.get(name, (1, math.inf)) for name in formula.extent_names(c.op)]
+    hw, trees_hw = (hardware(spec, c.dtype, c.copies or copies) for spec in (c.spec, anchor))
     parameters = formula.Parameters(
-        hardware(c.spec, c.dtype, c.copies or copies),
+        hw,
         SimpleNamespace(**constants),
         0.0 if knows_unaligned else _UNALIGNED_SLACK,
+        _floor_blindness([seen] if seen else head.gpus.values(), constants["floor_us"]),
         [lowest for lowest, _ in ranges],
         [highest for _, highest in ranges],
         spread.low,
         spread.high,
-    )
-    forest = Forest.weighted_sum(
-        [(head.forest(k), w) for k, w in weights.items() if w and k in head.texts]
+        None if trees_hw == hw else trees_hw,
     )
     return Plan(
         c,

@@ -137,8 +137,8 @@ class Attention(Op):
         serial_us = longest_keys * physics.blend(xp, key_us, k.lone_key_clocks / clocks_per_us, 2.0)
         longest_us = xp.minimum(serial_us, serial_us / split + k.split_kv_us * physics.slowness(hw))
         ideal_us = flops / hw.flops_per_us
-        throttled_us = ideal_us * (physics.throttle(xp, ideal_us, hw, k) - 1)
-        compute_us = physics.blend(xp, even_us, longest_us + fixed_us, 3.0) + throttled_us
+        compute_us = physics.blend(xp, even_us, longest_us + fixed_us, 3.0)
+        compute_us = compute_us * physics.throttle(xp, compute_us, ideal_us, hw, k)
 
         kv_bytes = _kv_bytes(xp, s)
         # A prompt's own keys were just written; only what was cached before it can be cold.

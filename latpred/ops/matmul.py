@@ -35,7 +35,6 @@ class _Matmul(Op):
         "overlap": Constant(3.0, 1.0, 12.0),
         "ramp_us": Constant(1.0, 0.02, 20.0),
         "quantise_cost": Constant(1.0, 0.05, 10.0),
-        "idle_saving": Constant(0.7, 0.05, 1.0),
         "reread_share": Constant(0.1, 0.002, 1.0),
         "output_copies": Constant(2.0, 0.3, 12.0),
         "unaligned_slowdown": Constant(1.5, 1.0, 4.0, doubt=0.3),
@@ -98,9 +97,7 @@ class _Matmul(Op):
         # Tensor cores need aligned rows; fp32 kernels do not use them.
         slow_path = xp.where(hw.element_bytes < 4, k.unaligned_slowdown, 1.0)
         tiled_us = tiled_us * xp.where(self.unaligned(s), slow_path, 1.0)
-        # Idle SMs draw little power, so only a well-filled GPU meets its limit.
-        load = xp.power(ideal_us / tiled_us, k.idle_saving)
-        compute_us = tiled_us * physics.throttle(xp, tiled_us, hw, k, load)
+        compute_us = tiled_us * physics.throttle(xp, tiled_us, ideal_us, hw, k)
 
         batch = self.batch(s)
         weights = batch * s.N * s.K * hw.element_bytes

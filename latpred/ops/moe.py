@@ -116,7 +116,7 @@ class Moe(Op):
         ideal_us = 2 * routed * _expert_weights(s) / hw.flops_per_us
         padding = (1 + k.pad_rows * active / routed) * (1 + k.depth_overhead / width)
         compute_us = ideal_us * padding / k.mma_efficiency
-        compute_us = compute_us * physics.throttle(xp, ideal_us, hw, k)
+        compute_us = compute_us * physics.throttle(xp, compute_us, ideal_us, hw, k)
 
         # Permuting and summing touch buffers sized for every rank's tokens, not only this one's.
         rows = k.all_traffic * all_routed + k.token_traffic * s.tokens

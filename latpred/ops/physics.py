@@ -56,10 +56,13 @@ def memory_us(xp: Any, all_bytes: Value, l2_bytes: Value, hw: Hardware, k: Const
     return (all_bytes - l2_bytes) / dram_rate + l2_bytes / l2_rate
 
 
-def throttle(xp: Any, busy_us: Value, hw: Hardware, k: Constants, load: Value = 1.0) -> Value:
-    """The factor by which the power limit stretches `busy_us` at `load` of the peak rate."""
+def throttle(xp: Any, busy_us: Value, ideal_us: Value, hw: Hardware, k: Constants) -> Value:
+    """The factor by which the power limit stretches `busy_us`, which at peak rate is `ideal_us`.
+
+    Idle units draw little power, so only a well-filled GPU meets its limit.
+    """
     wanted = k.full_speed_watts * xp.power(k.generation_power, hw.generations_old)
-    stretch = xp.power(load * wanted / hw.watts_per_tflops, k.power_exponent)
+    stretch = xp.power(ideal_us / busy_us * wanted / hw.watts_per_tflops, k.power_exponent)
     # A high clock needs a high voltage. At a share of 1, the power limit takes all its gain back.
     stretch = stretch / xp.power(slowness(hw), k.clock_share * (1 - k.power_exponent))
     onset = xp.power(k.throttle_onset_us / busy_us, k.onset_exponent)

@@ -1,0 +1,58 @@
+"""Which measured or listed GPU another one is most like."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+from latpred.catalog import listed_gpus
+from latpred.dtypes import DTYPES
+from latpred.gpu_spec import GpuSpec
+
+# A sibling's own corrections fade by a factor of e over this summed log distance between specs.
+_LIKENESS_SCALE = 0.6
+_RATES = ("mem_bw_gbs", *dict.fromkeys(dtype.rate for dtype in DTYPES.values()))
+
+
+def _distance(a: Iterable[float | None], b: Iterable[float | None]) -> float:
+    return sum(abs(math.log(x / y)) for x, y in zip(a, b, strict=True) if x and y)
+
+
+def likeness(a: GpuSpec, b: GpuSpec) -> float:
+    """1 for equal figures, falling towards 0."""
+
+    def figures(spec: GpuSpec) -> list[float | None]:
+        peak = spec.peak_tflops(spec.default_dtype)
+        return [spec.sms, peak, spec.mem_bw_gbs, math.sqrt(spec.l2_mb), spec.tdp_w]
+
+    return math.exp(-_distance(figures(a), figures(b)) / _LIKENESS_SCALE)
+
+
+def nearest_sibling(spec: GpuSpec, measured: Iterable[GpuSpec]) -> GpuSpec | None:
+    """The measured GPU of the same family that is most like `spec`."""
+    siblings = [s for s in measured if (s.family or s.id) == (spec.family or spec.id)]
+    return max(siblings, key=lambda s: (likeness(spec, s), s.id == spec.id), default=None)
+
+
+def anchor(spec: GpuSpec, dtype: str, measured: Iterable[GpuSpec]) -> GpuSpec:
+    """The real card whose learned corrections a user's spec takes; for a real card, itself.
+
+    The choice reads no rate. So a what-if with more bandwidth or arithmetic changes the analytic
+    time alone, which can only fall, whereas trees may answer anything.
+    """
+    real = [*measured, *listed_gpus().values()]
+    if spec in real:
+        return spec
+
+    def build(s: GpuSpec) -> list[float | None]:
+        return [s.sms, s.l2_mb, s.boost_mhz, s.mem_gb, s.link_gbs, s.tdp_w and math.sqrt(s.tdp_w)]
+
+    def remoteness(s: GpuSpec) -> tuple[bool, bool, float]:
+        return s.id != spec.id, s.family != spec.family, _distance(build(s), build(spec))
+
+    chosen = min((s for s in real if s.supports(dtype)), key=remoteness)
+    if chosen.family == spec.family and (spec.family or chosen.id == spec.id):
+        return chosen
+    # Nothing real runs its kernels, so it keeps all but its rates, and borrows no family's trees.
+    return dataclasses.replace(spec, **{name: getattr(chosen, name) for name in _RATES})
