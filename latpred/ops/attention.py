@@ -163,6 +163,7 @@ class Attention(Op):
             "bytes_over_l2": moved / hw.l2_bytes,
             "l2_saving": (uncached_us - memory_us) / time_us,
             "decode": xp.where(decode, 1.0, 0.0),
+            "async_mma": hw.async_mma,
             "group": group,
             "mean_keys": mean_keys,
             "window_share": window / s.kv_len,
