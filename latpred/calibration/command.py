@@ -58,9 +58,8 @@ def calibrate(
         raise DataError(" ".join([f"No measurement of {spec.id} is usable.", *notes]))
 
     outcomes = fit.fit(predictor, rows)
-    others = {
-        k: c for k, c in stored.read(stored.path_of(spec.id)).items() if ops and k[1] not in ops
-    }
+    known = stored.read(stored.path_of(spec.id)) if ops else {}
+    others = {key: correction for key, correction in known.items() if key[1] not in ops}
     stored.write(spec, [*others.values(), *(o.correction for o in outcomes if o.correction)])
     return outcomes, notes
 

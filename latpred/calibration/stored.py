@@ -22,6 +22,8 @@ from latpred.lookup import Watched
 from latpred.models.head import lane_of
 from latpred.models.plan import Context, Plan
 from latpred.ops import OPS
+from latpred.ops.base import Op
+from latpred.query import check_cache, check_dtype, check_value
 
 FORMAT_VERSION = 1
 MAX_POINTS = 768  # the process costs the cube of this to set up
@@ -97,14 +99,21 @@ def _positive(value: Any) -> float:
     return float(value)
 
 
-def _correction(spec: GpuSpec, described: dict[str, Any]) -> Correction:
-    op = OPS[described["op"]]
-    points = [
-        Point(Context(op, spec, *context), [float(x) for x in shape], _positive(time_us))
-        for *context, shape, time_us in described["points"]
+def _point(op: Op, spec: GpuSpec, stored: list[Any]) -> Point:
+    dtype, backend, cache, variant, copies, shape, time_us = stored
+    dtype, backend = check_dtype(spec, dtype), backend and str(backend)
+    context = Context(op, spec, dtype, backend, check_cache(cache), int(variant), float(copies))
+    numbers = [
+        _positive(value) if field.kind == "dtype" else float(check_value(field, value))
+        for field, value in zip(op.fields, shape, strict=True)
     ]
-    if len(points) > MAX_POINTS or {len(point.shape) for point in points} != {len(op.fields)}:
-        raise ValueError(f"its {op.name} measurements are malformed")
+    return Point(context, numbers, _positive(time_us))
+
+
+def _correction(spec: GpuSpec, described: dict[str, Any]) -> Correction:
+    points = [_point(OPS[described["op"]], spec, stored) for stored in described["points"]]
+    if not 0 < len(points) <= MAX_POINTS:
+        raise ValueError(f"it has {len(points):,} measurements of an op")
     low, high = map(float, described["log_bounds"])
     scales = {name: _positive(scale) for name, scale in dict(described["scales"]).items()}
     return Correction(points, scales, described["fitted_to"], (low, high))
