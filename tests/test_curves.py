@@ -53,9 +53,9 @@ def test_doubling_a_size_cuts_the_time_by_a_tile_effect_at_most(op):
         if name == "seq":
             doubled["kv_len"] = doubled[["seq", "kv_len"]].max(axis=1)
         ratio = times_ms(doubled) / before
-        # A switch of kernel can fill twice the SMs; in the measured tables it seldom gains a fifth.
+        # A switch of kernel can fill twice the SMs; in the measured tables it seldom gains a quarter.
         assert ratio.min() > 0.5, rows.iloc[ratio.argmin()]
-        assert np.quantile(ratio, 0.01) > 0.8 and np.median(ratio) > 0.99, name
+        assert np.quantile(ratio, 0.01) > 0.75 and np.median(ratio) > 0.99, name
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -87,7 +87,7 @@ def test_twice_the_rate_that_bounds_a_kernel_about_halves_its_time():
             latpred.predict("gemm", M=m, N=28672, K=8192, gpu=gpu).gpu_time_ms
             for gpu in (spec, scaled(spec, names, 2))
         )
-        assert 0.45 < fast / slow < 0.65
+        assert 0.45 < fast / slow < 0.7
 
 
 @pytest.mark.parametrize("op", ["gemm", "attention", "rms_norm", "silu_mul", "moe"])

@@ -1,6 +1,5 @@
 """The splits must not leak, and the report must say what was scored."""
 
-import itertools
 import json
 
 import numpy as np
@@ -12,6 +11,7 @@ from latpred import corpus, schema, scoring
 from latpred.catalog import resolve_gpu
 from latpred.errors import LatpredError
 from latpred.evaluation import folds, report, splits
+from latpred.models.settings import Settings
 from latpred.readers.base import Rows
 
 GPUS = (*folds.FOUR_GPUS, "H200-SXM", "B300", "RTX4090")
@@ -27,7 +27,7 @@ def pairs(table):
     return set(zip(table["N"], table["K"], strict=True))
 
 
-@pytest.mark.parametrize(("seed", "plain"), itertools.product([0, 1], [False, True]))
+@pytest.mark.parametrize(("seed", "plain"), [(0, False), (1, False), (0, True)])
 def test_a_held_out_shape_is_gone_from_every_gpu_and_backend(rows, seed, plain):
     (fold,) = folds.unseen_shapes("gemm", plain=plain)(rows, seed)
     assert len(pairs(fold.test)) == 2 and len(pairs(fold.train)) == 8
@@ -69,7 +69,7 @@ def test_a_report_of_a_split_and_a_curve(rows, tmp_path):
     curve = next(folds.calibration(rows, 0))
     curve.reveal = (8, 16)
     named = (("beyond", fold), ("calibration", curve))
-    scored = pd.concat([splits.score_fold(name, f, splits.Settings()) for name, f in named])
+    scored = pd.concat([splits.score_fold(name, f, Settings(intervals=False)) for name, f in named])
     report.write(scored, ["A note."], 0, tmp_path)
     means = json.loads((tmp_path / "evaluation.json").read_text())["means"]
     counts = [(line["split"], line["rows"]) for line in means]

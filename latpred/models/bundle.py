@@ -90,7 +90,9 @@ def save(model: Model, folder: Path) -> None:
                 "sha256": _digest(content),
             }
         manifest = {"format_version": FORMAT_VERSION, "training": model.training, "heads": heads}
-        (scratch / MANIFEST).write_text(json.dumps(manifest | {"sha256": _seal(manifest)}))
+        (scratch / MANIFEST).write_text(
+            json.dumps(manifest | {"sha256": _seal(manifest)}, separators=(",", ":"))
+        )
         if folder.exists():
             folder.rename(old)
         scratch.rename(folder)

@@ -19,7 +19,7 @@ from latpred.progress import Report, silent
 
 # Most users ask about 16-bit GEMMs and attention, so those get most of the time and the size.
 _MAIN_HEADS = ("gemm.16bit", "attention.16bit")
-_MINOR_ROWS, _MINOR_TREES = 0.3, 0.5
+_MINOR_ROWS, _MINOR_TREES = 0.3, 0.375
 _MAX_JOBS = 4  # each job holds a copy of its rows
 
 

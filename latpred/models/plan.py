@@ -47,7 +47,7 @@ _BORROWED = Spread.of_factor(1.5)
 # Sizes that are not multiples of 8 ran 1.5-1.6x slower in EleutherAI's A100 sweep.
 _UNALIGNED_SLACK = math.log(1.7)
 _ENOUGH_UNALIGNED_SHAPES = 50
-_SEES_FLOOR = 6.0  # rows no longer than this many floors say something about the floor
+_SEES_FLOOR = 2.5  # rows no longer than this many floors say something about the floor
 
 
 class Context(NamedTuple):

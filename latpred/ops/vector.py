@@ -18,7 +18,7 @@ class _Vector(Op):
     constants: ClassVar = {
         "floor_us": Constant(1.8, 1.0, 30.0),
         "row_bytes_per_clock": Constant(24.0, 1.0, 400.0),
-        "block_clocks": Constant(30.0, 1.0, 3000.0),
+        "block_clocks": Constant(120.0, 1.0, 3000.0),
         "element_clocks": Constant(0.03, 0.002, 2.0),
         "overlap": Constant(3.0, 1.0, 12.0),
         "reread_share": Constant(0.05, 0.001, 2.0),
