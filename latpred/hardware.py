@@ -24,8 +24,9 @@ _GENERATIONS_OLD |= {"10.0": 0, "12.0": 0, "gfx908": 3, "gfx90a": 2, "gfx942": 1
 ASSUMED = {"boost_mhz": 1800.0, "link_gbs": 32.0}
 _UNLIMITED_W = 1e6
 _A100_FLOPS_PER_CLOCK = 2048.0  # of one SM, in 16 bits
-# A GeForce halves its tensor rate, but feeds its SMs as the professional card does.
-_NARROWEST_SM = 0.5
+# A GeForce or an H20 has its tensor rate capped, and the rest of its family's SM whole.
+_UNCAPPED_WIDTH = {"9.0": 1.7, "10.0": 3.7}
+_NARROWEST_SM = 0.48
 _FP32_COST = 8.0  # an fp32 FLOP takes the power of this many tensor FLOPs
 
 
@@ -41,6 +42,7 @@ class Hardware(NamedTuple):
     generations_old: Value
     hbm: Value
     sm_width: Value  # an SM's arithmetic for each clock, over an A100's
+    headroom: Value  # the tensor rate that the SM is built for, over the one that it is allowed
     async_mma: Value  # runs the persistent, warp-specialised kernels of Hopper and later
     element_bytes: Value
     copies: Value
@@ -55,6 +57,9 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
     if dtype == "fp32" or spec.family.startswith("6."):
         # Without tensor cores, a kernel has none of the wide paths that feed them either.
         effort_tflops, width = effort_tflops * _FP32_COST, _NARROWEST_SM
+        uncapped_width = width
+    else:
+        uncapped_width = max(width, _UNCAPPED_WIDTH.get(spec.family, _NARROWEST_SM))
     return Hardware(
         sms=float(spec.sms),
         clock_ghz=clock_ghz,
@@ -66,7 +71,8 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
         watts_per_tflops=(spec.tdp_w or _UNLIMITED_W) / effort_tflops,
         generations_old=float(_GENERATIONS_OLD.get(spec.family, 0)),
         hbm=float(spec.family not in _GDDR_FAMILIES),
-        sm_width=max(width, _NARROWEST_SM),
+        sm_width=uncapped_width,
+        headroom=uncapped_width / width,
         async_mma=float(spec.family in _ASYNC_MMA_FAMILIES or spec.family not in _GENERATIONS_OLD),
         element_bytes=DTYPES[dtype].element_bytes,
         copies=float(copies),

@@ -119,7 +119,7 @@ class Attention(Op):
         block_keys = xp.minimum(block_keys, xp.ceil(s.kv_len / _TILE_KEYS) * _TILE_KEYS)
 
         paid_rows = xp.where(decode, k.decode_rows, tile_rows)
-        mma_us = 4 * paid_rows * s.head_dim * hw.sms / (hw.flops_per_us * k.mma_efficiency)
+        mma_us = 4 * paid_rows * s.head_dim * hw.sms / physics.mma_rate(xp, hw, k)
         softmax_us = paid_rows * k.softmax_clocks / clocks_per_us
         load_rate = k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent)
         load_us = 2 * s.head_dim * s.kv_dtype / (load_rate * clocks_per_us)

@@ -60,7 +60,7 @@ class _Matmul(Op):
     def _best_tiling(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> list[Value]:
         """The time, tile, waves and split of the fastest candidate, as a library would choose."""
         clocks_per_us = hw.clock_ghz * 1e3
-        us_per_flop = hw.sms / (hw.flops_per_us * k.mma_efficiency)
+        us_per_flop = hw.sms / physics.mma_rate(xp, hw, k)
         load_rate = k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent)
         us_per_load = hw.element_bytes / (load_rate * clocks_per_us)
         store_rate = k.store_bytes_per_clock * xp.power(hw.sm_width, k.store_width_exponent)

@@ -115,7 +115,7 @@ class Moe(Op):
         weights_us = physics.memory_us(xp, weights, cached, hw, k)
         ideal_us = 2 * routed * _expert_weights(s) / hw.flops_per_us
         padding = (1 + k.pad_rows * active / routed) * (1 + k.depth_overhead / width)
-        compute_us = ideal_us * padding / k.mma_efficiency
+        compute_us = ideal_us * padding * hw.flops_per_us / physics.mma_rate(xp, hw, k)
         compute_us = compute_us * physics.throttle(xp, compute_us, ideal_us, hw, k)
 
         # Permuting and summing touch buffers sized for every rank's tokens, not only this one's.

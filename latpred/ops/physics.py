@@ -24,6 +24,7 @@ POWER_CONSTANTS = {
     "onset_exponent": Constant(0.7, 0.2, 2.0, doubt=0.5),
 }
 _USUAL_CLOCK_GHZ = 1.8
+_CAPPED_EFFICIENCY = 1.0
 
 
 def slowness(hw: Hardware) -> Value:
@@ -36,6 +37,12 @@ def blend(xp: Any, a: Value, b: Value, sharpness: Value) -> Value:
     longer = xp.maximum(a, b)
     ratio = xp.minimum(a, b) / longer
     return longer * xp.power(1 + xp.power(ratio, sharpness), 1 / sharpness)
+
+
+def mma_rate(xp: Any, hw: Hardware, k: Constants) -> Value:
+    """The FLOPs per us of a kernel that stalls part of the time. A capped rate hides the stalls."""
+    hidden = xp.minimum(k.mma_efficiency * hw.headroom, _CAPPED_EFFICIENCY)
+    return hw.flops_per_us * xp.maximum(k.mma_efficiency, hidden)
 
 
 def l2_share(xp: Any, footprint_bytes: Value, hw: Hardware, k: Constants) -> Value:
