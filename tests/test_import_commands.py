@@ -162,3 +162,25 @@ def test_a_file_of_predictions_is_refused(tmp_path, cli):
     code, _, err = cli("import", tmp_path / "out.csv")
     assert code == 1
     assert "prediction" in err
+
+
+@pytest.mark.parametrize(
+    ("name", "label"), [("torch_trace", "--model=bert"), ("inductor", "--gpu=A100")]
+)
+def test_a_file_is_not_stored_again_under_other_labels(cli, tmp_path, name, label):
+    path = save(tmp_path, EVERY_FORMAT[name])
+    assert cli("import", path)[0] == 0
+    code, _, err = cli("import", path, label)
+    assert code == 1 and "--undo" in err and len(ledger.records()) == 1
+    assert cli("import", "--undo")[0] == cli("import", path, label)[0] == 0
+
+
+def test_microseconds_are_kept_with_a_warning(tmp_path):
+    reading = latpred.read(save(tmp_path, PLAIN.replace("0.3512", "351.2")))
+    assert len(reading.usable) == 4 and "in milliseconds" in reading.notes[0]
+
+
+def test_predictions_with_their_source_blanked_are_refused(tmp_path):
+    text = "op,gpu,numel,gpu_time_ms,low_ms,high_ms,source\nadd,H100,64,0.003,0.002,0.004,\n"
+    with pytest.raises(DataError, match="its times are predictions"):
+        latpred.read(save(tmp_path, text))

@@ -105,7 +105,7 @@ def test_a_flag_never_labels_launches_that_differ(read):
         read(text, shape=SQUARE)
     for pick in ({"ids": "0-1"}, {"kernel": "_64x64_"}):
         assert read(text, shape=SQUARE, **pick).usable["id"].tolist() == ["1"]
-    with pytest.raises(LatpredError, match="no launch is left"):
+    with pytest.raises(LatpredError, match="no launch"):
         read(text, shape=SQUARE, ids="7")
 
 
@@ -158,3 +158,16 @@ def test_real_wide_files(shared):
     ]:
         rows = latpred.read(path, gpu="A100", shape=f"gemm {sizes}", ids=ids).usable
         assert rows["gpu_time_ms"].tolist() == [pytest.approx(time_us / 1e3)]
+
+
+def test_one_shape_is_refused_for_two_problems_on_one_grid(shared):
+    path = shared / "files/ncu_wide/a100_bf16_gemm_ms.csv"
+    options = {"gpu": "A100", "shape": "gemm M=512 N=4096 K=4096"}
+    assert len(latpred.read(path, ids=[254, 255], **options).usable) == 2
+    with pytest.raises(LatpredError, match="launch 266 takes far more time"):
+        latpred.read(path, ids=[254, 266], **options)
+
+
+def test_an_id_that_the_file_lacks_is_refused(read):
+    with pytest.raises(LatpredError, match="the ID 99"):
+        read(ncu_long("105,250", "ns"), shape=SQUARE, ids="0,99")

@@ -153,3 +153,13 @@ def test_real_traces(shared, name, kernels, answers):
         (at,) = rows.index[rows["id"] == ident]
         assert rows["gpu_time_ms"][at] * 1e3 == pytest.approx(time_us)
         assert (shapes == shapes[at]).sum() == calls
+
+
+def test_backend_labels_the_calls_of_a_trace(read):
+    assert read(Trace().call(mm()), backend="vllm").rows["backend"].tolist() == ["vllm"]
+
+
+def test_a_gpu_of_another_architecture_is_questioned(read):
+    text = str(Trace("Unlisted").call(mm())).replace('"id": 0', '"id": 0, "computeMajor": 9')
+    assert "Check --gpu" in read(text, gpu="A100").notes[-1]
+    assert "Check --gpu" not in read(text, gpu="H100").notes[-1]

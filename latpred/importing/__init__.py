@@ -5,17 +5,20 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from latpred import schema
+from latpred import audit, paths, schema
 from latpred.backends import backend_name
 from latpred.catalog import CPU, is_cpu, resolve_gpu
 from latpred.dtypes import resolve_dtype
 from latpred.errors import DataError, LatpredError, QueryError
 from latpred.gpu_spec import GpuSpec
 from latpred.importing import formats, rules
+from latpred.ops.base import Field
+from latpred.query import check_value
 from latpred.readers.found import EVIDENCE, Found, Options
 from latpred.runs import Run
 
@@ -74,7 +77,7 @@ def read(
     *,
     gpu: str | GpuSpec | None = None,
     shape: str | None = None,
-    ids: str | None = None,
+    ids: str | int | Sequence[int] | None = None,
     kernel: str | None = None,
     dtype: str | None = None,
     backend: str | None = None,
@@ -93,9 +96,14 @@ def read(
         raise DataError(f"Expected the path of a file, not {type(path).__name__}.")
     if (ids or kernel) and not shape:
         raise QueryError("--id and --kernel pick the launches that --shape describes. Add --shape.")
-    if tp is not None and tp < 1:
-        raise QueryError(f"tp={tp} must be at least 1.")
-    path = Path(path).expanduser()
+    for name, text in {"shape": shape, "kernel": kernel, "model": model}.items():
+        if not isinstance(text, str | None):
+            raise QueryError(f"{name} must be text, not {type(text).__name__}.")
+    if not isinstance(config, str | os.PathLike | None):
+        raise QueryError(f"config must be the path of a config.json, not {type(config).__name__}.")
+    if isinstance(ids, list | tuple | range):
+        ids = ",".join(map(str, ids))
+    path = paths.expanded(path)
     device = None if gpu is None else CPU if is_cpu(gpu) else resolve_gpu(gpu)
     options = Options(
         gpu=device,
@@ -103,8 +111,9 @@ def read(
         ids=None if ids is None else str(ids),
         kernel=kernel,
         dtype=resolve_dtype(dtype) if dtype else None,
+        backend=backend_name(backend) if backend else None,
         config=Path(config) if config else None,
-        tp=tp,
+        tp=None if tp is None else int(check_value(Field("tp"), tp)),
     )
     try:
         name, row_word, reader = formats.detect(path)
@@ -117,10 +126,14 @@ def read(
             raise
         raise DataError(f"{path}: {error}") from error
     _fill(rows, "origin", path.name.encode(errors="replace").decode())
-    _fill(rows, "backend", backend_name(backend) if backend else None)
+    _fill(rows, "backend", options.backend)
     _fill(rows, "model", model)
-    rows = rules.audited(rows, [device] if isinstance(device, GpuSpec) else [])
+    specs = {device.id: device} if isinstance(device, GpuSpec) else {}
+    rows = rules.audited(rows, specs.values())
+    found.notes += audit.unit_notes(rows.assign(gpu=rows["gpu"].cat.rename_categories(specs)))
     rows = rows.assign(line=pd.array(rows.index.where(rows.index > 0), "Int64"))
     notes = list(dict.fromkeys(found.notes))
+    if (config or tp) and name != "llmservingsim":
+        notes.append("--config and --tp are for LLMServingSim's tables, and were not used.")
     rows = rows.reset_index(drop=True)
     return Reading(path, name, rows, found.runs, +found.skipped, notes, found.launches)

@@ -32,6 +32,7 @@ _PREFIX = "import-"
 _QUERY = ("op", "gpu", "dtype", *FIELDS, "backend", "timer", "cache")
 # What makes two rows the same measurement. The file's name does not, so a copy adds nothing.
 _IDENTITY = (*_QUERY, "gpu_time_ms", "model", "kernel", "weight_copies", "held_out", "status")
+_LABELS = ("gpu", "backend", "model", "status")  # what an import's options can change
 _TEXTS = {"op", "gpu", "dtype", "status", *schema.LABELS}
 _TEXTS |= {name for name, field in FIELDS.items() if field.kind == "dtype"}
 
@@ -125,7 +126,7 @@ def _without_nulls(text: str) -> str | None:
     return json.dumps(known) if known else None
 
 
-def _row_keys(rows: pd.DataFrame) -> list[int]:
+def _row_keys(rows: pd.DataFrame, without: Sequence[str] = ()) -> list[int]:
     cells = rows.reindex(columns=list(_IDENTITY))
     same = {
         name: cells[name].astype(object).fillna("")
@@ -133,6 +134,7 @@ def _row_keys(rows: pd.DataFrame) -> list[int]:
         # A time that went through a spreadsheet keeps fewer digits than a double has.
         else cells[name].astype(float).fillna(-1).astype(np.float32 if "ms" in name else float)
         for name in _IDENTITY
+        if name not in without
     }
     keys: list[int] = pd.util.hash_pandas_object(pd.DataFrame(same), index=False).tolist()
     return keys
@@ -155,21 +157,40 @@ def _fresh(keys: Iterable[object], stored: Counter[object], digest: Any) -> list
     return fresh
 
 
+def _refuse_relabelling(addition: Addition, rows: pd.DataFrame) -> None:
+    """The same timings under other labels would count twice, and one copy escape a hold-out."""
+    path = str(addition.reading.path.resolve())
+    for record in (r for r in records() if any(file["path"] == path for file in r.files)):
+        keys: set[object] = {*_row_keys(addition.rows, _LABELS), *map(_samples, addition.runs)}
+        if keys and keys <= {*_row_keys(rows, _LABELS), *map(_samples, record.runs)}:
+            raise DataError(
+                f"{addition.reading.path} is already stored with another GPU, backend or model. "
+                f"To label it anew, first run `latpred import --undo {record.id}`."
+            )
+
+
+def _samples(run: Run) -> str:
+    return _run_key(dataclasses.replace(run, gpu=None))
+
+
 def plan(readings: Sequence[Reading]) -> tuple[str | None, list[Addition]]:
     """What each file would add, and the import's id; None if they add nothing.
 
     The id follows from the contents, so two processes that import one file write one batch.
     """
-    stored: Counter[object] = Counter(_row_keys(store.load(usable_only=False)))
+    stored_rows = store.load(usable_only=False)
+    stored: Counter[object] = Counter(_row_keys(stored_rows))
     stored.update(_run_key(run) for record in records() for run in record.runs)
     digest = hashlib.sha256()
     additions = []
     for reading in readings:
-        rows = _to_store(reading)
-        rows = rows[np.array(_fresh(_row_keys(rows), stored, digest), bool)]
+        whole = _to_store(reading)
+        rows = whole[np.array(_fresh(_row_keys(whole), stored, digest), bool)]
         new = _fresh(map(_run_key, reading.runs), stored, digest)
         runs = [run for run, is_new in zip(reading.runs, new, strict=True) if is_new]
         additions.append(Addition(reading, rows, runs))
+        if (len(rows), len(runs)) == (len(whole), len(reading.runs)):
+            _refuse_relabelling(additions[-1], stored_rows)
     adds = any(len(addition.rows) or addition.runs for addition in additions)
     return _PREFIX + digest.hexdigest()[:12] if adds else None, additions
 

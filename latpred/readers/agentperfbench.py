@@ -134,5 +134,5 @@ def read(table: Table, options: Options) -> Found:
         if find_dtype(dtype) is None:
             rows = leave_out(rows, rows["dtype"] == dtype, f"dtype {dtype}", found.skipped)
     rows = on_gpus(table.path, rows.drop(columns="source"), options, found)
-    found.rows = rows.assign(backend="torch", timer="ncu", cache="cold")
+    found.rows = rows.assign(backend=options.backend or "torch", timer="ncu", cache="cold")
     return found

@@ -39,6 +39,7 @@ class Options:
     ids: str | None = None
     kernel: str | None = None
     dtype: str | None = None
+    backend: str | None = None
     config: Path | None = None
     tp: int | None = None
 

@@ -24,6 +24,7 @@ from latpred.tables.table import Table
 NO_SHAPE = "a launch with no shape: name it in an NVTX range, or pass --shape"
 
 _KIND_OF_OP = {"gemm": "matmul", "bmm": "matmul", "attention": "attention"}
+_OTHER_PROBLEM = 2.0  # a grid does not show K, which scales the time
 
 Call = list[Launch]
 
@@ -73,6 +74,10 @@ def _chosen_calls(table: Table, launches: list[Launch], op: str, options: Option
     if options.ids:
         spans = _id_ranges(options.ids)
         numbered = (call for call in calls if call[0].id.isdecimal())
+        present = {int(launch.id) for launch in launches if launch.id.isdecimal()}
+        for low, high in spans:
+            if not any(low <= known <= high for known in present):
+                raise table.fault(None, f"no launch without a shape has the ID {low}. Check --id.")
         calls = [c for c in numbered if any(low <= int(c[0].id) <= high for low, high in spans)]
     if options.kernel:
         calls = [call for call in calls if options.kernel.lower() in call[0].kernel.lower()]
@@ -92,7 +97,20 @@ def _chosen_calls(table: Table, launches: list[Launch], op: str, options: Option
             f"grids (IDs {some}{', ...' * (len(kinds) > 5)}). Choose with --id or --kernel. "
             "Without --shape, the import lists them.",
         )
+    timed = sorted((c[0] for c in calls if is_time(c[0].gpu_time_ms)), key=lambda c: c.gpu_time_ms)
+    for short, long in itertools.pairwise(timed):
+        if differ(short.gpu_time_ms, long.gpu_time_ms) and long.dram_bytes > 2 * short.dram_bytes:
+            raise table.fault(
+                None,
+                f"--shape gives one shape, but launch {long.id} takes far more time and DRAM "
+                f"traffic than launch {short.id}. Choose with --id.",
+            )
     return calls
+
+
+def differ(short_ms: float, long_ms: float) -> bool:
+    """Whether two launches of one kernel on one grid are too far apart to be one problem."""
+    return long_ms > _OTHER_PROBLEM * short_ms > 0
 
 
 def _row(call: Call, label: Label, options: Options) -> dict[str, Any] | str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import re
 
+import pandas as pd
+
 from latpred import schema, tables
 from latpred.errors import DataError
 from latpred.readers.found import Found, Options, as_column, choose_gpus
@@ -13,19 +15,28 @@ from latpred.tables.table import Table
 HEADER = ("op", "gpu_time_ms")
 
 
+def unread_columns(cells: pd.DataFrame) -> list[str]:
+    return [name for name in cells if name not in (*schema.COLUMNS, "source")]
+
+
+def spec_files(cells: pd.DataFrame) -> list[str]:
+    """The cells of the gpu column that are paths. A checked row keeps only its spec's id."""
+    names = map(str, cells["gpu"].unique() if "gpu" in cells else ())
+    return [name for name in names if name.lower().endswith((".toml", ".json"))]
+
+
 def read(table: Table, options: Options) -> Found:
     found = Found()
     cells = tables.plain_cells(table)
-    if "source" not in cells and {"low_ms", "high_ms"} <= set(cells):
-        cause = "it has low_ms and high_ms, so its times are predictions"
-        raise table.fault(None, f"{cause}, and cannot pass as measurements.")
-    if ignored := [name for name in cells if name not in (*schema.COLUMNS, "source")]:
+    if ignored := unread_columns(cells):
         found.notes.append(f"These columns are not stored: {', '.join(ignored)}.")
     if options.gpu or "gpu" not in cells:
         names = dataclasses.replace(table, cells=cells).text("gpu")
         cells["gpu"] = as_column(
             names, choose_gpus(table.path, names.unique(), options, found.notes)
         )
+    elif named := spec_files(cells):
+        raise table.fault(None, f"its gpu is the spec file {named[0]}. Pass that as --gpu too.")
     if options.dtype:
         stated = dataclasses.replace(table, cells=cells).text("dtype")
         cells["dtype"] = stated.where(stated != "", options.dtype)

@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from latpred.gpu_spec import GpuSpec
 from latpred.readers import kineto, torch_ops
 from latpred.readers.found import Found, Options, on_gpus
 from latpred.readers.kineto import KernelEvent
@@ -46,6 +47,7 @@ class _Trace:
     by_id: dict[int | None, _Operator] = dataclasses.field(default_factory=dict)
     launches: dict[int | None, tuple[str, float]] = dataclasses.field(default_factory=dict)
     devices: dict[int | None, str] = dataclasses.field(default_factory=dict)
+    compute_majors: set[int | None] = dataclasses.field(default_factory=set)
     untimed_copies: int = 0
     _inputs: dict[str, torch_ops.Inputs] = dataclasses.field(default_factory=dict)
 
@@ -112,6 +114,7 @@ def _parse(path: Path, start: int) -> _Trace:
                     for device in value:
                         if isinstance(device, dict):
                             trace.devices[kineto.whole(device.get("id"))] = _name(device)
+                            trace.compute_majors.add(kineto.whole(device.get("computeMajor")))
         if stream.peek() in ("{", "["):
             raise stream.fault("a second trace follows the first. Give each a file of its own.")
     trace.by_id.pop(None, None)
@@ -201,7 +204,7 @@ def _device_name(trace: _Trace, device: int | None) -> str:
 _LAUNCH_COLUMNS = ("id", "operator", "kernel", "gpu_time_ms", "grid", "block", "registers")
 
 
-def _walk(trace: _Trace, found: Found) -> Iterator[tuple[int, torch_ops.Row]]:
+def _walk(trace: _Trace, found: Found, backend: str) -> Iterator[tuple[int, torch_ops.Row]]:
     launches = []
     for operator, kernels in _calls(trace).items():
         row = _convert(operator, kernels)
@@ -214,7 +217,7 @@ def _walk(trace: _Trace, found: Found) -> Iterator[tuple[int, torch_ops.Row]]:
             launches.append((ident, operator and operator.name, *timing, skipped))
         if operator and not isinstance(row, str):
             main = max(kernels, key=lambda kernel: kernel.duration_us)
-            row.setdefault("backend", "torch")
+            row.setdefault("backend", backend)
             row["gpu"] = _device_name(trace, main.device)
             row["gpu_time_ms"] = sum(kernel.duration_us for kernel in kernels) / 1e3
             row["kernel"] = KERNEL_JOIN.join(kernel.name for kernel in kernels[:8])
@@ -230,9 +233,17 @@ def read(path: Path, start: int, options: Options) -> Found:
         fix = "Profile with ProfilerActivity.CUDA and record_shapes=True."
         raise files.fault(path, None, f"the trace holds no GPU kernels. {fix}")
     found = Found()
-    calls = list(_walk(trace, found))
+    calls = list(_walk(trace, found, options.backend or "torch"))
     if trace.untimed_copies:
         found.skipped[ZERO_DURATION] += trace.untimed_copies
     rows = pd.DataFrame([row for _, row in calls], [line for line, _ in calls])
     found.rows = on_gpus(path, rows, options, found).assign(timer="profiler", cache="cold")
+    if isinstance(options.gpu, GpuSpec) and options.gpu.vendor == "nvidia":
+        ran_on = sorted(map(str, trace.compute_majors - {None}))
+        major = options.gpu.compute_capability.partition(".")[0]
+        if ran_on and major and major not in ran_on:
+            found.notes.append(
+                f"Check --gpu: the trace ran on compute capability {ran_on[0]}.x, and "
+                f"{options.gpu.id} has {options.gpu.compute_capability}."
+            )
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +62,11 @@ def plain_cells(table: Table) -> pd.DataFrame:
     return cells
 
 
-def read_table(path: Path) -> pd.DataFrame:
+def read_table(path: Path, note: Callable[[str], object] | None = None) -> pd.DataFrame:
     """A table of queries or measurements in CSV, TSV, JSON Lines or Parquet, gzipped or not.
 
     Known columns get their usual names and numbers; others are kept as they are. The index is the
-    file's line number (the row number for Parquet).
+    file's line number (the row number for Parquet). `note` is told of any text that is left out.
     """
     path = Path(path)
     files.check_size(path)
@@ -74,6 +75,9 @@ def read_table(path: Path) -> pd.DataFrame:
         line, words = first_words(path)
         cause = f"no header with the columns op, gpu and the shape. The file starts {words!r}."
         raise files.fault(path, line, cause)
+    for sentence in table.notes:
+        if note:
+            note(f"{path}: {sentence}")
     return plain_cells(table)
 
 

@@ -100,8 +100,6 @@ class _Lines:
             if len(line) == files.MAX_RECORD_CHARS:
                 limit = files.MAX_RECORD_CHARS >> 20
                 raise files.fault(self.path, self.number, f"it is over the limit of {limit} MB.")
-            if self.number > files.MAX_ROWS:
-                raise files.too_many_rows(self.path)
             self.last = line
             yield line.replace("\x00", "")
         yield _END
@@ -137,6 +135,10 @@ def _is_prose(cells: list[str], header: Header, above: list[str]) -> bool:
         return " " in cells[0] and not any(cells[1:])
     if above and cells[0] and above[0].startswith(cells[0]):
         return False
+    # A row that was pasted with another separator is damaged, and no footnote.
+    others = (separator for separator in _SEPARATORS[:-1] if separator != header.separator)
+    if any(len(_split(cells[0], other)) == len(header.names) > 2 for other in others):
+        return False
     figures = sum(numbers.parse(cell) is not None for cell in cells)
     if header.separator == SPACES:
         return figures < 2
@@ -151,6 +153,7 @@ def read_rows(path: Path, header: Header) -> tuple[list[list[str]], list[int], l
     prose: list[int] = []
     lengths = {width}
     shared: dict[str, str] = {}  # one copy of a kernel's name, however many rows repeat it
+    files.check_lines(path)
     with files.open_text(path) as text:
         lines = _Lines(path, text)
         for start, cells in _cells(lines, header):
@@ -168,6 +171,9 @@ def read_rows(path: Path, header: Header) -> tuple[list[list[str]], list[int], l
                 )
                 raise files.fault(path, prose[0], cause)
             count = f"it has {len(cells)} cells where the header has {width}"
+            if len(cells) == 1 and any(other in cells[0] for other in _SEPARATORS[:-1]):
+                fix = f"Separate them with {header.separator!r}, as the header does."
+                raise files.fault(path, start, f"{count}. {fix}")
             if any(cells[width:]):
                 fix = f"Put quotes round any value that holds {header.separator!r}."
                 raise files.fault(path, start, f"{count}. {fix}")

@@ -127,6 +127,16 @@ def open_text(path: Path) -> Iterator[TextIO]:
         yield io.TextIOWrapper(cast(IO[bytes], raw), encoding, errors)
 
 
+def check_lines(path: Path) -> None:
+    """Refuse too long a table at once: counting its lines is far quicker than splitting them."""
+    lines = 0
+    with open_text(path) as text:
+        while block := text.read(HEAD_CHARS):
+            lines += block.count("\n")
+            if lines > MAX_ROWS:
+                raise too_many_rows(path)
+
+
 def head(path: Path) -> str:
     """Enough of the file's text to tell its format."""
     with open_text(path) as text:
