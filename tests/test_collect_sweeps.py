@@ -200,3 +200,13 @@ def test_it_lists_the_pairs_that_cannot_be_collected(cli):
 def test_bad_options_are_refused_in_a_line(cli, options, words):
     code, _, err = cli("collect", *options.split())
     assert code == 1 and words in err and len(err.splitlines()) == 1
+
+
+def test_a_case_overrides_a_default(tmp_path):
+    text = f"[defaults]\ndtype = 'fp16'\n{GEMM}cases = [{{M = 1}}, {{M = 2, dtype = 'fp32'}}]"
+    assert [query.dtype for query in expand(tmp_path, text).queries] == ["fp16", "fp32"]
+
+
+def test_a_name_after_gpu_is_explained(cli):
+    code, _, err = cli("collect", "--gpu", "H100")
+    assert code == 1 and "--index" in err and err.count("\n") == 1

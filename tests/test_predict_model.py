@@ -76,13 +76,13 @@ def test_the_link_is_named_and_can_be_changed():
     assert reduce_ms[1] > 5 * reduce_ms[0]
 
 
-def test_an_engine_runs_its_own_all_reduce_and_static_fp8_scales():
+def test_an_engine_runs_static_fp8_scales():
     run = {"gpu": "B200", "tp": 8, "bs": 4, "dtype": "fp8"}
     plain, trtllm = (
         predict_model("llama70b", **run, backend=name).ops.set_index("name")["per_call_ms"]
         for name in (None, "trtllm")
     )
-    own = latpred.predict("all_reduce", gpu="B200", numel=4 * 8192, gpus=8, backend="vllm")
+    own = latpred.predict("all_reduce", gpu="B200", numel=4 * 8192, gpus=8)
     assert plain["all_reduce"] == own.gpu_time_ms
     assert trtllm["o_proj"] == plain["o_proj"] and trtllm["attention"] != plain["attention"]
 
@@ -162,3 +162,10 @@ def test_the_command_prints_json(cli):
     assert record["gpu_time_ms"] == step.gpu_time_ms and record["fits"] is True
     assert next(op for op in record["ops"] if op["name"] == "qkv_proj")["M"] == 300
     assert [each["gpu"] for each in json.loads(cli(*args, "--gpu", "T4")[1])] == ["L40S", "T4"]
+
+
+def test_a_datasheets_gigabytes_are_binary():
+    # An H100's driver reports 85.0e9 bytes, and this takes 82.7e9.
+    step = predict_model("qwen3-32b", gpu="H100", bs=8, seq=8192)
+    assert step.fits and any("tight fit" in note for note in step.notes)
+    assert any("16 or 32 GiB" in note for note in predict_model("llama2-13b", gpu="V100").notes)

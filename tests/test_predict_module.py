@@ -205,3 +205,17 @@ def test_bad_input():
         predict_module("llama8b", gpu="H100")
     with pytest.raises(LatpredError, match="Check that it takes these inputs"):
         predict_module(nn.Linear(8, 8), torch.ones(3, 9), gpu="H100")
+
+
+def test_scaled_mm_is_an_fp8_gemm():
+    a, b = (meta(512, 1024, dtype=torch.float8_e4m3fn) for _ in range(2))
+    scale = meta(1, dtype=torch.float32)
+    result = traced(
+        lambda a, b, s: torch._scaled_mm(a, b.t(), s, s, out_dtype=torch.bfloat16), a, b, scale
+    )
+    assert calls(result, "gemm", "dtype", "M", "N", "K") == {("fp8", 512, 512, 1024): 1}
+
+
+def test_a_linear_in_an_unmodelled_dtype_keeps_its_flops():
+    x = meta(256, 256, dtype=torch.float64)
+    assert traced(nn.functional.linear, x, x).ops["flops"].sum() == 2 * 256**3

@@ -32,6 +32,7 @@ def _flag(name: str, help: str) -> Any:
 
 
 def collect(
+    context: typer.Context,
     gpu: Annotated[bool, _flag("--gpu", "Measure on a GPU of this machine.")] = False,
     device: Annotated[
         str | None, _text("cpu times real CPU kernels; cuda is --gpu.", metavar="cpu|cuda")
@@ -62,6 +63,11 @@ def collect(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure real kernels and store their times. The same command resumes."""
+    if context.args:
+        raise QueryError(
+            f"Unexpected {context.args[0]!r}: here --gpu takes no name. --index N picks one of "
+            "this machine's GPUs, and --dry-run --like NAME plans for another."
+        )
     if supported:
         collect_output.show_supported(as_json)
         return
@@ -118,7 +124,10 @@ def collect(
     facts = summary.summarise(outcome.rows)
     facts |= {"left": len(outcome.left), "seconds": outcome.seconds, "lost": outcome.lost}
     facts |= {"interrupted": outcome.interrupted}
-    (output.print_json if as_json else collect_output.show_summary)(facts)
+    if as_json:
+        output.print_json(facts)
+    else:
+        collect_output.show_summary(facts, again)
     if outcome.interrupted:
         raise typer.Exit(_INTERRUPTED)
     if (outcome.lost and outcome.left) or (facts["failed"] and not facts["measured"]):
@@ -172,4 +181,4 @@ def _dry_devices(
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(collect)
+    app.command(context_settings={"allow_extra_args": True})(collect)

@@ -72,7 +72,7 @@ def show_dry_run(plans: list[Plan], budget_s: float, as_json: bool) -> None:
         output.print_json({"plans": documents})
 
 
-def show_summary(facts: dict[str, Any]) -> None:
+def show_summary(facts: dict[str, Any], again: bool) -> None:
     from latpred import store
 
     names = ("gpu", "op", "measured", "failed", "noisy", "throttled")
@@ -103,7 +103,8 @@ def show_summary(facts: dict[str, Any]) -> None:
     )
     if facts["left"]:
         cause = "Interrupted" if facts["interrupted"] else "Stopped"
-        say(f"{cause} with {facts['left']:,} left. The same command resumes.")
+        rerun = "--again starts over each time." if again else "The same command resumes."
+        say(f"{cause} with {facts['left']:,} left. {rerun}")
 
 
 def show_supported(as_json: bool) -> None:

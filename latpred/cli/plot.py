@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from latpred.cli import model as options
-from latpred.cli.output import say
+from latpred.cli.output import note, say
 from latpred.errors import DataError, QueryError, suggest
 from latpred.ops import OPS, resolve_op
 from latpred.ops.base import Field
@@ -112,7 +112,7 @@ def sweep(
         dtype=dtype,
         backend=backend,
         cache=cache,
-        measurements=read_table(data) if data else None,
+        measurements=read_table(data, note) if data else None,
         predictor=folder,
         **shape,
     )
@@ -144,7 +144,7 @@ def roofline(
     if bool(kernels) == bool(file):
         raise QueryError("Give either kernels, such as gemm M=1 N=4096 K=4096, or --file.")
     if file:
-        table = read_table(file)
+        table = read_table(file, note)
     else:
         rows = _kernel_rows(" ".join(kernels or ()).split())
         table = pd.DataFrame(rows, index=range(1, len(rows) + 1))
@@ -217,7 +217,7 @@ def evaluation(
         path /= "predictions.parquet"
         if not path.exists():
             raise DataError(f"There is no {path}. `latpred evaluate --out DIR` writes one.")
-    rows = read_table(path)
+    rows = read_table(path, note)
     for column, wanted in (("split", split), ("op", op)):
         if wanted:
             if column not in rows:

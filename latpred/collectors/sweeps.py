@@ -96,17 +96,32 @@ def _parse(name: str, document: dict[str, Any]) -> tuple[list[Grid], dict[str, A
             if named not in cases:
                 raise DataError(f"Grid {number} names the cases {named!r}, which [cases] lacks.")
             table["cases"] = cases[named]
+        if "cases" in table:
+            table = _with_case_defaults(table, [key for key in defaults if key not in own])
         grids.append(Grid(f"Grid {number} of the sweep {name}", table))
     if not grids:
         raise DataError("It has no [[grid]] table.")
     return grids, cases
 
 
+def _with_case_defaults(table: dict[str, Any], defaulted: list[str]) -> dict[str, Any]:
+    """A default that some case overrides moves from the grid into the other cases."""
+    cases = listed(table["cases"])
+    for case in cases:
+        _refuse_unknown(case, _AXES, "A case")
+    moved = {
+        key: table[key]
+        for key in defaulted
+        if any(key in case for case in cases) and not isinstance(table[key], list | dict)
+    }
+    kept = {key: value for key, value in table.items() if key not in moved}
+    return kept | {"cases": [moved | case for case in cases]}
+
+
 def _dimensions(table: dict[str, Any], sms: int) -> list[list[dict[str, Any]]]:
     """The choices along each dimension of a grid. Its cases are one dimension."""
     cases = listed(table.get("cases", {}))
     for case in cases:
-        _refuse_unknown(case, _AXES, "A case")
         if twice := [key for key in case if key in table]:
             raise DataError(f"{twice[0]} is given both by the grid and by a case. Keep one.")
     if not cases:

@@ -69,6 +69,11 @@ def _checked(rows: pd.DataFrame) -> pd.DataFrame:
         )
     if rows.empty:
         raise DataError("The table has no rows to draw.")
+    if "source" in rows and (rows["source"] == "measured").all():
+        raise DataError(
+            "Every time was looked up among your measurements, so none is a prediction. "
+            "Run `latpred predict --file` with --no-measurements."
+        )
     numeric = [name for name in (*_TIMES, "low_ms", "high_ms", "baseline_ms") if name in rows]
     rows = rows.assign(**{name: pd.to_numeric(rows[name], errors="coerce") for name in numeric})
     times = rows[list(_TIMES)].to_numpy(float, na_value=np.nan)

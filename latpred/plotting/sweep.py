@@ -12,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
-from latpred import backends, schema, store
+from latpred import backends, lookup, schema, store
 from latpred.errors import QueryError
 from latpred.gpu_spec import GpuSpec
 from latpred.ops import FIELDS, OPS
@@ -98,7 +99,8 @@ def _matching(rows: pd.DataFrame, query: Query, field: str, given: set[str]) -> 
         return pd.DataFrame({field: [], "gpu_time_ms": []})
     keep &= (rows["status"] == "ok") & (rows["cache"].isna() | _same_cache(rows, query))
     backend = rows["backend"]
-    keep &= backend == query.backend if query.backend else ~backend.isin(backends.APART)
+    apart = [name for name in backends.KNOWN if not lookup.is_typical(query, name)]
+    keep &= backend == query.backend if query.backend else ~backend.isin(apart)
     for other in OPS[query.op].fields:
         if other.same_as == field and other.name not in given:
             keep &= rows[other.name] == rows[field]
@@ -136,4 +138,5 @@ def _scale(axes: Axes, low: float, high: float) -> None:
         canvas.log_ticks(axes.xaxis, base=2)
         canvas.log_ticks(axes.yaxis)
     else:
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         axes.set_ylim(0, axes.get_ylim()[1] * 1.3)

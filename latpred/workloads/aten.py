@@ -12,7 +12,7 @@ from torch.utils.flop_counter import flop_registry
 from latpred.dtypes import find_dtype
 from latpred.query import ShapeValue
 from latpred.workloads.kernel import Kernel
-from latpred.workloads.shadows import MASKED_BELOW, Shadows, tensors_in
+from latpred.workloads.shadows import MASKED_BELOW, MAX_NUMEL, Shadows, tensors_in
 
 _GATHERS = {"embedding", "index", "index_select", "gather", "take"}
 _SCATTERS = {"index_put", "index_copy", "index_add", "scatter", "scatter_add", "masked_scatter"}
@@ -47,6 +47,7 @@ def _gemm(call: Call) -> Match:
     first, second = {
         "linear": ("input", "weight"),
         "mm": ("self", "mat2"),
+        "_scaled_mm": ("self", "mat2"),
         "addmm": ("mat1", "mat2"),
     }[call.name]
     depth = call.args[first].shape[-1]
@@ -83,6 +84,8 @@ def _attention(call: Call) -> Match:
         band = _causal_band(call.shadows.get(mask), seq, kv_len)
         causal, window = band is not None, band or 0
         stands_for = "" if causal else "Attention under a mask, taken to skip no keys"
+        if mask.numel() > MAX_NUMEL:
+            stands_for = "Attention under a mask too large to read, taken to skip no keys"
     shape = {
         "bs": call.output.numel() // (n_heads * seq * call.output.shape[-1]),
         "seq": seq,
@@ -133,7 +136,7 @@ def _unary(call: Call) -> Match:
 
 
 _RULES: dict[Callable[[Call], Match | None], str] = {
-    _gemm: "linear mm addmm",
+    _gemm: "linear mm addmm _scaled_mm",
     _bmm: "bmm baddbmm",
     _grouped_mm: "_grouped_mm",
     _attention: "scaled_dot_product_attention",
@@ -182,14 +185,22 @@ def to_kernel(call: Call, place: str) -> Kernel:
     """The call as one of our ops, or with the FLOPs and bytes for a bandwidth estimate."""
     dtype = find_dtype(call.output.dtype)
     rule = RULES.get(call.name) if call.func.namespace == "aten" else None
-    usable = dtype in ("fp32", "fp16", "bf16") and all(x.numel() for x in tensors_in(call.args))
-    if rule and dtype and usable and (match := rule(call)):
+    match = rule(call) if rule and all(x.numel() for x in tensors_in(call.args)) else None
+    usable = dtype in ("fp32", "fp16", "bf16")
+    if call.name == "_scaled_mm":
+        dtype = find_dtype(call.args["self"].dtype)
+        usable = dtype == "fp8"
+    if match and dtype and usable:
         shape = tuple(match.shape.items())
         if match.stands_for:
             remark = f"{match.stands_for}, priced as {match.op}."
             return Kernel(place, match.op, dtype, shape, "nearest op", remark)
         return Kernel(place, match.op, dtype, shape)
-    count_flops = flop_registry.get(call.func.overloadpacket)
+    flops = 0.0
+    if count_flops := flop_registry.get(call.func.overloadpacket):
+        flops = float(count_flops(*call.args.values(), out_val=call.result))
+    elif match and match.op == "gemm":
+        flops = 2.0 * math.prod(int(match.shape[name]) for name in "MNK")
     return Kernel(
         place,
         f"{call.func.namespace}::{call.name}",
@@ -197,6 +208,6 @@ def to_kernel(call: Call, place: str) -> Kernel:
         (("output", "x".join(map(str, call.output.shape)) or "1"),),
         "bandwidth",
         "Not modelled: a bandwidth estimate.",
-        flops=float(count_flops(*call.args.values(), out_val=call.result)) if count_flops else 0.0,
+        flops=flops,
         bytes=float(_moved_bytes(call)),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -176,6 +177,8 @@ def total(
     """Sum a priced op list. `labels` are the fields of the result that say what was asked."""
     time_ms, low_ms, high_ms = (float(ops[k].sum()) for k in ("gpu_time_ms", "low_ms", "high_ms"))
     needed_gb = (weight_bytes + kv_bytes) / 1e9
+    # A datasheet's "80 GB" are GiB: an H100 holds 85e9 bytes.
+    capacity_gb = gpu.mem_gb and round(gpu.mem_gb * 2**30 / 1e9, 1)
     by_support = ops.groupby("support")["share"].sum()
     return ModelPrediction(
         gpu=gpu.id,
@@ -186,22 +189,26 @@ def total(
         ops=ops,
         weights_gb=weight_bytes / 1e9,
         kv_cache_gb=kv_bytes / 1e9,
-        gpu_memory_gb=gpu.mem_gb,
-        fits=None if gpu.mem_gb is None else needed_gb <= gpu.mem_gb,
+        gpu_memory_gb=capacity_gb,
+        fits=None if capacity_gb is None else needed_gb <= capacity_gb,
         support=str(by_support.idxmax()) if len(ops) else "unseen",
         bandwidth_share=float(ops.loc[ops["pricing"] == "bandwidth", "share"].sum()),
-        notes=[SCOPE, *notes, *_memory_notes(needed_gb, gpu), *op_notes(ops)],
+        notes=[SCOPE, *notes, *_memory_notes(needed_gb, capacity_gb, gpu), *op_notes(ops)],
         **labels,
     )
 
 
-def _memory_notes(needed_gb: float, gpu: GpuSpec) -> list[str]:
-    if gpu.mem_gb is None:
+def _memory_notes(needed_gb: float, capacity_gb: float | None, gpu: GpuSpec) -> list[str]:
+    if capacity_gb is None:
         return [f"The spec of {gpu.id} has no mem_gb, so whether the model fits is unknown."]
-    used = f"weights and KV cache take {needed_gb:,.1f} GB of the {gpu.mem_gb:g} GB of {gpu.id}"
-    if needed_gb > gpu.mem_gb:
-        return [f"It does not fit: {used}. The time is as if it did."]
-    if needed_gb > _TIGHT_SHARE * gpu.mem_gb:
+    capacity = f"{capacity_gb:g} GB ({gpu.mem_gb:g} GiB) of {gpu.id}"
+    used = f"weights and KV cache take {needed_gb:,.1f} GB of the {capacity}"
+    if needed_gb > capacity_gb:
+        notes = [f"It does not fit: {used}. The time is as if it did."]
+        if len(sizes := sorted(set(re.findall(r"-(\d+)GB", " ".join(gpu.device_names))))) > 1:
+            notes.append(f"{gpu.id} comes with {' or '.join(sizes)} GiB; this takes the least.")
+        return notes
+    if needed_gb > _TIGHT_SHARE * capacity_gb:
         return [f"It is a tight fit: {used}, and activations need room too."]
     return []
 

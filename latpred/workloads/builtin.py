@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from latpred.errors import QueryError, suggest
+from latpred.paths import expanded
 from latpred.workloads.architecture import Architecture
 from latpred.workloads.config import parse_config
 
@@ -108,7 +109,7 @@ def load_architecture(config: object) -> Architecture:
     if not isinstance(config, str | os.PathLike):
         raise QueryError(f"A model is a name, a config.json's path or a dict, not {config!r:.60}.")
     text = str(config)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
+    path = expanded(text)
     # Unlike Path's methods, os.path's take a name that is too long for a file as not being one.
     if os.path.isfile(path / "config.json"):  # noqa: PTH113
         return _from_file(path / "config.json")

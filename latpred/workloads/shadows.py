@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 MASKED_BELOW = -1e3  # an additive mask's way to say "never"
 
-_MAX_NUMEL = 1 << 26  # the mask of 8,192 tokens
+MAX_NUMEL = 1 << 26  # the mask of 8,192 tokens
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _COSTLY = {*flop_registry, torch.ops.aten.linear, torch.ops.aten.scaled_dot_product_attention}
 
@@ -55,13 +55,13 @@ class Shadows:
         floating = tensor.is_floating_point()
         dtype = dtype if dtype and floating else tensor.dtype
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=_META)
-        small = has_data(tensor) and tensor.numel() <= _MAX_NUMEL
+        small = has_data(tensor) and tensor.numel() <= MAX_NUMEL
         if small and (not floating or tensor.numel() == 1 or _is_mask(tensor)):
             self._values[meta] = tensor.detach().to(_CPU, dtype, copy=True)
         return meta
 
     def assume_ones(self, meta: torch.Tensor) -> None:
-        if meta.numel() <= _MAX_NUMEL:
+        if meta.numel() <= MAX_NUMEL:
             self._values[meta] = torch.ones(meta.shape, dtype=meta.dtype, device=_CPU)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -82,7 +82,7 @@ class Shadows:
         outputs = tensors_in(result)
         # Random numbers would move the user's generator on, and `empty` has no value.
         unsettled = torch.Tag.nondeterministic_seeded in func.tags or "empty" in func.name()
-        costly = func.overloadpacket in _COSTLY or any(x.numel() > _MAX_NUMEL for x in outputs)
+        costly = func.overloadpacket in _COSTLY or any(x.numel() > MAX_NUMEL for x in outputs)
         if known and not (unsettled or costly):
             values = tensors_in(self._on_shadows(func, args, kwargs))
             for output, value in zip(outputs, values, strict=True):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from latpred.catalog import CPU
+from latpred.lookup import is_typical
 from latpred.query import Query
 
 BACKENDS = ("torch", "inductor", "triton")
@@ -73,9 +74,7 @@ def with_backend(query: Query) -> Query:
     """The query, with the collector that stands for the typical implementation if it names none."""
     if query.backend is not None:
         return query
-    # These ops are one kernel in any tuned stack, and two in eager torch.
-    fused = query.op == "silu_mul" or query.shape.get("residual")
-    return query._replace(backend="inductor" if fused and query.gpu != CPU else "torch")
+    return query._replace(backend="torch" if is_typical(query, "torch") else "inductor")
 
 
 def why_not(query: Query) -> str | None:
