@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -138,7 +138,7 @@ def _handle_misses(answers: _Answers, on_miss: str, tolerance: float | None, row
     if on_miss == "raise" and missed.any():
         labels = answers.rows.index[missed]
         raise MissError(
-            f"{len(labels):,} misses, first at {row_word} {', '.join(map(str, labels[:5]))}: "
+            f"{len(labels):,} missed, first at {row_word} {', '.join(map(str, labels[:5]))}: "
             "out of range, on an unseen GPU or wider than the tolerance. "
             "Use on_miss='measure' or 'predict'."
         )
@@ -170,6 +170,18 @@ def _keep_measured(frame: pd.DataFrame) -> pd.DataFrame:
     return rest.assign(measured_ms=times)
 
 
+def _keep_own_columns(frame: pd.DataFrame, added: Iterable[str]) -> pd.DataFrame:
+    """An earlier call's columns are replaced, but the user's own must not be lost under ours."""
+    if "source" in frame and frame["source"].isin(["model", "measured"]).any():
+        return frame
+    free = [name for name in added if name != "gpu_time_ms" and f"input_{name}" not in frame]
+    return frame.rename(columns={name: f"input_{name}" for name in free})
+
+
+def _has_earlier_notes(frame: pd.DataFrame) -> bool:
+    return "notes" in frame and len(frame) > 0 and isinstance(frame["notes"].iloc[0], tuple)
+
+
 def predict_table(
     predictor: Predictor,
     frame: pd.DataFrame,
@@ -181,7 +193,7 @@ def predict_table(
 ) -> pd.DataFrame:
     """`own_data` stands in for the user's stored measurements and calibrations."""
     rows = schema.check_queries(frame, row_word)
-    answers = _Answers(rows, with_notes)
+    answers = _Answers(rows, with_notes or _has_earlier_notes(frame))
     index, corrections = own_data or predictor._own_data()
     for plan, at, shapes in plans(predictor, rows, row_word):
         if corrections:
@@ -189,7 +201,8 @@ def predict_table(
         answers.model(plan, at, shapes)
     answers.look_up(index)
     _handle_misses(answers, on_miss, tolerance, row_word)
-    return _keep_measured(frame).assign(**answers.columns())
+    columns = answers.columns()
+    return _keep_measured(_keep_own_columns(frame, columns)).assign(**columns)
 
 
 def feature_table(predictor: Predictor, frame: pd.DataFrame) -> pd.DataFrame:

@@ -12,8 +12,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from latpred.dtypes import DTYPES
+from latpred.dtypes import DTYPES, resolve_dtype
 from latpred.errors import QueryError, suggest
+from latpred.paths import expanded
 
 _MAX_FILE_BYTES = 1 << 20
 _FIGURE_RANGE = (1e-3, 1e7)
@@ -21,6 +22,7 @@ _TEXT_FIELDS = ("id", "vendor", "arch", "compute_capability", "link")
 _REMARKS = ("checked_against", "notes", "ops_with_data")
 # As compilers write a compute capability: sm_90a, or just 90.
 _SM_NAME = re.compile(r"(?:sm_?)?([3-9]|1\d)(\d)[af]?", re.IGNORECASE)
+_CAPABILITY = re.compile(r"|\d+(?:\.\d+)?|gfx\w+")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,12 @@ class GpuSpec:
             raise QueryError(f"{self.id!r} cannot name a GPU. Choose another id.")
         if sm := _SM_NAME.fullmatch(self.compute_capability):
             object.__setattr__(self, "compute_capability", ".".join(sm.groups()))
+        # A misspelt one would quietly become a family of its own, with no siblings.
+        if not _CAPABILITY.fullmatch(self.compute_capability):
+            raise QueryError(
+                f"GPU {self.id}: compute_capability={self.compute_capability!r} must be like "
+                "'9.0', 'sm_90' or 'gfx942'. Leave it out for a new architecture."
+            )
 
     def _names(self, value: Any) -> tuple[str, ...]:
         names = value.split("|") if isinstance(value, str) else () if value is None else value
@@ -108,7 +116,7 @@ class GpuSpec:
     @classmethod
     def from_file(cls, path: str | Path) -> GpuSpec:
         """A spec from a TOML or JSON file."""
-        path = Path(path).expanduser()
+        path = expanded(path)
         try:
             if path.stat().st_size > _MAX_FILE_BYTES:
                 raise ValueError("it is over 1 MB")
@@ -142,7 +150,7 @@ class GpuSpec:
         return "bf16" if self.bf16_tflops else "fp16" if self.fp16_tflops else "fp32"
 
     def supports(self, dtype: str) -> bool:
-        return getattr(self, DTYPES[dtype].rate) is not None
+        return getattr(self, DTYPES[resolve_dtype(dtype)].rate) is not None
 
     def peak_tflops(self, dtype: str) -> float:
         """The rate that a GEMM in `dtype` can approach."""
@@ -152,4 +160,4 @@ class GpuSpec:
         # Without tensor cores, half-precision GEMMs accumulate on the fp32 units.
         if self.family.startswith("6."):
             return self.fp32_tflops
-        return float(getattr(self, DTYPES[dtype].rate))
+        return float(getattr(self, DTYPES[resolve_dtype(dtype)].rate))

@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from latpred import backends, paths
-from latpred.catalog import find_gpu, save_gpu
+from latpred import paths
+from latpred.backends import KNOWN
+from latpred.catalog import CPU, find_gpu, save_gpu
 from latpred.gpu_spec import GpuSpec
-from latpred.query import Query
+from latpred.ops import OPS
+from latpred.query import Query, variant_of
 
 T = TypeVar("T")
 
@@ -101,7 +103,9 @@ def find(index: Index | None, query: Query, spec: GpuSpec | None) -> Measured | 
         timing
         for timing in (index or {}).get(query[:4], ())
         if (timing.cache == "warm") == (query.cache == "warm")
-        and (timing.backend == query.backend if query.backend else _is_typical(timing))
+        and (
+            timing.backend == query.backend if query.backend else is_typical(query, timing.backend)
+        )
     ]
     # A what-if copy of a spec keeps its id, but it is not the card that was measured.
     if not timings or (spec is not None and find_gpu(spec.id) != spec):
@@ -119,13 +123,17 @@ def find(index: Index | None, query: Query, spec: GpuSpec | None) -> Measured | 
     named = {timing.backend for timing in timings} - {None}
     if len(named) > 1:
         notes.append(f"It is the median over {', '.join(sorted(map(str, named)))}.")
+    elif not query.backend and named - set(KNOWN):
+        notes.append(f"It was timed on your backend {named.pop()}, which counts as typical.")
     return Measured(
         statistics.median(times), sorted(lows)[tail], sorted(highs)[-1 - tail], (*notes,)
     )
 
 
-def _is_typical(timing: Timing) -> bool:
-    return timing.backend not in backends.APART
+def is_typical(query: Query, backend: object) -> bool:
+    """Whether a timing on that backend may answer the query if it names none."""
+    # A processor has only torch's kernels.
+    return query.gpu == CPU or not OPS[query.op].is_apart(backend, variant_of(query))
 
 
 def current_index() -> Index | None:

@@ -8,9 +8,10 @@ from latpred.hardware import ASSUMED
 from latpred.models import formula
 from latpred.models.formula import Answer
 from latpred.models.plan import Plan
+from latpred.ops import FIELDS
 
 _UNALIGNED = (
-    "N or K is not a multiple of 8. That alignment forces slower kernels (1.5x or more), which the "
+    "{} is not a multiple of 8. That alignment forces slower kernels (1.5x or more), which the "
     "training data lacks: expect the top of the interval, or pad the size."
 )
 
@@ -20,6 +21,8 @@ def _outside(plan: Plan, shape: Sequence[float], answer: Answer) -> str:
     sizes = dict(zip(op.field_names, shape, strict=True), flops=answer.flops, bytes=answer.bytes)
     ranges = zip(formula.extent_names(op), p.lowest, p.highest, strict=True)
     name, lowest, highest = next(r for r in ranges if not r[1] <= sizes[r[0]] <= r[2])
+    if name in FIELDS and FIELDS[name].kind == "dtype":
+        return f"The training rows have no {name} of this width; only its bytes are allowed for."
     return (
         f"{name}={sizes[name]:,.0f} is outside the training range ({lowest:,.0f} to "
         f"{highest:,.0f}); this extrapolates with the analytic model."
@@ -40,7 +43,7 @@ def shape_notes(plan: Plan, shape: Sequence[float], answer: Answer) -> list[str]
     if answer.beyond > 0:
         notes.append(_outside(plan, shape, answer))
     if answer.unaligned:
-        notes.append(_UNALIGNED)
+        notes.append(_UNALIGNED.format(" or ".join(op.aligned_fields)))
     if spec.mem_gb and answer.bytes > spec.mem_gb * 2**30:
         notes.append(
             f"Its operands take {answer.bytes / 1e9:,.0f} GB, and {spec.id} has {spec.mem_gb:g}."

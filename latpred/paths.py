@@ -14,7 +14,7 @@ from latpred.errors import DataError
 def home() -> Path:
     """The folder of the user's measurements, calibrations and models. It may not exist yet."""
     if chosen := os.environ.get("LATPRED_HOME"):
-        return Path(chosen).expanduser()
+        return expanded(chosen)
     import platformdirs
 
     return platformdirs.user_data_path("latpred")
@@ -32,6 +32,25 @@ def downloads() -> Path:
 def packaged(package: str) -> Path:
     """The folder of a private resource package: `_data`, `_sweeps` or `_trained`."""
     return Path(str(resources.files(f"latpred.{package}")))
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that cannot be made or written to, before long work that would go there."""
+    import tempfile
+
+    folder = folder.absolute()
+    try:
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not nearest.is_dir():
+            raise DataError(f"Cannot write to {folder}: {nearest} is a file. Change --out.")
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise DataError(f"Cannot write to {folder}: {error.strerror or error}.") from error
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """The path with ~ filled in. Path's own method raises for an unknown user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextmanager

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import numbers
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from latpred import backends, lookup
+from latpred import backends, lookup, paths
 from latpred.calibration import stored as calibrations
 from latpred.catalog import CPU, is_cpu, listed_gpus, resolve_gpu
 from latpred.errors import MissError, ModelError, QueryError, suggest
@@ -65,6 +64,8 @@ class Predictor:
     """A trained model. Get one from `latpred.load`; it is safe to share between threads."""
 
     def __init__(self, model: bundle.Model, *, use_measurements: bool = True) -> None:
+        if not isinstance(model, bundle.Model):
+            raise ModelError("To get a Predictor, call latpred.load(folder).")
         self._model = model
         self._use_measurements = use_measurements
         self._targets: dict[tuple[Any, ...], _Target] = {}
@@ -275,8 +276,10 @@ def load(
 
     With `use_measurements=False` it ignores the user's stored measurements and calibrations.
     """
+    if not isinstance(folder, str | os.PathLike | None):
+        raise ModelError(f"Expected the path of a model's folder, not {type(folder).__name__}.")
     chosen = folder or os.environ.get("LATPRED_MODEL")
-    path = Path(chosen).expanduser() if chosen else bundle.bundled_folder()
+    path = paths.expanded(chosen) if chosen else bundle.bundled_folder()
     return Predictor(bundle.load(path), use_measurements=use_measurements)
 
 

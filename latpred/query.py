@@ -45,6 +45,11 @@ class Query(NamedTuple):
         return f"{self.op} {sizes} in {self.dtype} on {self.gpu}"
 
 
+def variant_of(query: Query) -> int:
+    op = OPS[query.op]
+    return int(op.variant(op.named(as_numbers(query.values))))
+
+
 def check_value(field: Field, value: Any) -> ShapeValue:
     """`value` as the field's own type. Numbers may come as text, and whole floats are integers."""
     if field.kind == "dtype":

@@ -15,13 +15,13 @@ import numpy.typing as npt
 import pandas as pd
 
 from latpred.backends import backend_name
-from latpred.catalog import CPU, is_cpu, resolve_gpu
+from latpred.catalog import CPU, is_cpu, listed_gpus, resolve_gpu
 from latpred.dtypes import resolve_dtype
 from latpred.errors import DataError, LatpredError, QueryError, suggest
 from latpred.gpu_spec import GpuSpec
 from latpred.ops import FIELDS, OPS, resolve_op
 from latpred.ops.base import Field, Op
-from latpred.query import Query, check_cache, check_dtype, check_shape, check_value
+from latpred.query import CACHE_STATES, Query, check_cache, check_dtype, check_shape, check_value
 
 SCHEMA_VERSION = 1
 
@@ -174,11 +174,30 @@ def _refuse_misspelt(frame: pd.DataFrame) -> None:
             raise QueryError(f"The table has no {name!r} column. It needs op, gpu and the shape.")
 
 
+# What configs and kernel libraries call the fields that have a default.
+_OTHER_NAMES = {
+    alias: name
+    for name, aliases in {
+        "kv_heads": "num_kv_heads n_kv_heads num_key_value_heads n_kv_head",
+        "kv_len": "kv_length kv_seq_len seq_kv seqlen_k context_len",
+        "window": "sliding_window window_size",
+        "causal": "is_causal",
+        "kv_dtype": "kv_cache_dtype",
+        "dtype": "torch_dtype data_type",
+        "tp": "tp_size",
+        "ep": "ep_size",
+    }.items()
+    for alias in aliases.split()
+}
+
+
 def near_miss(column: str, names: list[str]) -> str | None:
     """The one of `names` that `column` is a slip of the pen for."""
     import difflib
 
     lower = column.strip().lower()
+    if _OTHER_NAMES.get(lower) in names:
+        return _OTHER_NAMES[lower]
     near = difflib.get_close_matches(lower, names, n=1, cutoff=0.85)
     swapped = [name for name in names if len(name) > 3 and sorted(name) == sorted(lower)]
     return next(iter(near + swapped), None)
@@ -231,17 +250,24 @@ def _check_shapes(frame: pd.DataFrame, faults: _Faults) -> tuple[dict[str, Any],
     return columns, devices
 
 
+def _asked_cache(word: Any) -> str:
+    """Rotating weights stand in for cold ones, so that measurements can be asked as they are."""
+    return "cold" if str(word).strip().lower() == "rotating" else check_cache(word)
+
+
 def check_queries(frame: pd.DataFrame, row_word: str = "row") -> pd.DataFrame:
     """A table of questions, checked. Its `device` column holds each row's GpuSpec, or "cpu"."""
     if not isinstance(frame, pd.DataFrame):
         raise QueryError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
     faults = _Faults(frame, row_word)
     columns, devices = _check_shapes(frame, faults)
-    # A table of measurements can be asked as it stands; rotating weights stand in for cold ones.
-    cache = _labels(frame, "cache", lambda c: "cold" if c == "rotating" else check_cache(c), faults)
+    cache = _labels(frame, "cache", _asked_cache, faults)
     copies = _labels(frame[["op"]], "weight_copies", float, faults)
     if "weight_copies" in frame:
         stated = pd.DataFrame({"copies": _numbers(frame, Field("weight_copies"), faults)})
+        # As in training, a stated cold or warm cache outranks a count of copies.
+        said = _labels(frame, "cache", lambda word: str(word).strip().lower(), faults)
+        stated.loc[said.isin(CACHE_STATES), "copies"] = np.nan
         copies = _labels(stated, "copies", lambda n: check_value(Field("weight_copies"), n), faults)
     faults.raise_any(QueryError)
     added = {"cache": cache, "weight_copies": copies, "device": devices}
@@ -267,10 +293,17 @@ def _refuse_prediction(source: Any) -> str:
 def check_measurements(frame: pd.DataFrame, row_word: str = "row") -> pd.DataFrame:
     """A table of timings, checked. Errors name rows by their index. Other columns are left out."""
     faults = _Faults(frame, row_word)
-    columns, _ = _check_shapes(frame, faults)
+    columns, devices = _check_shapes(frame, faults)
     if "gpu_time_ms" not in frame:
         raise DataError("The table has no gpu_time_ms column, so it holds no measurements.")
-    _labels(frame, "source", _refuse_prediction, faults)
+    for spec in devices.categories:
+        if isinstance(spec, GpuSpec) and listed_gpus().get(spec.id, spec) != spec:
+            raise DataError(f"The spec differs from the listed {spec.id}. Give it its own id.")
+    source = _labels(frame, "source", _refuse_prediction, faults)
+    if {"low_ms", "high_ms"} <= set(frame):
+        unvouched = frame["low_ms"].notna().to_numpy() & source.isna()
+        cause = "it has low_ms and high_ms and no source, so its times are predictions."
+        faults.add(np.flatnonzero(unvouched), _always(cause))
     columns["timer"] = _labels(frame, "timer", _one_of("timer", TIMERS), faults)
     columns["cache"] = _labels(frame, "cache", _one_of("cache", CACHES), faults)
     for name in ("model", "origin", "kernel", "reason", "detail"):

@@ -76,7 +76,7 @@ def fetch(report: Report = silent, *, download: bool = True, only: Collection[st
 
     fetched = Fetched([], {})
     setting = os.environ.get("LATPRED_MIRROR")
-    mirror = Path(setting).expanduser() if setting else None
+    mirror = paths.expanded(setting) if setting else None
     if mirror and not mirror.is_dir():
         fetched.notes.append(f"LATPRED_MIRROR is {mirror}, which is not a folder.")
     with Host() as host:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,29 @@ import numpy as np
 import pandas as pd
 
 import latpred
-from latpred import corpus, paths, schema, scoring, splits, store, tables
-from latpred.catalog import resolve_gpu
-from latpred.errors import DataError, LatpredError
+from latpred import audit, corpus, paths, schema, scoring, splits, store, tables
+from latpred.catalog import resolve_gpu, save_gpu
+from latpred.errors import DataError, LatpredError, QueryError
 from latpred.gpu_spec import GpuSpec
 from latpred.models.bundle import Model
 from latpred.models.fit_model import fit_model
 from latpred.models.settings import Settings
+from latpred.ops import OPS
 from latpred.progress import Report, silent
+from latpred.readers import plain
 from latpred.readers.base import Rows
 from latpred.schema import Mask
+from latpred.workloads.builtin import name_key
 from latpred.workloads.holdout import HeldOutModel, holdout_model
+
+Note = Callable[[str], object]
+
+# In the order of HeldOutModel's shapes.
+_SHAPE_FIELDS = {
+    "gemm": ["N", "K"],
+    "attention": ["n_heads", "kv_heads", "head_dim"],
+    "moe": ["hidden", "inter", "experts", "top_k"],
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +46,15 @@ class HoldOut:
 
     @classmethod
     def named(
-        cls, models: Sequence[str] = (), gpus: Sequence[str] = (), families: Sequence[str] = ()
+        cls,
+        models: Sequence[str] = (),
+        gpus: Sequence[str] = (),
+        families: Sequence[str] = (),
+        own: Sequence[pd.DataFrame] = (),
     ) -> HoldOut:
+        """A model may also be one that only a `model` label among the `own` rows names."""
         specs = (tuple(map(resolve_gpu, names)) for names in (gpus, families))
-        return cls(tuple(map(holdout_model, models)), *specs)
+        return cls(tuple(_model(name, own) for name in models), *specs)
 
     def describe(self) -> dict[str, list[str]]:
         return {
@@ -56,9 +73,32 @@ class HoldOut:
             yield f"the family of {spec.id}", splits.of_family(rows, spec)
 
     def mask(self, op: str, rows: pd.DataFrame) -> Mask:
-        masks = [rows["held_out"].to_numpy(bool), *(mask for _, mask in self.masks(op, rows))]
+        masks = [_flagged(op, rows), *(mask for _, mask in self.masks(op, rows))]
         held: Mask = np.logical_or.reduce(masks)
         return held
+
+
+def _model(name: str, own: Sequence[pd.DataFrame]) -> HeldOutModel:
+    try:
+        return holdout_model(name)
+    except QueryError:
+        rows = schema.concat([table[table["model"] == name] for table in own])
+        if rows.empty:
+            raise
+    shapes = (
+        frozenset(rows[rows["op"] == op].reindex(columns=fields).itertuples(index=False, name=None))
+        for op, fields in _SHAPE_FIELDS.items()
+    )
+    return HeldOutModel(name, frozenset([name_key(name)]), *shapes)
+
+
+def _flagged(op: str, rows: pd.DataFrame) -> Mask:
+    """The rows marked held_out, and every other timing of the same queries."""
+    held: Mask = rows["held_out"].to_numpy(bool)
+    if held.any():
+        queries = pd.MultiIndex.from_frame(rows[["gpu", "dtype", *OPS[op].field_names]])
+        held = queries.isin(queries[held])
+    return held
 
 
 def tagged(rows: pd.DataFrame, model: HeldOutModel) -> Mask:
@@ -69,35 +109,39 @@ def tagged(rows: pd.DataFrame, model: HeldOutModel) -> Mask:
 
 def _shaped_like(op: str, rows: pd.DataFrame, model: HeldOutModel) -> Mask:
     """Models share shapes, so a split by tag alone would leak."""
-    shapes: dict[str, tuple[list[str], frozenset[Any]]] = {
-        "gemm": (["N", "K"], model.weight_shapes),
-        "attention": (["n_heads", "kv_heads", "head_dim"], model.head_geometries),
-        "moe": (["hidden", "inter", "experts", "top_k"], model.moe_shapes),
-    }
-    fields, wanted = shapes.get(op, ([], frozenset()))
+    shapes: list[frozenset[Any]] = [model.weight_shapes, model.head_geometries, model.moe_shapes]
+    wanted = dict(zip(_SHAPE_FIELDS, shapes, strict=True)).get(op)
     if not wanted:
         return np.zeros(len(rows), bool)
-    held: Mask = pd.MultiIndex.from_frame(rows[fields]).isin(list(wanted))
+    held: Mask = pd.MultiIndex.from_frame(rows[_SHAPE_FIELDS[op]]).isin(list(wanted))
     return held
 
 
-def _read_table(path: Path) -> Rows:
-    table = tables.read_table(path)
+def _read_table(path: Path, note: Note) -> pd.DataFrame:
+    table = tables.read_table(path, note)
     try:
-        if "source" not in table and {"low_ms", "high_ms"} <= set(table):
-            raise DataError("It has low_ms and high_ms, so its times are predictions.")
-        return Rows(schema.check_measurements(table, row_word="line"), Counter())
+        rows = schema.check_measurements(table, row_word="line")
+        for name in plain.spec_files(table):
+            save_gpu(resolve_gpu(name))
     except LatpredError as error:
         raise DataError(f"{path}: {error}") from error
+    if unread := plain.unread_columns(table):
+        note(f"{path}: These columns are not used: {', '.join(unread)}.")
+    for sentence in audit.unit_notes(rows):
+        note(f"{path}: {sentence}")
+    return rows
 
 
-def gather_rows(data: Sequence[Path], public: bool, report: Report) -> corpus.Corpus:
-    """The given files, the public sources, and the store unless files alone were asked for."""
-    own = [_read_table(path) for path in data]
-    if public or not data:
-        own.append(Rows(store.load(usable_only=False), Counter()))
+def own_tables(data: Sequence[Path], public: bool, note: Note) -> list[pd.DataFrame]:
+    """The given files, and the store unless files alone were asked for."""
+    own = [_read_table(path, note) for path in data]
+    return [*own, store.load(usable_only=False)] if public or not data else own
+
+
+def gather_rows(own: Sequence[pd.DataFrame], public: bool, report: Report) -> corpus.Corpus:
     others, notes = corpus.public_tables(report, download=True) if public else (iter(()), [])
-    gathered = corpus.gather(itertools.chain(own, others), notes)
+    mine = (Rows(rows, Counter()) for rows in own)
+    gathered = corpus.gather(itertools.chain(mine, others), notes)
     if not gathered.rows:
         left_out = (gathered.set_aside + gathered.skipped).items()
         why = [*notes, *(f"{count:,} rows were left out: {reason}." for reason, count in left_out)]
@@ -120,7 +164,7 @@ def _provenance(rows: dict[str, pd.DataFrame], settings: Settings) -> dict[str, 
     return {
         "latpred": latpred.__version__,
         "settings": dataclasses.asdict(settings),
-        "sampling": "seeded; equal shares for each GPU, and within it for each source and backend",
+        "sampling": "seeded; equal shares for each family, GPU, source and backend in turn",
         "rows_by_origin": dict(origins),
     }
 
@@ -146,11 +190,17 @@ def train(
         raise DataError("The hold-outs remove every row. Hold out less, or add data.")
 
     model = fit_model(kept, settings, report)
-    model.training = _provenance(kept, settings) | {
+    model.training |= _provenance(kept, settings) | {
         "held_out": holdout.describe() | {"rows": sum(map(len, held.values()))},
         "set_aside": dict(gathered.set_aside),
         "skipped": dict(gathered.skipped),
     }
+    overhead = model.training["rows_with_launch_overhead"]
+    if any(overhead.values()):
+        notes.append(
+            f"Launch overhead was subtracted from {overhead['subtracted']:,} rows whose timer is "
+            f"events or host, and {overhead['left_out']:,} that it dominates were left out."
+        )
     trained_ops = {head.op for head in model.heads.values()}
     scored = []
     for op, rows in held.items():

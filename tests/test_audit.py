@@ -77,3 +77,10 @@ def test_the_roofline_passes_and_a_thousandth_of_it_does_not(spec, m, n, k):
     row = {"op": "gemm", "gpu": spec.id, "dtype": "fp32", "M": m, "N": n, "K": k}
     why = verdicts([row | {"gpu_time_ms": ms} for ms in (roofline_ms, roofline_ms / 1000)])
     assert why.isna().tolist() == [True, False]
+
+
+def test_fp32_attention_may_use_tensor_cores_but_a_gemm_may_not():
+    # Both are 1.0995 TFLOP in 30 ms: 37 TFLOP/s, on fp32 units that reach 19.5.
+    heads = {"op": "attention", "bs": 8, "seq": 4096, "n_heads": 16, "head_dim": 128, "causal": 0}
+    timing = {"gpu": "A100", "dtype": "fp32", "gpu_time_ms": 30}
+    assert verdicts([heads | timing, SQUARE | timing]).tolist() == [None, FASTER_THAN_COMPUTE]

@@ -122,7 +122,7 @@ def test_rows_that_are_left_out_are_counted(calibrate):
     store.append(rows)
     report = calibrate()
     assert report["corrections"][0]["rows"] == 20
-    assert [note.split()[0] for note in report["notes"]] == ["3", "1"]
+    assert [note.split()[0] for note in report["notes"][:2]] == ["3", "1"]
 
 
 def test_one_op_can_be_refitted_or_reset_alone(calibrate):
@@ -211,3 +211,27 @@ def test_a_damaged_or_newer_file_is_named(calibrate):
     path.write_text(json.dumps(good | {"format_version": 2}))
     with pytest.raises(DataError, match="Upgrade latpred"):
         latpred.predict(**ASKED)
+
+
+def test_slow_decode_rows_leave_prefill_alone(calibrate):
+    heads = {"op": "attention", "gpu": "A10", "n_heads": 32, "kv_heads": 8, "head_dim": 128}
+    decode = [heads | {"bs": 4, "seq": 1, "kv_len": 512 * n} for n in range(1, 20)]
+    rows = pd.DataFrame([*decode, heads | {"bs": 1, "seq": 512}])
+    prefill = heads | {"bs": 1, "seq": 4096}
+    before = latpred.predict(**prefill)
+    store.append(rows.assign(gpu_time_ms=2 * latpred.predict_many(rows)["gpu_time_ms"]))
+    kept = {line["kernels"]: line["kept"] for line in calibrate()["corrections"]}
+    assert kept == {"16bit, decode": True, "16bit, prefill": False}
+    assert latpred.predict(**prefill) == before
+
+
+def test_a_model_that_lacks_an_op_keeps_its_calibration(cli, calibrate, tmp_path):
+    adds = pd.DataFrame({"op": "add", "gpu": "A10", "numel": [2**n for n in range(20, 28)]})
+    adds = adds.assign(gpu_time_ms=adds["numel"] * 5e-8)
+    adds.to_csv(tmp_path / "adds.csv")
+    cli("train", "--no-public", "--data", tmp_path / "adds.csv", "--out", tmp_path / "adds")
+    store.append(adds)
+    store.append(lawful(16, seed=1).assign(backend="mine"))
+    assert "mine count as typical" in calibrate()["notes"][0]
+    calibrate("--model", tmp_path / "adds")
+    assert latpred.predict(**ASKED).support == "calibrated"

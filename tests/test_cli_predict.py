@@ -175,3 +175,23 @@ def test_text_is_run_by_neither_a_spreadsheet_nor_a_terminal(cli, file, tmp_path
     assert row["'@label"] == "'=1+1"
     err = cli("predict", "add", "numel=8", "--gpu", "\x1b[2J[bold]Z9.toml")[2]
     assert "\x1b" not in err and "[bold]Z9" in err
+
+
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_a_last_row_with_another_separator_is_no_footnote(cli, tmp_path, separator):
+    row = separator.join(["gemm", "A100", "2", "64", "64"])
+    (tmp_path / "q.csv").write_text(f"op,gpu,M,N,K\ngemm,A100,1,64,64\n{row}\n")
+    code, _, err = cli("predict", "--file", tmp_path / "q.csv")
+    assert code == 1 and "line 3" in err and "Separate them with ','" in err
+
+
+def test_text_below_the_table_is_pointed_out(cli, tmp_path):
+    (tmp_path / "q.csv").write_text(SHAPES + "Timed by the team\n")
+    code, _, err = cli("predict", "--file", tmp_path / "q.csv")
+    assert code == 0 and "from line 4 on is not part of the table" in err
+
+
+def test_no_measurements_asks_the_model(cli):
+    store.append(pd.DataFrame([GEMM | {"gpu_time_ms": 0.35}]))
+    answers = (cli(*EXAMPLE, "--gpu=A100", "--json", *more) for more in ([], ["--no-measurements"]))
+    assert [json.loads(out)["source"] for _, out, _ in answers] == ["measured", "model"]

@@ -52,8 +52,12 @@ def test_doubling_a_size_cuts_the_time_by_a_tile_effect_at_most(op):
         doubled = rows.assign(**{name: 2 * rows[name]})
         if name == "seq":
             doubled["kv_len"] = doubled[["seq", "kv_len"]].max(axis=1)
+        if name == "n_heads":
+            # Leaving multi-head attention is no tile effect. vLLM on an A100 splits the keys only
+            # for grouped heads: 8 heads on 32,768 keys measure 764 us, and 16 heads 105 us.
+            doubled["kv_heads"] *= 1 + (rows["kv_heads"] == rows["n_heads"])
         ratio = times_ms(doubled) / before
-        # A switch of kernel can fill twice the SMs; in the measured tables it seldom gains a quarter.
+        # A switch of kernel can fill twice the SMs; in measured tables it seldom gains a quarter.
         assert ratio.min() > 0.5, rows.iloc[ratio.argmin()]
         assert np.quantile(ratio, 0.01) > 0.75 and np.median(ratio) > 0.99, name
 

@@ -297,3 +297,57 @@ def test_predicting_imports_nothing_heavy(tmp_path):
     loaded = set(done.stdout.split())
     assert "latpred.predictor" in loaded, done.stderr
     assert not loaded & {"torch", "triton", "pandas", "lightgbm", "sklearn", "requests"}
+
+
+def test_speculative_decoding_is_unseen_and_says_how_else_to_ask():
+    draft = latpred.predict(**DECODE | {"seq": 2})
+    assert draft.support == "unseen" and any("ask with seq=1" in note for note in draft.notes)
+
+
+@pytest.mark.parametrize("gpu", ["A100-PCIE-80GB", "T4", "H100"])
+def test_a_softmax_over_a_vocabulary_takes_tens_of_microseconds(gpu):
+    assert latpred.predict("softmax", rows=1, hidden=128000, gpu=gpu).gpu_time_ms < 0.1
+
+
+@pytest.mark.parametrize(
+    ("query", "words"),
+    [
+        (DECODE | {"kv_dtype": "nvfp4"}, "no kv_dtype of this width"),
+        (DECODE | {"head_dim": 77}, "head_dim is not a multiple of 8"),
+        (
+            {"op": "moe", "gpu": "H100", "tokens": 64, "hidden": 4096, "inter": 1536}
+            | {"experts": 128, "top_k": 8, "skew": 10},
+            "skew over 1.5",
+        ),
+    ],
+)
+def test_a_value_that_no_row_has_is_a_miss(query, words):
+    assert any(words in note for note in latpred.predict(**query).notes)
+    with pytest.raises(MissError):
+        latpred.predict(**query, on_miss="raise")
+
+
+def test_eager_torchs_two_kernels_answer_only_by_name():
+    query = {"op": "silu_mul", "gpu": "H100", "numel": 2**26}
+    store.append(pd.DataFrame([query | {"backend": "torch", "gpu_time_ms": 0.23}]))
+    assert latpred.predict(**query).source == "model"
+    assert latpred.predict(**query, backend="torch").gpu_time_ms == 0.23
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: latpred.load(3),
+        lambda: latpred.load("~nobody-by-this-name"),
+        lambda: latpred.Predictor("folder"),
+        lambda: latpred.predict(**GEMM | {"gpu": "~nobody-by-this-name/card.json"}),
+        lambda: latpred.predict("all_reduce", gpu="H100", numel=8, gpus=2, link_gbs=5e-324),
+        lambda: resolve_gpu("H100").supports("float17"),
+        lambda: dataclasses.replace(resolve_gpu("H100"), compute_capability="hopper"),
+        lambda: latpred.read("file.csv", tp=1.5),
+        lambda: latpred.read("file.csv", shape=5),
+    ],
+)
+def test_arguments_of_the_wrong_kind_are_our_errors(mistake):
+    with pytest.raises(LatpredError):
+        mistake()

@@ -154,7 +154,26 @@ def test_a_bad_table_is_refused(table, words):
 def test_misses_are_named():
     frame = pd.DataFrame([GEMM, GEMM | {"M": 2**24}, GEMM | {"gpu": "MI300X"}], list("abc"))
     assert predict_many(frame[:1], on_miss="raise")["in_range"].all()
-    with pytest.raises(MissError, match=r"2 misses.* row b, c"):
+    with pytest.raises(MissError, match=r"2 missed.* row b, c"):
         predict_many(frame, on_miss="raise")
     with pytest.raises(MissError, match="row a"):
         predict_many(frame[:1], on_miss="raise", tolerance=0)
+
+
+@pytest.mark.parametrize("column", ["num_kv_heads", "sliding_window", "is_causal", "kv_length"])
+def test_another_librarys_name_for_a_field_is_refused(column):
+    with pytest.raises(LatpredError, match=f"{column}.*Did you mean"):
+        predict_many(pd.DataFrame([ATTENTION | {column: 1}]))
+
+
+def test_own_columns_survive_and_earlier_notes_do_not():
+    first = predict_many(pd.DataFrame([GEMM | {"source": "paper", "notes": "mine"}]), notes=True)
+    assert first.loc[0, ["input_source", "input_notes"]].tolist() == ["paper", "mine"]
+    again = predict_many(first.assign(M=10**7))
+    assert "outside the training range" in again["notes"][0][0]
+
+
+def test_a_stated_cache_outranks_weight_copies():
+    small = GEMM | {"M": 16}
+    rows = [small | {"cache": "cold", "weight_copies": 1}, small | {"cache": "Rotating"}, small]
+    assert predict_many(pd.DataFrame(rows))["gpu_time_ms"].nunique() == 1

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from made_up import gemms, law_ms
+from made_up import WEIGHTS, gemms, law_ms
 
 import latpred
 from latpred import corpus, schema, store, training
+from latpred.catalog import resolve_gpu
 from latpred.errors import ModelError
 from latpred.models import bundle
 from latpred.readers.base import Rows
@@ -135,7 +136,7 @@ def test_held_out_gpus_are_scored_and_unseen(train, option, scored):
 
 
 def test_only_usable_gpu_rows_are_trained_on_and_the_rest_are_counted(train):
-    marked = FEW[:2].assign(held_out="yes")
+    marked = gemms()[1:3].assign(held_out="yes")
     unusable = [FEW[:1].assign(gpu="cpu"), FEW[:1].assign(status="failed", reason="it hung")]
     report = train(FEW, marked, *unusable, FEW[:3].assign(gpu_time_ms=1e-6))
     assert trained_rows(report) == len(FEW)
@@ -152,7 +153,8 @@ def test_stored_and_imported_rows_are_trained_on_unless_files_alone_are_asked_fo
     assert train()["training"]["rows_by_origin"] == {"collected": 2, "rows.csv": 3}
 
     def origins(public):
-        rows = training.gather_rows([table(FEW.assign(origin="file"))], public, print).rows
+        own = training.own_tables([table(FEW.assign(origin="file"))], public, print)
+        rows = training.gather_rows(own, public, print).rows
         return set(rows["gemm"]["origin"])
 
     public = Rows(schema.check_measurements(FEW.assign(origin="public")), Counter())
@@ -227,3 +229,71 @@ def test_the_bundled_folder_and_other_files_are_never_replaced(cli, table, tmp_p
         code, _, err = cli("train", "--no-public", "--data", path, "--out", out)
         assert code == 1 and "--out" in err
     assert not any(bundled.iterdir()) and path.is_file()
+
+
+def test_a_timers_overhead_is_subtracted_only_where_the_rows_show_one(train):
+    sizes = range(1, 41)
+    long = gemms(sizes=sizes, weights=WEIGHTS[2:], timer="events")  # the shortest takes 36 us
+    assert train(long)["training"]["rows_with_launch_overhead"] == {"subtracted": 0, "left_out": 0}
+    tiny = gemms(sizes=sizes, weights=[(64, 64)], timer="events")
+    slow = pd.concat([tiny, gemms(sizes=[1024 * size for size in sizes], timer="events")])
+    slow["gpu_time_ms"] += 0.02
+    counts = train(slow)["training"]["rows_with_launch_overhead"]
+    assert counts == {"subtracted": len(slow) - len(tiny), "left_out": len(tiny)}
+
+
+def test_a_held_out_row_takes_its_unflagged_twins_with_it(train):
+    report = train(gemms(), gemms()[:7].assign(held_out=True))
+    assert report["training"]["held_out"]["rows"] == 14
+    assert trained_rows(report) == len(gemms()) - 7
+
+
+def test_a_model_that_only_the_table_names_can_be_held_out(train):
+    mine, twin = gemms(weights=WEIGHTS[:1], model="my net"), gemms(weights=WEIGHTS[:2])
+    report = train(mine, twin, "--holdout", "my net")
+    assert report["training"]["held_out"]["rows"] == 10 and trained_rows(report) == 5
+
+
+def test_a_gpu_is_in_range_only_as_far_as_its_own_rows_reach(train):
+    model = latpred.load(train(gemms(["A10"]), gemms(["A40"], sizes=[1]))["out"])
+    wide, narrow = (model.predict(**ASKED | {"gpu": gpu}) for gpu in ("A10", "A40"))
+    assert wide.in_range and not narrow.in_range
+    assert any("M=512 is outside the training range (1 to 1)" in note for note in narrow.notes)
+
+
+def test_eager_torch_stays_out_of_the_default_for_a_fused_op(train):
+    sizes = pd.DataFrame({"op": "silu_mul", "gpu": "A40", "numel": [2**n for n in range(22, 30)]})
+    fused = sizes.assign(backend="inductor", gpu_time_ms=sizes["numel"] * 1e-8)
+    eager = sizes.assign(backend="torch", gpu_time_ms=sizes["numel"] * 2e-8)
+    model = latpred.load(train(fused, eager)["out"])
+    asked = {"op": "silu_mul", "gpu": "A40", "numel": 10**8}
+    assert model.predict(**asked).gpu_time_ms == pytest.approx(1.0, rel=0.1)
+    assert model.predict(**asked, backend="torch").gpu_time_ms == pytest.approx(2.0, rel=0.1)
+
+
+def test_warm_rows_alone_say_so_of_a_cold_answer(train):
+    model = latpred.load(train(gemms(cache="warm"))["out"])
+    assert any("warm L2" in note for note in model.predict(**ASKED).notes)
+    assert not any("warm L2" in note for note in model.predict(**ASKED, cache="warm").notes)
+
+
+def test_a_spec_file_in_the_table_is_the_card_that_is_trained(cli, train, table, tmp_path):
+    card, figures = tmp_path / "card.json", resolve_gpu("A40").to_dict() | {"mem_bw_gbs": 100}
+    card.write_text(json.dumps(figures))
+    code, _, err = cli("train", "--no-public", "--data", table(FEW.assign(gpu=str(card))))
+    assert code == 1 and "differs from the listed A40" in err
+    card.write_text(json.dumps(figures | {"id": "mine", "mem_bw_gbs": 696, "device_names": []}))
+    model = latpred.load(train(FEW.assign(gpu=str(card)))["out"])
+    assert model.predict(**ASKED | {"gpu": card}).support == "seen"
+
+
+def test_unused_columns_and_microseconds_are_pointed_out(cli, table):
+    rows = FEW.assign(gpu_time_ms=FEW["gpu_time_ms"] * 1e3, remark="x")
+    code, _, err = cli("train", "--no-public", "--data", table(rows))
+    assert code == 0 and "not used: remark" in err and "in milliseconds" in err
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate"])
+def test_an_unwritable_out_is_refused_before_any_work(cli, table, command):
+    code, _, err = cli(command, "--out", table(FEW) / "sub")
+    assert code == 1 and err.count("\n") == 1 and "is a file" in err

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 
 import pandas as pd
 
-from latpred import audit, misses, schema, store
+from latpred import audit, backends, misses, schema, store
 from latpred.calibration import choose, fit, stored
 from latpred.errors import DataError
 from latpred.gpu_spec import GpuSpec
 from latpred.models.sample import without_host_time
+from latpred.ops import OPS
 from latpred.predictor import Predictor
 from latpred.progress import Report
 
@@ -58,8 +59,11 @@ def calibrate(
         raise DataError(" ".join([f"No measurement of {spec.id} is usable.", *notes]))
 
     outcomes = fit.fit(predictor, rows)
-    known = stored.read(stored.path_of(spec.id)) if ops else {}
-    others = {key: correction for key, correction in known.items() if key[1] not in ops}
+    if own := sorted(set(rows["backend"].dropna()) - set(backends.KNOWN)):
+        notes.append(f"Rows of {', '.join(own)} count as typical, and move every tuned backend.")
+    refitted = [op for op in ops or OPS if predictor._knows(op)]
+    known = stored.read(stored.path_of(spec.id)) if len(refitted) < len(OPS) else {}
+    others = {key: correction for key, correction in known.items() if key[1] not in refitted}
     stored.write(spec, [*others.values(), *(o.correction for o in outcomes if o.correction)])
     return outcomes, notes
 

@@ -31,11 +31,15 @@ MAX_POINTS = 768  # the process costs the cube of this to set up
 _FOLDER = "calibrations"
 _MAX_FILE_BYTES = 32 << 20
 
-Key = tuple[str, str, str]  # GPU id, op and lane
+Key = tuple[str, str, str]  # GPU id, op, and lane with any variant
 
 
 def key_of(context: Context) -> Key:
-    return context.spec.id, context.op.name, lane_of(context.op, context.dtype, context.backend)
+    op = context.op
+    lane = lane_of(op, context.dtype, context.backend, context.variant)
+    # Variants are fitted apart, because decode says little about prefill.
+    variant = f", {op.variants[context.variant]}" if len(op.variants) > 1 else ""
+    return context.spec.id, op.name, lane + variant
 
 
 @dataclasses.dataclass
@@ -52,11 +56,8 @@ class Correction:
 
     def applied(self, planner: Planner, plan: Plan) -> Plan:
         if (known := self._plans.get(plan)) is None:
-            c = plan.context
-            # A what-if copy of the spec is another card, and decode says little about prefill.
-            if not any(
-                (p.context.spec, p.context.variant) == (c.spec, c.variant) for p in self.points
-            ):
+            # A what-if copy of the spec is another card.
+            if plan.context.spec != self.points[0].context.spec:
                 return plan
             scales = self.scales if plan.fingerprint == self.fitted_to else {}
             process = Process.through(self.points, planner, scales)

@@ -39,3 +39,6 @@ def main(args: list[str] | None = None) -> None:
     except LatpredError as error:
         warn(f"Error: {error}")
         sys.exit(1)
+    except OSError as error:
+        warn(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
+        sys.exit(1)

@@ -130,11 +130,19 @@ def show_quarantine(groups: list[Json], most: int | None = _MOST_SHOWN) -> None:
 
 
 def _show_launches(launches: list[Json]) -> None:
-    groups: dict[tuple[str, Any, Any], list[Json]] = {}
+    from latpred.readers.ncu_rows import differ
+
+    groups: dict[tuple[str, Any, Any], list[list[Json]]] = {}
     for launch in launches:
-        groups.setdefault((launch["kernel"], launch["grid"], launch["block"]), []).append(launch)
+        problems = groups.setdefault((launch["kernel"], launch["grid"], launch["block"]), [])
+        for same in problems:
+            if not differ(*sorted([same[0]["gpu_time_ms"], launch["gpu_time_ms"]])):
+                same.append(launch)
+                break
+        else:
+            problems.append([launch])
     rows = []
-    for (kernel, *extents), same in groups.items():
+    for (kernel, *extents), same in ((key, same) for key in groups for same in groups[key]):
         times = [launch["gpu_time_ms"] for launch in same if launch["gpu_time_ms"] > 0]
         rows.append(
             [

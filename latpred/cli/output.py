@@ -44,6 +44,10 @@ def warn(text: object) -> None:
     print(_printable(text), file=sys.stderr)
 
 
+def note(text: object) -> None:
+    warn(f"Note: {text}")
+
+
 def _json_ready(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): _json_ready(item) for key, item in value.items()}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from latpred.cli import output
 from latpred.cli.output import JsonFlag, format_ms, print_json, print_table, say, warn
 from latpred.errors import LatpredError, QueryError
 from latpred.ops import OPS
@@ -20,7 +21,6 @@ _FIELDS_HELP = "Fields, with the optional ones in brackets:\n\n" + "\n\n".join(
     for op in OPS.values()
 )
 _SHOWN_ROWS = 200
-_ADDED_COLUMNS = ("source", "support", "in_range", "notes")
 
 
 def _parse_pairs(pairs: list[str]) -> dict[str, Any]:
@@ -77,11 +77,7 @@ def _predict_file(
     check_miss_policy(*policy)
     if out:
         tables.check_suffix(out)
-    table = tables.read_table(file)
-    # An earlier run's columns are replaced, but the user's own must not be lost under ours.
-    if "source" not in table or not table["source"].isin(["model", "measured"]).any():
-        free = [name for name in _ADDED_COLUMNS if f"input_{name}" not in table]
-        table = table.rename(columns={name: f"input_{name}" for name in free})
+    table = tables.read_table(file, output.note)
     for name, value in defaults.items():
         given = table[name].astype(object) if name in table else None
         table[name] = value if given is None else given.where(given.notna(), value)
@@ -149,6 +145,9 @@ def predict(
     tolerance: Annotated[
         float | None, typer.Option(help="Also a miss: an interval past this fraction of the time.")
     ] = None,
+    no_measurements: Annotated[
+        bool, typer.Option("--no-measurements", help="Ignore your stored rows and calibrations.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Predict a kernel's time, as in: latpred predict gemm M=1 N=28672 K=8192 --gpu A100"""
@@ -157,8 +156,13 @@ def predict(
     options = {"gpu": gpu, "dtype": dtype, "backend": backend, "cache": cache}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     on_miss: OnMiss = "measure" if measure else "predict"
+    if measure and no_measurements:
+        raise QueryError("--measure stores measurements that --no-measurements ignores. Drop one.")
+    if tolerance is not None and not measure:
+        output.note("--tolerance says what --measure times, and does nothing without it.")
+    predictor = load(model, use_measurements=not no_measurements)
     if file and not op:
-        _predict_file(load(model), file, out, given, (on_miss, tolerance), as_json)
+        _predict_file(predictor, file, out, given, (on_miss, tolerance), as_json)
         return
     if file or out or not op:
         raise QueryError("Give either an op and its sizes, or --file (and, if you like, --out).")
@@ -167,7 +171,7 @@ def predict(
         raise QueryError(f"{clash.pop()} is not a size. Give it once, as an option.")
     if gpu is None and "gpu" not in shape:
         raise QueryError("Name a GPU, as in --gpu H100. `latpred gpus` lists them.")
-    prediction = load(model).predict(op, on_miss=on_miss, tolerance=tolerance, **given, **shape)
+    prediction = predictor.predict(op, on_miss=on_miss, tolerance=tolerance, **given, **shape)
     if as_json:
         print_json(prediction.to_dict())
     else:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from latpred.cli import output
 from latpred.cli.output import JsonFlag, print_json, print_table, progress, say, warn
+from latpred.errors import QueryError
 
 if TYPE_CHECKING:
     from latpred.corpus import Corpus
@@ -63,11 +65,13 @@ def train(
     from latpred.models import bundle
     from latpred.models.settings import Settings
 
-    held = training.HoldOut.named(holdout or [], holdout_gpu or [], holdout_family or [])
+    own = training.own_tables(data or [], not no_public, output.note)
+    held = training.HoldOut.named(holdout or [], holdout_gpu or [], holdout_family or [], own)
+    paths.check_writable(out or paths.home())
     if out:
         bundle.check_destination(out)
     with progress() as report:
-        gathered = training.gather_rows(data or [], not no_public, report)
+        gathered = training.gather_rows(own, not no_public, report)
     _announce(gathered)
     with progress() as report:
         trained = training.train(gathered, held, Settings(seed=seed), report)
@@ -102,11 +106,14 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Retrain on each held-out split of the public sources, and report the errors."""
-    from latpred import corpus, training
+    from latpred import corpus, paths, training
     from latpred.evaluation import report as reports
     from latpred.evaluation import splits
 
     chosen = splits.select(split or [])
+    paths.check_writable(out or paths.home())
+    if out and (out / "holdout.json").exists():
+        raise QueryError(f"{out} holds a hold-out's predictions, which stay. Choose another --out.")
     with progress() as report:
         gathered = corpus.load_public(report, download=True)
     _announce(gathered)

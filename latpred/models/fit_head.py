@@ -52,6 +52,12 @@ def _describe(op: Op, lane: str, rows: pd.DataFrame) -> Head:
     """A head that knows what its rows cover, and has learned nothing yet."""
     shape = features.shape_columns(op, rows)
     variant = np.broadcast_to(op.variant(shape), len(rows))
+    sizes = formula.extents(np, op, shape, features.element_bytes(rows["dtype"]))
+
+    def ranges(at: Any) -> dict[str, tuple[float, float]]:
+        named = zip(formula.extent_names(op), sizes, strict=True)
+        return {name: (float(size[at].min()), float(size[at].max())) for name, size in named}
+
     gpus = {
         gpu: SeenGpu(
             resolve_gpu(gpu).to_dict(),
@@ -61,17 +67,14 @@ def _describe(op: Op, lane: str, rows: pd.DataFrame) -> Head:
             _stated(rows["cache"].iloc[at]),
             [op.variants[code] for code in np.unique(variant[at])],
             round(1e3 * float(rows["gpu_time_ms"].iloc[at].quantile(0.01)), 2),
+            ranges(at),
         )
         for gpu, at in sorted(rows.groupby("gpu", observed=True).indices.items())
     }
-    sizes = formula.extents(np, op, shape, features.element_bytes(rows["dtype"]))
-    ranges = {
-        name: (float(size.min()), float(size.max()))
-        for name, size in zip(formula.extent_names(op), sizes, strict=True)
-    }
     odd = np.broadcast_to(op.unaligned(shape), len(rows))
     unaligned = len(rows.loc[odd, list(op.family_fields)].drop_duplicates())
-    return Head(op.name, lane, [], _stated(rows["backend"]), gpus, {}, ranges, unaligned, len(rows))
+    backends = _stated(rows["backend"])
+    return Head(op.name, lane, [], backends, gpus, {}, ranges(slice(None)), unaligned, len(rows))
 
 
 def input_matrix(sample: Sample, constants: dict[str, float]) -> tuple[list[str], Array, Array]:

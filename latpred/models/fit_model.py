@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import joblib
 import numpy as np
 import pandas as pd
 
+from latpred import features
 from latpred.errors import DataError
 from latpred.models.bundle import Model
 from latpred.models.fit_spread import train_head
 from latpred.models.head import lane_of
+from latpred.models.sample import without_host_time
 from latpred.models.settings import Settings
 from latpred.ops import OPS
 from latpred.ops.base import Op
@@ -28,9 +31,10 @@ def worker_count() -> int:
 
 
 def lanes(op: Op, rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    pairs = rows.groupby(["dtype", "backend"], observed=True, dropna=False).ngroup().to_numpy()
+    kinds = rows[["dtype", "backend"]].assign(variant=op.variant(features.shape_columns(op, rows)))
+    pairs = kinds.groupby(list(kinds), observed=True, dropna=False).ngroup().to_numpy()
     _, first = np.unique(pairs, return_index=True)
-    names = [lane_of(op, rows["dtype"].iloc[at], rows["backend"].iloc[at]) for at in first]
+    names = [lane_of(op, *kinds.iloc[at]) for at in first]
     for lane in sorted(set(names)):
         yield lane, rows[np.array([name == lane for name in names])[pairs]]
 
@@ -40,12 +44,20 @@ def fit_model(
 ) -> Model:
     """`rows` holds each op's audited rows. `jobs=0` uses the cores that there are."""
     work = []
+    overhead: Counter[str] = Counter()
     for name, table in rows.items():
-        for lane, part in lanes(OPS[name], table):
+        for lane, timed in lanes(OPS[name], table):
+            part = without_host_time(timed)
+            shortened = part["gpu_time_ms"] < timed["gpu_time_ms"].loc[part.index]
+            overhead.update(subtracted=int(shortened.sum()), left_out=len(timed) - len(part))
+            if part.empty:
+                continue
             main = f"{name}.{lane}" in _MAIN_HEADS
             own = settings if main else settings.scaled(_MINOR_ROWS, _MINOR_TREES)
             effort = min(len(part), own.gpu.rows * part["gpu"].nunique()) * (1 + main)
             work.append((effort, (OPS[name], lane, part, own)))
+    if not work:
+        raise DataError("Launch overhead dominates every row, so none is left to train on.")
     work.sort(key=lambda item: -item[0])
     total = sum(effort for effort, _ in work)
     # Starting workers takes longer than fitting a small table.
@@ -58,8 +70,5 @@ def fit_model(
     ):
         done += effort
         report("Training", done, total)
-        if head:
-            heads[head.name] = head
-    if not heads:
-        raise DataError("No usable rows are left to train on.")
-    return Model(heads, {})
+        heads[head.name] = head
+    return Model(heads, {"rows_with_launch_overhead": dict(overhead)})

@@ -11,7 +11,7 @@ from latpred.models.fit_head import HeadFit, groups, input_matrix
 from latpred.models.formula import KNOTS_US
 from latpred.models.head import SHARED, Head, Spread, gpu_key
 from latpred.models.plan import own_forests
-from latpred.models.sample import Sample, views, without_host_time
+from latpred.models.sample import Sample, views
 from latpred.models.settings import Settings
 from latpred.ops.base import Op
 from latpred.splits import held_out_shapes
@@ -115,11 +115,8 @@ def _size_seen_spreads(head: Head, op: Op, rows: pd.DataFrame, settings: Setting
             seen.spread = seen.spread.widest(pooled)
 
 
-def train_head(op: Op, lane: str, rows: pd.DataFrame, settings: Settings) -> Head | None:
-    """A fitted head with its intervals, or None if launch overhead dominates every row."""
-    rows = without_host_time(rows)
-    if rows.empty:
-        return None
+def train_head(op: Op, lane: str, rows: pd.DataFrame, settings: Settings) -> Head:
+    """A fitted head with its intervals."""
     fit = HeadFit(op, lane, rows, settings)
     if settings.intervals:
         _hold_out_families(fit)

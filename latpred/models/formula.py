@@ -74,7 +74,11 @@ class Parameters(NamedTuple):
 
 def extent_names(op: Op) -> list[str]:
     """The quantities whose training range is recorded."""
-    return [*(field.name for field in op.fields if field.kind == "size"), "flops", "bytes"]
+    return [
+        *(field.name for field in op.fields if field.kind in ("size", "dtype")),
+        "flops",
+        "bytes",
+    ]
 
 
 def extents(xp: Any, op: Op, s: Shape, element_bytes: Value) -> list[Value]:

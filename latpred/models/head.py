@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from latpred import backends
 from latpred.dtypes import DTYPES
 from latpred.models.forest import Forest
 from latpred.models.formula import KNOTS_US
@@ -19,9 +18,9 @@ TRANSFER = "transfer"  # a forest on what the shared constants leave; see `Op.di
 ANY_DTYPE = "any"
 
 
-def lane_of(op: Op, dtype: str, backend: object) -> str:
+def lane_of(op: Op, dtype: str, backend: object, variant: int) -> str:
     group = ANY_DTYPE if op.pools_dtypes else DTYPES[dtype].group
-    return f"{group}+{backend}" if backend in backends.APART else group
+    return f"{group}+{backend}" if op.is_apart(backend, variant) else group
 
 
 def family_key(family: str) -> str:
@@ -74,6 +73,7 @@ class SeenGpu:
     caches: list[str]  # the cache states that its rows state
     variants: list[str]
     shortest_us: float  # its rows' first percentile
+    ranges: dict[str, tuple[float, float]]
     spread: Spread | None = None  # on held-out shapes, with no backend named
     named_spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)  # by backend
 

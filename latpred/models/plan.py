@@ -82,10 +82,10 @@ def own_forests(head: Head, gpu: str, backend: str | None) -> list[str]:
 
 
 def _choose_head(heads: Mapping[str, Head], c: Context) -> Head:
-    own_group = lane_of(c.op, c.dtype, None)
+    own_group = lane_of(c.op, c.dtype, None, c.variant)
     groups = [own_group, *_NEAREST_GROUPS[own_group]]
-    lanes = [lane_of(c.op, c.dtype, c.backend), *groups]
-    lanes += [f"{group}+{backend}" for group in groups for backend in backends.APART]
+    lanes = [lane_of(c.op, c.dtype, c.backend, c.variant), *groups]
+    lanes += [f"{group}+{backend}" for group in groups for backend in (*backends.APART, "torch")]
     for lane in lanes:
         # A named slow backend is no guide to its neighbours' speed unless nothing else is left.
         for op in (c.op.name, *c.op.neighbours):
@@ -111,6 +111,15 @@ def _gaps(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
     dtypes = sorted({dtype for gpu in gpus for dtype in gpu.dtypes})
     if DTYPES[c.dtype].group not in {DTYPES[dtype].group for dtype in dtypes}:
         yield f"{head.op} has no {c.dtype} data {where}; this borrows from {', '.join(dtypes)}."
+    variant = c.op.variants[c.variant]
+    if head.op == c.op.name and not _has_variant(head.gpus.values(), variant):
+        yield f"There is no data for {variant} on any GPU; this borrows from the op's other uses."
+        if variant in c.op.hints:
+            yield c.op.hints[variant]
+
+
+def _has_variant(gpus: Iterable[SeenGpu], variant: str) -> bool:
+    return any(variant in gpu.variants for gpu in gpus)
 
 
 def _cautions(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
@@ -118,8 +127,10 @@ def _cautions(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
     gpus = [seen] if seen else list(head.gpus.values())
     where = f"on {seen.spec['id']}" if seen else "on any GPU"
     variant = c.op.variants[c.variant]
-    if head.op == c.op.name and not any(variant in gpu.variants for gpu in gpus):
+    if _has_variant(head.gpus.values(), variant) and not _has_variant(gpus, variant):
         yield f"There is no data for {variant} {where}; this borrows from the op's other uses."
+    if c.cache == "cold" and all(gpu.caches == ["warm"] for gpu in gpus):
+        yield f"{head.op} was timed with a warm L2 {where}; the cost of a cold one is analytic."
     if c.backend and not any(c.backend in gpu.backends for gpu in gpus):
         yield f"{c.backend} has no {head.op} data {where}; this borrows from the other backends."
     elif "+" in head.lane and c.backend not in head.backends:
@@ -129,7 +140,7 @@ def _cautions(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
 def _remarks(c: Context, states_cache: bool) -> Iterator[str]:
     spec = c.spec
     if c.cache == "cold" and not states_cache and c.op.name != "all_reduce":
-        yield "The training rows state no cache condition; small weights may have been in L2."
+        yield "The training rows state no cache condition; small operands may have been in L2."
     if spec.tdp_w is None:
         yield f"{spec.id} has no tdp_w, so no power limit is modelled."
     if spec.boost_mhz is None:
@@ -178,7 +189,9 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
         spread = own_spread.toward(own_spread.widest(unseen_spread), doubt)
 
     notes = []
-    if not itself:
+    if sibling and sibling.id == c.spec.id and not itself:
+        notes.append(f"This spec differs from the {sibling.id} that was measured; it borrows.")
+    elif not itself:
         basis = f"{sibling.id} and other GPUs" if sibling else "GPUs of other families"
         notes.append(f"{c.spec.id} has no {c.dtype} {c.op.name} data; this borrows from {basis}.")
     if gaps := list(_gaps(head, seen, c)):
@@ -192,7 +205,9 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
     copies = 1.0 if c.cache == "warm" else COLD_COPIES if states_cache else UNSTATED_COPIES
     # Unaligned fp32 needs no slower kernel, because it uses no tensor cores.
     knows_unaligned = head.unaligned_shapes >= _ENOUGH_UNALIGNED_SHAPES or c.dtype == "fp32"
-    ranges = [head.ranges.get(name, (1, math.inf)) for name in formula.extent_names(c.op)]
+    # A measured GPU's narrow interval holds only as far as its own rows reach.
+    covered = seen.ranges if seen and itself else head.ranges
+    ranges = [covered.get(name, (1, math.inf)) for name in formula.extent_names(c.op)]
     hw, trees_hw = (hardware(spec, c.dtype, c.copies or copies) for spec in (c.spec, anchor))
     parameters = formula.Parameters(
         hw,

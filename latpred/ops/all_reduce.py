@@ -36,6 +36,10 @@ class AllReduce(Op):
 
     def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
         yield s.gpus < 2, "gpus={gpus} must be at least 2: one GPU has nothing to reduce."
+        yield (
+            (s.link_gbs > 0) & (s.link_gbs < 0.001),
+            "link_gbs={link_gbs} must be at least 0.001, or 0 for the GPU's own link.",
+        )
 
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         return Work(s.numel * (s.gpus - 1) / s.gpus, 2 * s.numel * element_bytes)

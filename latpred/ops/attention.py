@@ -11,6 +11,7 @@ from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
 
 _TILE_KEYS = 64
 _MIN_SPLIT_KEYS = 256
+_MOST_DRAFT_TOKENS = 8
 
 
 def _window(xp: Any, s: Shape) -> Value:
@@ -47,7 +48,18 @@ class Attention(Op):
         Field("kv_dtype", "dtype", same_as="dtype"),
     )
     family_fields = ("n_heads", "kv_heads", "head_dim")
-    variants = ("decode", "non-causal attention", "prefill", "chunked prefill")
+    variants = (
+        "decode",
+        "non-causal attention",
+        "prefill",
+        "chunked prefill",
+        "speculative decoding",
+    )
+    hints: ClassVar = {
+        "speculative decoding": "It is priced as chunked prefill. A kernel that packs the draft "
+        "into one tile can be several times faster: for that, ask with seq=1 and n_heads * seq."
+    }
+    aligned_fields = ("head_dim",)
     hidden_from_trees = ("n_heads", "kv_heads")
     differs_by_gpu_class = True
     constants: ClassVar = {
@@ -75,8 +87,8 @@ class Attention(Op):
     }
 
     def variant(self, s: Shape) -> Value:
-        prompt = 1 + (s.causal > 0) * (1 + (s.kv_len > s.seq))
-        return (s.seq > 1) * prompt
+        cached = (s.kv_len > s.seq) * (1 + (s.seq <= _MOST_DRAFT_TOKENS))
+        return (s.seq > 1) * (1 + (s.causal > 0) * (1 + cached))
 
     def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
         yield (

@@ -7,11 +7,13 @@ with `latpred.models.jit` they compile. So training and prediction share one def
 from __future__ import annotations
 
 import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from latpred.backends import APART
 from latpred.hardware import Hardware, Value
 
 MAX_SIZE = 2**31
@@ -71,6 +73,12 @@ class Op(ABC):
     pools_dtypes: ClassVar[bool] = False
     # Uses of the op that run different kernels, so that rows of one say little about another.
     variants: ClassVar[tuple[str, ...]] = ("the op",)
+    # What to tell a user who asks about one of them that no GPU has data for.
+    hints: ClassVar[Mapping[str, str]] = {}
+    # The variants that eager torch runs as several kernels, and any tuned stack as one.
+    unfused_in_torch: ClassVar[tuple[int, ...]] = ()
+    # Sizes that the fast kernels need to be multiples of 8.
+    aligned_fields: ClassVar[tuple[str, ...]] = ()
     # Fields that the features describe better, and by which trees would only memorise shapes.
     hidden_from_trees: ClassVar[tuple[str, ...]] = ()
     # True where measured shapes lie so far apart that trees must slope, not step, between them.
@@ -95,9 +103,14 @@ class Op(ABC):
         """Which of `variants` the shape is."""
         return 0
 
+    def is_apart(self, backend: object, variant: int) -> bool:
+        """Whether that backend's kernels can be far slower than the typical ones."""
+        return backend in APART or (backend == "torch" and variant in self.unfused_in_torch)
+
     def unaligned(self, s: Shape) -> Value:
         """Where the shape forces slower kernels than a slightly larger one would get."""
-        return False
+        odd = (getattr(s, name) % 8 != 0 for name in self.aligned_fields)
+        return functools.reduce(operator.or_, odd) if self.aligned_fields else False
 
     @abstractmethod
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:

@@ -20,6 +20,7 @@ def activation_bytes(xp: Any, element_bytes: Value) -> Value:
 
 
 class _Matmul(Op):
+    aligned_fields = ("N", "K")
     constants: ClassVar = {
         "floor_us": Constant(2.0, 1.0, 30.0),
         "generation_floor": Constant(1.05, 0.8, 1.6, doubt=0.2),
@@ -48,9 +49,6 @@ class _Matmul(Op):
 
     def bias(self, s: Shape) -> Value:
         return 0.0
-
-    def unaligned(self, s: Shape) -> Value:
-        return (s.N % 8 != 0) | (s.K % 8 != 0)
 
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         activations = s.M * (s.K + s.N) + self.bias(s) * s.N

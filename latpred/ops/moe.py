@@ -50,7 +50,7 @@ class Moe(Op):
         Field("skew", "real", 1.2, maximum=10),
     )
     family_fields = ("hidden", "inter", "top_k", "experts")
-    variants = ("balanced routing", "skewed routing")
+    variants = ("balanced routing", "skewed routing", "routing with a skew over 1.5")
     hidden_from_trees = ("hidden", "inter", "tp")
     sparsely_measured = True
     constants: ClassVar = {
@@ -72,7 +72,7 @@ class Moe(Op):
     }
 
     def variant(self, s: Shape) -> Value:
-        return 1 * (s.skew > 0)
+        return 1 * (s.skew > 0) + 1 * (s.skew > 1.5)
 
     def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
         yield s.top_k > s.experts, "top_k={top_k} must be at most experts={experts}."

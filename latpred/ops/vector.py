@@ -17,7 +17,8 @@ class _Vector(Op):
     pools_dtypes = True
     constants: ClassVar = {
         "floor_us": Constant(1.8, 1.0, 30.0),
-        "row_bytes_per_clock": Constant(24.0, 1.0, 400.0),
+        # Few measured rows are wide enough to pin this down, and no SM streams slower.
+        "row_bytes_per_clock": Constant(24.0, 8.0, 400.0),
         "block_clocks": Constant(120.0, 1.0, 3000.0),
         "element_clocks": Constant(0.03, 0.002, 2.0),
         "overlap": Constant(3.0, 1.0, 12.0),
@@ -85,6 +86,7 @@ class RmsNorm(Rowwise):
 
     fields = (*Rowwise.fields, Field("residual", "flag", False))
     variants = ("the norm without a residual", "the norm with a fused add")
+    unfused_in_torch = (1,)
 
     def variant(self, s: Shape) -> Value:
         return 1 * (s.residual > 0)
@@ -106,6 +108,12 @@ class Elementwise(_Vector):
         return Work(self.flops * s.numel, self.tensors * s.numel * element_bytes)
 
 
+class Gated(Elementwise):
+    """An activation, and its product with a second input."""
+
+    unfused_in_torch = (0,)
+
+
 # A transcendental function counts as one FLOP.
 VECTOR_OPS = (
     Rowwise("layer_norm", flops=7, parameters=2, neighbours=("rms_norm", "softmax")),
@@ -115,5 +123,5 @@ VECTOR_OPS = (
     Elementwise("mul", flops=1, tensors=3, neighbours=("add", "silu_mul", "gelu", "relu")),
     Elementwise("gelu", flops=5, tensors=2, neighbours=("relu", "silu_mul", "add", "mul")),
     Elementwise("relu", flops=1, tensors=2, neighbours=("add", "gelu", "mul", "silu_mul")),
-    Elementwise("silu_mul", flops=5, tensors=3, neighbours=("gelu", "mul", "add", "relu")),
+    Gated("silu_mul", flops=5, tensors=3, neighbours=("gelu", "mul", "add", "relu")),
 )
