@@ -129,8 +129,6 @@ def _cautions(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
     variant = c.op.variants[c.variant]
     if _has_variant(head.gpus.values(), variant) and not _has_variant(gpus, variant):
         yield f"There is no data for {variant} {where}; this borrows from the op's other uses."
-    if c.cache == "cold" and all(gpu.caches == ["warm"] for gpu in gpus):
-        yield f"{head.op} was timed with a warm L2 {where}; the cost of a cold one is analytic."
     if c.backend and not any(c.backend in gpu.backends for gpu in gpus):
         yield f"{c.backend} has no {head.op} data {where}; this borrows from the other backends."
     elif "+" in head.lane and c.backend not in head.backends:
@@ -200,6 +198,9 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
         spread = spread.toward(spread.widest(unseen_spread), _LEAST_DOUBT)
     if spread == _UNSIZED:
         cautions.append("Too little data to size the interval; it spans a factor of 2 each way.")
+
+    if c.cache == "cold" and all(gpu.caches == ["warm"] for gpu in head.gpus.values()):
+        cautions.append("The training rows all had a warm L2; the cost of a cold one is analytic.")
 
     states_cache = any(gpu.caches for gpu in ([seen] if itself and seen else head.gpus.values()))
     copies = 1.0 if c.cache == "warm" else COLD_COPIES if states_cache else UNSTATED_COPIES
