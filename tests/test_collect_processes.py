@@ -25,6 +25,8 @@ def faults(monkeypatch, tmp_path):
 @pytest.fixture
 def launch():
     started = []
+    # A suite that runs in the background inherits an ignored SIGINT, and would pass that on.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def run(*args):
         command = [*COLLECT, *map(str, args)]
@@ -33,6 +35,7 @@ def launch():
         return started[-1]
 
     yield run
+    signal.signal(signal.SIGINT, before)
     for process in started:
         process.kill()
         process.communicate()
