@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -61,7 +62,7 @@ def table(rows: int, seed: int) -> pd.DataFrame:
     return pd.DataFrame({"op": "gemm", "gpu": "H100", **shape})
 
 
-def ours(m: int, n: int, k: int) -> object:
+def ours(m: int, n: int, k: int) -> latpred.Prediction:
     return latpred.predict(op="gemm", M=m, N=n, K=k, gpu="H100")
 
 
@@ -84,6 +85,18 @@ def cold_s(code: str) -> float:
     start = time.perf_counter()
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
     return time.perf_counter() - start
+
+
+def calibrated_us() -> tuple[float, float]:
+    """One call and one batch row under a calibration. Its rows are props: only speed is read."""
+    rows = table(64, 0)
+    rows["gpu_time_ms"] = 1.5 * latpred.predict_many(rows)["gpu_time_ms"]
+    path = Path(os.environ["LATPRED_HOME"]) / "props.csv"
+    rows.to_csv(path, index=False)
+    for command in (["import", str(path)], ["calibrate", "--gpu", "H100"]):
+        subprocess.run([sys.executable, "-m", "latpred", *command], check=True, capture_output=True)
+    assert ours(77, 5000, 3000).support == "calibrated"
+    return each_us(ours, 1), batch_us(1)
 
 
 def main() -> None:
@@ -115,6 +128,7 @@ def main() -> None:
     for rows in (BATCH_ROWS, 10 * BATCH_ROWS):
         code = MEMORY.format(folder=sys.path[0], rows=rows)
         subprocess.run([sys.executable, "-c", code], check=True)
+    print("Calibrated: {:.0f} us for one call, {:.0f} us for each row".format(*calibrated_us()))
 
 
 if __name__ == "__main__":

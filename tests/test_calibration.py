@@ -13,6 +13,7 @@ from random_queries import random_queries
 import latpred
 from latpred import misses, store
 from latpred.calibration import choose, stored
+from latpred.calibration.process import Places, Process
 from latpred.catalog import resolve_gpu
 from latpred.collectors.benchmarks import why_not
 from latpred.errors import DataError
@@ -59,6 +60,15 @@ def test_64_rows_carry_over_to_other_shapes(calibrate):
     assert single.notes == ["Calibrated on 64 of your measurements."]
     copy = pickle.loads(pickle.dumps(latpred.predictor.default_predictor()))
     assert copy.predict(**ASKED) == latpred.predict(**ASKED)
+
+
+def test_a_habit_shared_with_another_family_carries_to_distant_shapes():
+    rng = np.random.default_rng(0)
+    # No two shapes are near, so only the second habit can explain the errors.
+    places = Places(rng.uniform(0, 1000, (140, 3)), rng.normal(0, 0.2, (140, 4)))
+    errors = 0.4 + 0.8 * places.habits[:, 1]
+    shift, near = Process.through(places[:100], errors[:100]).at(places[100:])
+    assert shift == pytest.approx(errors[100:], abs=0.01) and not near.any()
 
 
 def test_it_changes_nothing_else(calibrate):

@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.cluster import KMeans
 
 from latpred import batch, schema
-from latpred.calibration.correction import coordinates
+from latpred.calibration.process import coordinates
 from latpred.collectors import sweeps
 from latpred.collectors.benchmarks import with_backend
 from latpred.errors import QueryError

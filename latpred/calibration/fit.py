@@ -15,15 +15,18 @@ from latpred.calibration.correction import (
     CalibratedEngine,
     Planner,
     Point,
-    Process,
     by_context,
-    coordinates,
+    log_errors,
+    places_of,
+    process_through,
     rescaled,
 )
 from latpred.calibration.stored import MAX_POINTS, Correction, Key, key_of
 from latpred.features import Array
 from latpred.hardware import Hardware
+from latpred.models.engine import Engine
 from latpred.models.fit_constants import fit_constants
+from latpred.models.plan import Context
 from latpred.models.sample import Sample
 from latpred.predictor import Predictor
 
@@ -32,6 +35,8 @@ _FEWEST_FOR_SCALES = 12
 _FOLDS = 8
 _LEAST_GAIN = 0.03  # of the error, so that noise does not pass for help
 _STIFFNESS = 1e-4
+# The constants go this share of the way to their fit, which a few dozen rows overdo.
+_STEP = 0.5
 _NARROWEST = 0.02
 _NORMAL_95TH = 1.645
 
@@ -75,31 +80,29 @@ def _scales(points: Sequence[Point], planner: Planner) -> dict[str, float]:
     shape, hw = op.named(np.concatenate(shapes).T), Hardware(*np.array(hardware).T)
     sample = Sample(op, shape, hw, np.concatenate(log_us), blank, blank, blank, blank > 0)
     fitted = fit_constants(sample, prior, _STIFFNESS)
-    return {name: round(fitted[name] / prior[name], 4) for name in prior}
+    return {name: round((fitted[name] / prior[name]) ** _STEP, 4) for name in prior}
 
 
-def _log_errors(fitted: Sequence[Point], scored: Sequence[Point], planner: Planner) -> Array:
-    """log(measured / predicted) of `scored`, after a calibration on `fitted` if there are any."""
+def _calibrated_errors(fitted: Sequence[Point], scored: Sequence[Point], planner: Planner) -> Array:
     scales = _scales(fitted, planner)
-    process = Process.through(fitted, planner, scales) if fitted else None
-    errors = np.empty(len(scored))
-    for context, at, shapes in by_context(scored):
-        engine = planner(context).engine
-        if process:
-            engine = CalibratedEngine(rescaled(engine, scales), process, (0.0, 0.0))
-        errors[at] = np.log([scored[i].time_us for i in at] / engine.many(shapes).time_us)
-    return errors
+    process = process_through(fitted, planner, scales)
+
+    def calibrated(context: Context) -> Engine:
+        plan = planner(context)
+        return CalibratedEngine(rescaled(plan.engine, scales), plan.peers, process, (0.0, 0.0))
+
+    return log_errors(scored, calibrated)
 
 
-def _mape(log_errors: Array) -> float:
-    return round(100 * float(np.abs(np.exp(-log_errors) - 1).mean()), 2)
+def _mape(errors: Array) -> float:
+    return round(100 * float(np.abs(np.exp(-errors) - 1).mean()), 2)
 
 
-def _bounds(log_errors: Array) -> tuple[float, float]:
+def _bounds(errors: Array) -> tuple[float, float]:
     """The errors' 90% interval. A few rows have no tails to read, so their spread stands in."""
-    count = len(log_errors)
-    low, high = np.quantile(log_errors, [0.05, 0.95], method="weibull")
-    least = _NORMAL_95TH * np.sqrt(np.mean(log_errors**2)) * (1 + 4 / count) * (count < 40)
+    count = len(errors)
+    low, high = np.quantile(errors, [0.05, 0.95], method="weibull")
+    least = _NORMAL_95TH * np.sqrt(np.mean(errors**2)) * (1 + 4 / count) * (count < 40)
     least = max(float(least), _NARROWEST)
     return round(min(float(low), -least), 4), round(max(float(high), least), 4)
 
@@ -115,12 +118,8 @@ def _thinned(points: list[Point], planner: Planner) -> list[Point]:
     ]
     if len(points) <= MAX_POINTS:
         return points
-    order, where = [], []
-    for context, at, shapes in by_context(points):
-        engine = planner(context).engine
-        order += at
-        where.append(coordinates(engine, shapes, engine.many(shapes)))
-    return [points[order[at]] for at in choose.representatives(np.concatenate(where), MAX_POINTS)]
+    where = places_of(points, planner, {}).coordinates
+    return [points[at] for at in choose.representatives(where, MAX_POINTS)]
 
 
 def _groups(points: Sequence[Point]) -> Array:
@@ -140,15 +139,14 @@ def fit_points(key: Key, measured: list[Point], planner: Planner) -> Outcome:
         return Outcome(key, len(measured), None, None, None)
     after = np.empty(len(points))
     for fitted, scored in GroupKFold(min(_FOLDS, distinct)).split(groups, groups=groups):
-        after[scored] = _log_errors(
+        after[scored] = _calibrated_errors(
             [points[i] for i in fitted], [points[i] for i in scored], planner
         )
-    outcome = Outcome(
-        key, len(measured), _mape(_log_errors([], points, planner)), _mape(after), None
-    )
+    before = log_errors(points, lambda context: planner(context).engine)
+    outcome = Outcome(key, len(measured), _mape(before), _mape(after), None)
     if _mape(after) >= (1 - _LEAST_GAIN) * (outcome.before_mape or 0):
         return outcome
-    fingerprint = planner(points[0].context).fingerprint
+    fingerprint = planner(points[0].context).head.fingerprint
     correction = Correction(points, _scales(points, planner), fingerprint, _bounds(after))
     return outcome._replace(correction=correction)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
@@ -69,7 +70,19 @@ class Plan:
     support: Literal["seen", "calibrated", "unseen"]
     notes: tuple[str, ...]
     remarks: tuple[str, ...]  # those of the notes that no calibration answers
-    fingerprint: str  # of the head that answers
+    head: Head
+
+    @functools.cached_property
+    def peers(self) -> list[Engine]:
+        """This GPU's answers if it had the kernels of each family's most measured member."""
+        by_rows = sorted(self.head.gpus.values(), key=lambda gpu: gpu.rows)
+        specs = (GpuSpec.from_dict(gpu.spec) for gpu in by_rows)
+        c, own, engines = self.context, self.engine, []
+        for peer in {spec.family or spec.id: spec for spec in specs}.values():
+            constants, forest = _blend_levels(self.head, c.backend, c.cache, peer, 1.0)
+            parameters = own.parameters._replace(k=SimpleNamespace(**constants))
+            engines.append(Engine(c.op, parameters, forest, own.input_names))
+        return engines
 
 
 def own_forests(head: Head, gpu: str, backend: str | None) -> list[str]:
@@ -227,5 +240,5 @@ def make_plan(heads: Mapping[str, Head], c: Context) -> Plan:
         "seen" if itself and not gaps else "unseen",
         (*notes, *gaps, *cautions, *_remarks(c, states_cache)),
         tuple(_remarks(c, states_cache=True)),
-        head.fingerprint,
+        head,
     )
