@@ -8,6 +8,8 @@ import pytest
 
 import latpred
 from latpred import store
+from latpred.evaluation.folds import REVEALED
+from latpred.evaluation.splits import SPLITS
 
 pytest.importorskip("matplotlib")
 plotting = pytest.importorskip("latpred.plotting")
@@ -109,6 +111,13 @@ def test_an_evaluation_has_a_panel_for_each_split(drawn, tmp_path):
     for figure in ("MAPE 20.0%", "baseline MAPE 50.0%", "50% in interval", "2 rows"):
         assert figure in axes.texts[0].get_text()
     assert len(drawn("evaluation", tmp_path, "--split", "family").figure.axes) == 1
+
+
+def test_every_split_of_a_full_evaluation_fits(drawn, tmp_path):
+    labels = [*SPLITS, *(f"calibration-{count}" for count in REVEALED)]
+    rows = pd.DataFrame({"split": labels, "op": "gemm", "measured_ms": 1.0, "gpu_time_ms": 1.1})
+    rows.to_parquet(tmp_path / "predictions.parquet")
+    assert [axes.get_title("left") for axes in drawn("evaluation", tmp_path).figure.axes] == labels
 
 
 @pytest.mark.parametrize(

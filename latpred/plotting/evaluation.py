@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from latpred.errors import DataError
 from latpred.plotting import canvas
 
-_MOST_PANELS = 12
+_MOST_PANELS = 30
 _MOST_DOTS = 4000
 _COLUMNS = 3
 _GUIDE = 1.25
