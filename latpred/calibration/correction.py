@@ -47,28 +47,17 @@ def by_context(points: Sequence[Point]) -> Iterator[tuple[Context, list[int], Ar
         yield context, own, np.array([points[at].shape for at in own], float)
 
 
-def places_of(points: Sequence[Point], planner: Planner, scales: Mapping[str, float]) -> Places:
-    parts = []
-    for context, at, shapes in by_context(points):
-        plan = planner(context)
-        engine = rescaled(plan.engine, scales)
-        parts.append((at, Places.of(engine, plan.peers, shapes, engine.many(shapes))))
-    return Places.joined(parts)
-
-
-def log_errors(points: Sequence[Point], engine_of: Callable[[Context], Engine]) -> Array:
-    """log(measured / predicted)."""
-    errors = np.log([point.time_us for point in points])
-    for context, at, shapes in by_context(points):
-        errors[at] -= np.log(engine_of(context).many(shapes).time_us)
-    return errors
-
-
 def process_through(
     points: Sequence[Point], planner: Planner, scales: Mapping[str, float]
 ) -> Process:
-    errors = log_errors(points, lambda context: rescaled(planner(context).engine, scales))
-    return Process.through(places_of(points, planner, scales), errors)
+    places, errors = [], []
+    for context, at, shapes in by_context(points):
+        plan = planner(context)
+        engine = rescaled(plan.engine, scales)
+        answer = engine.many(shapes)
+        places.append(Places.of(engine, plan.peers, shapes, answer))
+        errors.append(np.log([points[i].time_us for i in at] / answer.time_us))
+    return Process.through(Places.joined(places), np.concatenate(errors))
 
 
 class CalibratedEngine(Engine):
@@ -79,6 +68,12 @@ class CalibratedEngine(Engine):
     ) -> None:
         super().__init__(base.op, base.parameters, base.forest, base.input_names)
         self._parts = base, peers, process, log_bounds
+
+    @classmethod
+    def over(
+        cls, plan: Plan, scales: Mapping[str, float], process: Process, log_bounds: Sequence[float]
+    ) -> CalibratedEngine:
+        return cls(rescaled(plan.engine, scales), plan.peers, process, log_bounds)
 
     def __reduce__(self) -> tuple[object, ...]:
         return CalibratedEngine, self._parts

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,17 +16,15 @@ from latpred.calibration.correction import (
     Planner,
     Point,
     by_context,
-    log_errors,
-    places_of,
     process_through,
-    rescaled,
 )
+from latpred.calibration.process import coordinates
 from latpred.calibration.stored import MAX_POINTS, Correction, Key, key_of
 from latpred.features import Array
 from latpred.hardware import Hardware
 from latpred.models.engine import Engine
 from latpred.models.fit_constants import fit_constants
-from latpred.models.plan import Context
+from latpred.models.plan import Plan
 from latpred.models.sample import Sample
 from latpred.predictor import Predictor
 
@@ -83,15 +81,22 @@ def _scales(points: Sequence[Point], planner: Planner) -> dict[str, float]:
     return {name: round((fitted[name] / prior[name]) ** _STEP, 4) for name in prior}
 
 
+def _log_errors(
+    points: Sequence[Point], planner: Planner, engine_of: Callable[[Plan], Engine]
+) -> Array:
+    """log(measured / predicted)."""
+    errors = np.log([point.time_us for point in points])
+    for context, at, shapes in by_context(points):
+        errors[at] -= np.log(engine_of(planner(context)).many(shapes).time_us)
+    return errors
+
+
 def _calibrated_errors(fitted: Sequence[Point], scored: Sequence[Point], planner: Planner) -> Array:
     scales = _scales(fitted, planner)
     process = process_through(fitted, planner, scales)
-
-    def calibrated(context: Context) -> Engine:
-        plan = planner(context)
-        return CalibratedEngine(rescaled(plan.engine, scales), plan.peers, process, (0.0, 0.0))
-
-    return log_errors(scored, calibrated)
+    return _log_errors(
+        scored, planner, lambda plan: CalibratedEngine.over(plan, scales, process, (0.0, 0.0))
+    )
 
 
 def _mape(errors: Array) -> float:
@@ -118,8 +123,12 @@ def _thinned(points: list[Point], planner: Planner) -> list[Point]:
     ]
     if len(points) <= MAX_POINTS:
         return points
-    where = places_of(points, planner, {}).coordinates
-    return [points[at] for at in choose.representatives(where, MAX_POINTS)]
+    order, where = [], []
+    for context, at, shapes in by_context(points):
+        engine = planner(context).engine
+        order += at
+        where.append(coordinates(engine, shapes, engine.many(shapes)))
+    return [points[order[at]] for at in choose.representatives(np.concatenate(where), MAX_POINTS)]
 
 
 def _groups(points: Sequence[Point]) -> Array:
@@ -142,7 +151,7 @@ def fit_points(key: Key, measured: list[Point], planner: Planner) -> Outcome:
         after[scored] = _calibrated_errors(
             [points[i] for i in fitted], [points[i] for i in scored], planner
         )
-    before = log_errors(points, lambda context: planner(context).engine)
+    before = _log_errors(points, planner, lambda plan: plan.engine)
     outcome = Outcome(key, len(measured), _mape(before), _mape(after), None)
     if _mape(after) >= (1 - _LEAST_GAIN) * (outcome.before_mape or 0):
         return outcome

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -55,18 +54,16 @@ class Places:
         return cls(coordinates(engine, shapes, answer), _PEER_SHARE * np.column_stack(habits))
 
     @classmethod
-    def joined(cls, parts: Sequence[tuple[Any, Places]]) -> Places:
-        """One whole from parts, each with the positions of its rows."""
-        whole = cls(
-            np.concatenate([part.coordinates for _, part in parts]),
-            np.concatenate([part.habits for _, part in parts]),
+    def joined(cls, parts: Sequence[Places]) -> Places:
+        return cls(
+            np.concatenate([part.coordinates for part in parts]),
+            np.concatenate([part.habits for part in parts]),
         )
-        return whole[np.argsort(np.concatenate([at for at, _ in parts]))]
 
     def __len__(self) -> int:
         return len(self.coordinates)
 
-    def __getitem__(self, at: Any) -> Places:
+    def __getitem__(self, at: slice) -> Places:
         return Places(self.coordinates[at], self.habits[at])
 
     def compared(self, other: Places) -> tuple[Array, Array]:

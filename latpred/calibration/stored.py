@@ -15,13 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from latpred import paths
-from latpred.calibration.correction import (
-    CalibratedEngine,
-    Planner,
-    Point,
-    process_through,
-    rescaled,
-)
+from latpred.calibration.correction import CalibratedEngine, Planner, Point, process_through
 from latpred.errors import DataError, LatpredError
 from latpred.gpu_spec import GpuSpec
 from latpred.lookup import Watched
@@ -65,13 +59,12 @@ class Correction:
             # A what-if copy of the spec is another card.
             if plan.context.spec != self.points[0].context.spec:
                 return plan
-            scales = self.scales if plan.head.fingerprint == self.fitted_to else {}
+            same_model = plan.head.fingerprint == self.fitted_to
+            scales = self.scales if same_model else {}
             process = process_through(self.points, planner, scales)
-            engine = CalibratedEngine(
-                rescaled(plan.engine, scales), plan.peers, process, self.log_bounds
-            )
+            engine = CalibratedEngine.over(plan, scales, process, self.log_bounds)
             notes = [f"Calibrated on {len(self.points):,} of your measurements.", *plan.remarks]
-            if plan.head.fingerprint != self.fitted_to:
+            if not same_model:
                 notes.append("The calibration was checked on another model; run calibrate again.")
             known = self._plans[plan] = dataclasses.replace(
                 plan, engine=engine, support="calibrated", notes=tuple(notes)
