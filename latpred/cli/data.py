@@ -17,8 +17,8 @@ def fetch(
     source: Annotated[
         list[str] | None,
         typer.Option(
-            help="Only this one, repeatable: aiconfigurator, vidur, llmservingsim, neusight, "
-            "pipeweave."
+            help="Only this one, repeatable: aiconfigurator, aiter, llmservingsim, miopen, "
+            "neusight, pipeweave, vidur."
         ),
     ] = None,
     as_json: JsonFlag = False,

@@ -16,7 +16,16 @@ import pandas as pd
 from latpred.core.catalog import CPU
 from latpred.core.progress import Report, silent
 from latpred.measurements import audit, features, schema
-from latpred.sources import aiconfigurator, llmservingsim, miopen, neusight, own, pipeweave, vidur
+from latpred.sources import (
+    aiconfigurator,
+    aiter,
+    llmservingsim,
+    miopen,
+    neusight,
+    own,
+    pipeweave,
+    vidur,
+)
 from latpred.sources.base import Rows
 
 if TYPE_CHECKING:
@@ -82,8 +91,8 @@ def _read_file(file: SourceFile, files: list[SourceFile], ops: Collection[str]) 
             model=f"{owner}/{name}",
         )
     else:
-        reader = neusight if file.source == neusight.ORIGIN else pipeweave
-        yield reader.read(pd.read_csv(file.local))
+        readers = {reader.ORIGIN: reader.read for reader in (aiter, neusight, pipeweave)}
+        yield readers[file.source](pd.read_csv(file.local))
 
 
 def public_tables(

@@ -13,6 +13,7 @@ from latpred.errors import DataError
 from latpred.measurements import audit, schema
 from latpred.sources import (
     aiconfigurator,
+    aiter,
     corpus,
     downloads,
     llmservingsim,
@@ -280,6 +281,20 @@ def test_pipeweaves_times_are_in_microseconds():
     assert cells(rows, "gpu", "dtype", "M", "N", "K", "gpu_time_ms") == expected
 
 
+TUNED = pd.DataFrame(
+    {"gfx": ["gfx942", "gfx950", "gfx942"], "cu_num": [304, 256, 80], "us": [12.5, 8.0, 30.0]}
+).assign(M=5, N=256, K=128)
+
+
+def test_aiters_card_follows_from_its_compute_units():
+    rows, skipped = aiter.read(TUNED)
+    assert cells(rows, "gpu", "dtype", "quantize_input", "gpu_time_ms") == [
+        ("MI300X", "fp8_block", False, 0.0125),
+        ("MI355X", "fp8_block", False, 0.008),
+    ]
+    assert skipped == {"a GPU that is not listed": 1}
+
+
 @pytest.mark.parametrize(
     ("read", "table"),
     [
@@ -291,8 +306,19 @@ def test_pipeweaves_times_are_in_microseconds():
         (served, DENSE),
         (neusight.read, PRODUCTS),
         (pipeweave.read, FP8),
+        (aiter.read, TUNED),
     ],
-    ids=["gemm", "decode", "moe", "nccl", "vidur", "llmservingsim", "neusight", "pipeweave"],
+    ids=[
+        "gemm",
+        "decode",
+        "moe",
+        "nccl",
+        "vidur",
+        "llmservingsim",
+        "neusight",
+        "pipeweave",
+        "aiter",
+    ],
 )
 def test_a_table_that_lacks_a_needed_column_is_refused(read, table):
     optional = [
@@ -366,5 +392,5 @@ def test_the_smallest_real_table_of_each_repository_passes_the_audit(shared, tmp
     monkeypatch.setenv("LATPRED_MIRROR", str(tmp_path))
     public = corpus.load_public()
     origins = {origin for rows in public.rows.values() for origin in rows["origin"].unique()}
-    assert origins == {"vidur", "llmservingsim", "neusight", "pipeweave"}
+    assert origins == {"aiter", "vidur", "llmservingsim", "neusight", "pipeweave"}
     assert not public.set_aside and not public.notes

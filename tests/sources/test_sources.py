@@ -240,6 +240,5 @@ def test_the_manifest_pins_the_published_files(shared):
         }
         for name in ("MANIFEST.csv", "MANIFEST-more.csv")
     )
-    published = first | {file for file in more if file[0] in ("sitar-lab/NeuSight", "ROCm/MIOpen")}
     ours = {(f.repo, f.version, f.path, f.sha256) for f in downloads.manifest() if not f.is_wheel}
-    assert ours == published
+    assert ours == first | more
