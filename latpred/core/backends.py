@@ -10,7 +10,7 @@ SDPA = ("flash", "cudnn", "efficient")
 
 # These can be several times slower, so each is modelled apart. One answers only when it is named,
 # or when `Op.dispatch` finds that it is what runs.
-APART = ("triton", "sarathi", "nccl", *SDPA, "miopen")
+APART = ("triton", "sarathi", "nccl", *SDPA, "miopen", "aiter")
 
 # Sources whose rows are from the libraries of 2023. They give way to any current rows of a GPU.
 OLD_LIBRARY_ORIGINS = ("vidur", "neusight")

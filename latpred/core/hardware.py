@@ -15,10 +15,18 @@ COLD_COPIES = 1e6
 UNSTATED_COPIES = 0.0
 
 _GDDR_FAMILIES = ("6.1", "7.5", "8.6", "8.9", "12.0")
+# Before GDDR7, check bits travel with the data. Data-centre cards come with them on.
+_INLINE_ECC_FAMILIES = ("6.1", "7.5", "8.6", "8.9")
 _ASYNC_MMA_FAMILIES = ("9.0", "10.0")
 # Each generation does the same arithmetic for less power. An unknown family is the newest.
 _GENERATIONS_OLD = {"6.0": 4, "6.1": 4, "7.0": 3, "7.5": 3, "8.0": 2, "8.6": 2, "8.9": 1, "9.0": 1}
 _GENERATIONS_OLD |= {"10.0": 0, "12.0": 0, "gfx908": 3, "gfx90a": 2, "gfx942": 1}
+# The energy of a logic operation in each family's process, over that of TSMC's 4N. Foundries state
+# the saving from one process to the next: about 60% from 16 to 7 nm, and 30% from 7 to 5.
+_SWITCHING_ENERGY = {"6.0": 3.6, "6.1": 3.6, "7.0": 3.2, "7.5": 3.2, "8.6": 2.2, "8.0": 1.45}
+_SWITCHING_ENERGY |= {"8.9": 1.0, "9.0": 1.0, "12.0": 1.0, "gfx908": 1.45, "gfx90a": 1.35}
+_SWITCHING_ENERGY |= {"gfx942": 1.05}
+_NEWEST_SWITCHING_ENERGY = 0.9
 
 # Stand-ins for optional figures. A prediction that rests on one says so.
 ASSUMED = {"boost_mhz": 1800.0, "link_gbs": 32.0}
@@ -56,6 +64,9 @@ class Hardware(NamedTuple):
     alignment: Value  # the multiple of values that the fast kernels need
     is_bf16: Value  # for which cuDNN lacks some kernels
     half_accumulate_gain: Value  # of the peak rate, if a kernel accumulates in 16 bits
+    switching_energy: Value  # of the chip's process, over an H100's
+    inline_ecc: Value  # whether error correction takes a share of DRAM's own bandwidth
+    split_l2: Value  # whether L2 is in two halves, each of which keeps its own copy of a line
 
 
 def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
@@ -73,8 +84,10 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
     else:
         uncapped_width = max(width, _UNCAPPED_WIDTH.get(spec.family, _NARROWEST_SM))
     geforce = "GeForce" in " ".join(spec.device_names)
+    desktop = geforce or "RTX" in " ".join([spec.id, *spec.device_names])
     tensor_gain = spec.peak_tflops(dtype) / spec.fp32_tflops * traits.element_bytes
     half_rate = geforce or tensor_gain <= _HALF_RATE_TENSOR_GAIN
+    async_mma = spec.family in _ASYNC_MMA_FAMILIES or spec.family not in _GENERATIONS_OLD
     return Hardware(
         sms=float(spec.sms),
         clock_ghz=clock_ghz,
@@ -88,7 +101,7 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
         hbm=float(spec.family not in _GDDR_FAMILIES),
         sm_width=uncapped_width,
         headroom=uncapped_width / width,
-        async_mma=float(spec.family in _ASYNC_MMA_FAMILIES or spec.family not in _GENERATIONS_OLD),
+        async_mma=float(async_mma),
         element_bytes=traits.element_bytes,
         copies=float(copies),
         tensor_cores=float(tensor_cores),
@@ -97,4 +110,7 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
         alignment=traits.alignment,
         is_bf16=float(traits.torch_name == "bfloat16"),
         half_accumulate_gain=2.0 if half_rate and traits.accumulates_in_half else 1.0,
+        switching_energy=_SWITCHING_ENERGY.get(spec.family, _NEWEST_SWITCHING_ENERGY),
+        inline_ecc=float(spec.family in _INLINE_ECC_FAMILIES and not desktop),
+        split_l2=float(spec.family == "8.0" or async_mma),
     )

@@ -24,7 +24,7 @@ REVEALED = (8, 16, 32, 64, 128, 256, 512)
 
 _TEST_SHARE = 0.2
 _BEYOND_M = 8192
-_SINGLE_GPUS = ("RTX3090", "RTX4090", "A40", "T4")
+_SINGLE_GPUS = ("RTX3090", "RTX4090", "A40", "L4", "T4")
 _FP32_GPUS = ("H100-SXM", "L4", "A100-PCIE-80GB")
 _FP32_LEAST_MS = 0.5
 
@@ -124,13 +124,27 @@ def one_gpu(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
         yield Fold(op, pool[~held], pool[held], as_measured=False)
 
 
+def other_vendor(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    """Every AMD card at once, so that nothing of that vendor's libraries is known."""
+    amd = rows["gpu"].isin(
+        [gpu for gpu in rows["gpu"].unique() if resolve_gpu(gpu).vendor == "amd"]
+    )
+    test = rows[amd]
+    test = test[(test["origin"] != neusight.ORIGIN) | _hides_the_host(test)]
+    yield Fold(op, rows[~amd], test, as_measured=False)
+
+
+def _hides_the_host(rows: pd.DataFrame) -> Mask:
+    """NeuSight's times include the host's, which only a long kernel hides."""
+    long: Mask = features.baseline_ms(rows) > _FP32_LEAST_MS
+    return long
+
+
 def fp32(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
     pool = rows[rows["dtype"] == "fp32"]
     held = pool["gpu"].isin(_FP32_GPUS)
     test = pool[held & (pool["origin"] == neusight.ORIGIN)]
-    # Its times include the host's, which only a long kernel hides.
-    test = test[features.baseline_ms(test) > _FP32_LEAST_MS]
-    yield Fold(op, pool[~held], test, as_measured=False)
+    yield Fold(op, pool[~held], test[_hides_the_host(test)], as_measured=False)
 
 
 def _same_family(op: str, rows: pd.DataFrame, test: pd.DataFrame) -> Mask:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ _FAMILY = "the GPU and all of its compute capability"
 _BEYOND = "every GEMM with M >= 8192"
 _PLAIN = "; trained on the plain columns of SGLang's tables alone"
 
+_BACKEND_TAG = re.compile(r"\+\w+")  # in a head's name
 _GEMM = ("gemm",)
 
 SPLITS = {
@@ -83,6 +85,12 @@ SPLITS = {
         "one GPU; the default call on its in-model rows",
         (*_BOTH, "rms_norm", "silu_mul"),
         folds.one_gpu,
+    ),
+    "vendor": Split(
+        "every AMD card; the default call on its rows, of NeuSight's those whose baseline is over "
+        "0.5 ms",
+        ("gemm", "bmm", "conv2d"),
+        folds.other_vendor,
     ),
     "fp32": Split(
         "H100, L4 and A100-PCIE-80GB; NeuSight's rows whose baseline is over 0.5 ms",
@@ -135,7 +143,9 @@ def score_fold(
     named, default = fold.test, fold.test.assign(backend=None)
     tables = [named, default] if off_grid else [named if fold.as_measured else default]
     parts = [part for rows in tables for part in by_head(OPS[fold.op], rows)]
-    heads = {subject.name for subject, _ in parts}
+    # Where the fold leaves a backend's own head no rows, the typical one answers.
+    left = {subject.name for subject, _ in by_head(OPS[fold.op], fold.train)}
+    heads = {s.name if s.name in left else _BACKEND_TAG.sub("", s.name) for s, _ in parts}
     entries = pd.concat([rows[["gpu", "backend"]].astype(object).fillna("") for _, rows in parts])
     asked = tuple(entries.drop_duplicates().itertuples(index=False, name=None))
     settings = dataclasses.replace(settings, asked=asked, **fold.settings)

@@ -35,6 +35,8 @@ _SHARED_STIFFNESS, _OWN_STIFFNESS = 2e-3, 1e-3
 _SHARED_CONSTANT_ROWS, _OWN_CONSTANT_ROWS = 9_000, 2_000
 # With fewer families than this, a backend's quirks cannot be told from those of its GPUs.
 _FAMILIES_FOR_OWN_ENTRY = 3
+# Trees that learned from this many families know a card better than an unlike sibling's do.
+_FAMILIES_TO_OUTWEIGH_A_SIBLING = 4
 _FEWEST_IN_MODEL_ROWS = 200  # to move every default answer for a GPU
 
 
@@ -203,10 +205,15 @@ class HeadFit:
             self.residual[part] -= walk(self.head.forest(key), self.inputs[part])
 
     def _add_transfer(self, head: Head, at: Positions, stage: Stage) -> None:
+        subject = self.sample.subject
+        if subject.kernels in subject.op.groups_with_one_library:
+            at = at[self.sample.backend[at] == ALL_BACKENDS]
         for backend, part in groups(self.sample.backend, at):
             if constants := head.constants.get(backend_key(SHARED, backend)):
                 some = self.sample[self.sample.some(part, stage.rows, self.rng)]
                 _, inputs, residual = input_matrix(some, constants)
+                # What makes all of one card's kernels slow says nothing about the next card.
+                residual -= pd.Series(residual).groupby(some.gpu).transform("median").to_numpy()
                 self._fit_forest(head, backend_key(TRANSFER, backend), inputs, residual, stage)
 
     def without_family(self, family: str) -> Head:
@@ -228,6 +235,8 @@ class HeadFit:
         sample, settings = self.sample, self.settings
         everything = np.arange(len(sample))
         transfers = sample.subject.op.differs_by_gpu_class and len(set(sample.family)) > 1
+        if transfers and len(set(sample.family)) >= _FAMILIES_TO_OUTWEIGH_A_SIBLING:
+            self.head.least_family_weight = 0.0
         if transfers and self.asks_unseen_gpu:
             self._add_transfer(self.head, everything, settings.shared)
         if settings.own_levels or not transfers:

@@ -15,6 +15,7 @@ from latpred.fitting.splits import held_out_shapes, shape_folds
 from latpred.measurements import features
 from latpred.measurements.features import Array
 from latpred.measurements.schema import Mask
+from latpred.models import kinship
 from latpred.models.engine import walk
 from latpred.models.formula import KNOTS_US
 from latpred.models.head import SHARED, Head, Spread, gpu_key
@@ -23,8 +24,8 @@ _TAIL = 0.05  # of the errors, beyond each end of the interval
 _FEWEST_ROWS = 40  # to size an interval from
 _FEWEST_ROWS_AT_KNOT = 150  # for a knot to have a width of its own
 _CARRY_OVERS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25)  # weights to try on the shared trees
-# Two or three families understate how much the next one can differ.
-_ENOUGH_FAMILIES, _FEW_FAMILIES_WIDENING = 4, 1.3
+# A handful of families, which the formulas were written for, understate how the next one differs.
+_NEXT_FAMILY_WIDENING = 1.3
 _HELD_OUT_SHARE, _UNALIGNED_HELD_OUT_SHARE = 0.15, 0.33
 _FOLDS = 4
 _ENOUGH_OWN_ROWS = 100  # of a GPU, to leave out its neighbours' errors
@@ -89,9 +90,9 @@ def hold_out_families(fit: HeadFit) -> None:
 
     fit.head.carry_over = weight = min(_CARRY_OVERS, key=error)
     spread = _spread([_part(*fold, weight) for fold in folds])
-    if spread and len(families) < _ENOUGH_FAMILIES:
-        spread = spread.times(_FEW_FAMILIES_WIDENING)
-    fit.head.unseen_spread = spread
+    fit.head.unseen_spread = spread and spread.times(_NEXT_FAMILY_WIDENING)
+    specs = [resolve_gpu(gpu) for gpu in sorted(set(fit.sample.gpu))]
+    fit.head.held_out_distance = round(kinship.distance_between_families(specs), 3)
 
 
 def _held_out(subject: Subject, rows: pd.DataFrame, seed: int) -> list[Mask]:

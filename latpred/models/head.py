@@ -117,6 +117,11 @@ class Head:
     sampled_rows: int = 0
     carry_over: float = 1.0  # how much of `unseen_forest` holds on an unseen family
     unseen_spread: Spread | None = None  # on held-out GPU families
+    # A card takes at least this share of its family's constants and trees, however unlike its
+    # sibling it is.
+    least_family_weight: float = 0.5
+    # How far the held-out families lay from the others, as `kinship.distance`. 0 where unknown.
+    held_out_distance: float = 0.0
     unaligned_spread: Spread | None = None  # on held-out unaligned shapes
     # Whether a user's spec takes the trees of the real card nearest in SMs and clock too.
     anchors_by_sms: bool = False
@@ -148,6 +153,10 @@ class Head:
     def unseen_forest(self, backend: str | None) -> str:
         keys = (backend_key(TRANSFER, backend), TRANSFER)
         return next((key for key in keys if key in self.texts), self.key(SHARED, backend))
+
+    def unseen_constants(self, backend: str | None) -> dict[str, float]:
+        """Those whose errors `unseen_forest` learned."""
+        return self.constants[self.unseen_forest(backend).replace(TRANSFER, SHARED)]
 
     def own_forests(self, gpu: str, backend: str | None) -> list[str]:
         """The forests that a seen GPU's rows were fitted through, in order."""

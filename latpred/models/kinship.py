@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable
+import statistics
+from collections.abc import Collection, Iterable
 
 from latpred.core.catalog import first_edition_gpus, listed_gpus
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.hardware import Hardware
+from latpred.core.hardware import COLD_COPIES, Hardware, hardware
 
 # A sibling's own corrections fade by a factor of e over this summed log distance between specs.
 _LIKENESS_SCALE = 0.6
@@ -21,14 +22,33 @@ def _distance(a: Iterable[float | None], b: Iterable[float | None]) -> float:
     return sum(abs(math.log(x / y)) for x, y in zip(a, b, strict=True) if x and y)
 
 
-def likeness(a: GpuSpec, b: GpuSpec) -> float:
-    """1 for equal figures, falling towards 0."""
+def distance(a: GpuSpec, b: GpuSpec) -> float:
+    """The summed log ratios of the two cards' main figures."""
 
     def figures(spec: GpuSpec) -> list[float | None]:
         peak = spec.peak_tflops(spec.default_dtype)
         return [spec.sms, peak, spec.mem_bw_gbs, math.sqrt(spec.l2_mb), spec.tdp_w]
 
-    return math.exp(-_distance(figures(a), figures(b)) / _LIKENESS_SCALE)
+    return _distance(figures(a), figures(b))
+
+
+def likeness(a: GpuSpec, b: GpuSpec) -> float:
+    """1 for equal figures, falling towards 0."""
+    return math.exp(-distance(a, b) / _LIKENESS_SCALE)
+
+
+def power_headroom(spec: GpuSpec) -> float:
+    """Watts for each TFLOP/s of the peak, over what the chip's process needs."""
+    hw = hardware(spec, spec.default_dtype, COLD_COPIES)
+    return float(hw.watts_per_tflops / hw.switching_energy)
+
+
+def distance_between_families(specs: Collection[GpuSpec]) -> float:
+    """The median distance from a card to the nearest of another family. There must be one."""
+    return statistics.median(
+        min(distance(a, b) for b in specs if (b.family or b.id) != (a.family or a.id))
+        for a in specs
+    )
 
 
 def nearest_sibling(spec: GpuSpec, measured: Iterable[GpuSpec]) -> GpuSpec | None:

@@ -56,6 +56,10 @@ def _is_decode(s: Shape) -> Value:
     return (s.seq < 2) & (s.kv_len > 1)
 
 
+def _quantises_cache(s: Shape, hw: Hardware) -> Value:
+    return s.kv_dtype < hw.element_bytes
+
+
 class _Tiles(NamedTuple):
     blocks: Value
     rows: Value  # of one tile
@@ -89,7 +93,9 @@ def _key_us(xp: Any, s: Shape, tiles: _Tiles, hw: Hardware, k: Constants) -> Val
     softmax_us = paid_rows * k.softmax_clocks / clocks_per_us
     load_rate = k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent)
     load_us = 2 * s.head_dim * s.kv_dtype / (load_rate * clocks_per_us)
-    return physics.blend(xp, _products(s) * mma_us + softmax_us, load_us, sharpness=2.0)
+    key_us = physics.blend(xp, _products(s) * mma_us + softmax_us, load_us, sharpness=2.0)
+    key_us = key_us * xp.where(_quantises_cache(s, hw), k.quantised_key_cost, 1.0)
+    return key_us * xp.where(masks.window(xp, s) < s.kv_len, k.window_key_cost, 1.0)
 
 
 class _Compute(NamedTuple):
@@ -105,7 +111,9 @@ def _compute(xp: Any, s: Shape, tiles: _Tiles, hw: Hardware, k: Constants) -> _C
     fixed_us = fixed_us * xp.power(s.head_dim / 128, k.block_dim_exponent)
     fixed_us = fixed_us / xp.power(hw.sm_width, k.block_width_exponent)
     waves = tiles.blocks / hw.sms
-    even_us = waves * (tiles.mean_keys * key_us + fixed_us)
+    # Small decode blocks share an SM, and hide each other's fixed costs.
+    resident = 1 + xp.where(decode, k.resident_blocks * s.kv_heads / s.n_heads, 0.0)
+    even_us = waves * (tiles.mean_keys * key_us + fixed_us / resident)
     # With few blocks the longest one sets the time, unless its keys are split among SMs.
     split = xp.maximum(xp.minimum(1 / waves, tiles.most_keys / _MIN_SPLIT_KEYS), 1.0)
     split = xp.power(split, xp.where(decode, 1.0, k.prefill_split_exponent))
@@ -130,7 +138,19 @@ def _cached_bytes(xp: Any, s: Shape, moved: Value, hw: Hardware, k: Constants) -
 def _floor_us(xp: Any, s: Shape, hw: Hardware, k: Constants) -> Value:
     floor_us = k.floor_us * xp.power(k.generation_floor, hw.generations_old)
     floor_us = floor_us * xp.where(hw.async_mma > 0, k.async_floor_gain, 1.0)
-    return floor_us * xp.where(_is_decode(s), 1.0, k.prefill_floor_gain) * physics.slowness(hw)
+    # The chips with a split L2 have the shared memory that FlashAttention's larger tiles need.
+    floor_us = floor_us * xp.where(hw.split_l2 > 0, k.large_sm_floor_gain, 1.0)
+    prefill_gain = k.prefill_floor_gain * xp.where(s.causal > 0, 1.0, k.encoder_floor_gain)
+    floor_us = floor_us * xp.where(_is_decode(s), 1.0, prefill_gain)
+    floor_us = floor_us + xp.where(_quantises_cache(s, hw), k.quantise_us, 0.0)
+    return floor_us * physics.slowness(hw)
+
+
+def _cache_write_us(xp: Any, s: Shape, moved: Value, hw: Hardware, k: Constants) -> Value:
+    """Kernels of their own put the new keys and values in the cache. An encoder keeps none."""
+    passes = k.kv_write_passes + xp.where(_quantises_cache(s, hw), k.quantise_passes, 0.0)
+    new_bytes = passes * s.causal * 2 * s.bs * s.seq * s.kv_heads * s.head_dim * hw.element_bytes
+    return physics.memory_us(xp, new_bytes, new_bytes * physics.l2_share(xp, moved, hw, k), hw, k)
 
 
 class Attention(Op):
@@ -166,7 +186,15 @@ class Attention(Op):
         "async_floor_gain": Constant(
             1.0, 0.3, 4.0, "Floor of persistent kernels, over the others'"
         ),
+        "large_sm_floor_gain": Constant(1.0, 0.3, 4.0, "Floor of the libraries for large SMs"),
         "prefill_floor_gain": Constant(1.0, 0.3, 3.0, "Prefill's floor over decode's"),
+        "encoder_floor_gain": Constant(
+            0.8, 0.3, 3.0, "Floor with no cache to write, over prefill's"
+        ),
+        "quantise_us": Constant(2.0, 0.05, 30.0, "The kernels that quantise the new keys"),
+        "quantise_passes": Constant(1.0, 0.02, 20.0, "Their passes over the new keys"),
+        "quantised_key_cost": Constant(1.0, 0.4, 3.0, "Cost of a key of such a cache", sd=0.5),
+        "window_key_cost": Constant(1.1, 0.5, 4.0, "Cost of a key in a sliding window", sd=0.5),
         "mma_efficiency": Constant(
             0.85, 0.05, 1.1, "Share of the peak rate in the main loop", sd=0.3
         ),
@@ -175,6 +203,7 @@ class Attention(Op):
         "load_width_exponent": Constant(0.5, 0.05, 1.0, "Its growth with the SM's width", sd=0.5),
         "block_clocks": Constant(1500.0, 20.0, 50000.0, "Fixed cost of a block"),
         "decode_block_clocks": Constant(1000.0, 20.0, 50000.0, "Fixed cost of a decode block"),
+        "resident_blocks": Constant(1.0, 0.02, 30.0, "Further ones on an SM, with ungrouped heads"),
         "block_dim_exponent": Constant(0.5, 0.05, 1.5, "Its growth with head_dim", sd=0.5),
         "block_width_exponent": Constant(0.3, 0.02, 1.0, "Its fall with the SM's width", sd=0.5),
         "unpacked_share": Constant(0.3, 0.01, 1.0, "How far prefill leaves heads unpacked"),
@@ -183,7 +212,9 @@ class Attention(Op):
         "decode_rows": Constant(16.0, 2.0, 128.0, "Tile rows that decode pays for"),
         "split_kv_us": Constant(2.0, 0.1, 30.0, "The reduction after splitting keys"),
         "overlap": Constant(2.0, 1.0, 12.0, "Sharpness of max(compute, memory)"),
-        "prefill_traffic": Constant(1.2, 0.5, 6.0, "Prefill's traffic over the least"),
+        "prefill_overlap": Constant(2.0, 1.0, 12.0, "The same in prefill"),
+        "prefill_traffic": Constant(1.1, 0.5, 6.0, "Prefill's traffic over the least"),
+        "kv_write_passes": Constant(1.0, 0.05, 10.0, "Passes over the new keys, to cache them"),
         **physics.MEMORY_CONSTANTS,
         **physics.POWER_CONSTANTS,
     }
@@ -284,7 +315,9 @@ class Attention(Op):
         memory_us = physics.memory_us(xp, moved, cached, hw, k) * traffic
         uncached_us = physics.memory_us(xp, moved, 0.0, hw, k) * traffic
         floor_us = _floor_us(xp, s, hw, k)
-        time_us = floor_us + physics.blend(xp, compute_us, memory_us, k.overlap)
+        write_us = _cache_write_us(xp, s, moved, hw, k)
+        overlap = xp.where(_is_decode(s), k.overlap, k.prefill_overlap)
+        time_us = floor_us + write_us + physics.blend(xp, compute_us, memory_us, overlap)
 
         group, waves = s.n_heads / s.kv_heads, tiles.blocks / hw.sms
         features = {

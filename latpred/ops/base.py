@@ -129,6 +129,9 @@ class Op(CostModel):
     # True where each class of GPU runs kernels of another design. An unseen GPU then gets trees
     # that learned those differences, in place of trees that learned what all GPUs have in common.
     differs_by_gpu_class: ClassVar[bool] = False
+    # Groups of dtypes for which every backend calls one library, so that all their rows together
+    # say more about an unseen GPU than those of the backend that is asked about.
+    groups_with_one_library: ClassVar[tuple[str, ...]] = ()
 
     @functools.cached_property
     def field_names(self) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
+from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import physics, tiling
 from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
@@ -29,7 +30,7 @@ _CONSTANTS = {
     "tn_gain": Constant(1.0, 0.5, 4.0, "Cost of the layout tn", sd=0.5),
     **tiling.CONSTANTS,
     **physics.MEMORY_CONSTANTS,
-    "l2_usable": Constant(0.9, 0.2, 2.0, "Share of L2 at which half of reads hit", sd=0.2),
+    "l2_usable": Constant(1.0, 0.2, 2.0, "Share of L2 at which half of reads hit", sd=0.2),
     **physics.POWER_CONSTANTS,
 }
 
@@ -129,6 +130,7 @@ class _Matmul(Op):
             "l2_saving": memory.l2_saving_us / time_us,
             "outputs_over_l2": p.batch * p.M * p.N * hw.activation_bytes / hw.l2_bytes,
             "bytes_over_l2": moved / hw.l2_bytes,
+            "async_mma": hw.async_mma,
             **tiling.features(xp, p, tiled, hw),
         }
         return Cost(time_us, tiled.tile_m, tiled.tile_n, tiled.waves, features)
@@ -148,6 +150,13 @@ class Gemm(_Matmul):
     )
     variants = ("the op", "the layout nn", "the layout tn")
     neighbours = ("bmm",)
+    differs_by_gpu_class = True
+    groups_with_one_library = ("16bit", "tf32", "fp32")
+
+    def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
+        """On AMD cards, serving engines take their block-scaled kernels from aiter."""
+        served = backend in (None, "vllm", "sglang")
+        return "aiter" if served and spec.vendor == "amd" and dtype == "fp8_block" else backend
 
     def variant(self, s: Shape) -> Value:
         return 1 * (s.layout > _NT) + 1 * (s.layout > _NN)

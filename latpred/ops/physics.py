@@ -10,22 +10,24 @@ from latpred.ops.base import Constant, Constants
 
 MEMORY_CONSTANTS = {
     "hbm_efficiency": Constant(0.88, 0.3, 1.0, "Share of HBM's peak rate reached", sd=0.12),
-    "gddr_efficiency": Constant(0.87, 0.3, 1.0, "Share of GDDR's peak rate reached", sd=0.12),
+    "gddr_efficiency": Constant(0.92, 0.3, 1.0, "Share of GDDR's peak rate reached", sd=0.12),
+    "ecc_efficiency": Constant(0.9, 0.7, 1.0, "What inline ECC leaves of that", sd=0.08),
     "l2_bytes_per_clock": Constant(6.0, 0.3, 128.0, "L2's rate for each SM, on top of DRAM's"),
-    "l2_usable": Constant(0.8, 0.2, 2.0, "Share of L2 at which half of reads hit"),
+    "l2_usable": Constant(1.0, 0.2, 2.0, "Share of L2 at which half of reads hit"),
+    "split_l2_usable": Constant(0.7, 0.3, 1.0, "What a split L2 leaves of that", sd=0.3),
     "l2_cliff": Constant(8.0, 1.5, 16.0, "How sharply hits fall as L2 fills"),
     "unstated_copies": Constant(3.0, 0.5, 1000.0, "Sets of weights in rows that do not say"),
 }
 POWER_CONSTANTS = {
-    "full_speed_watts": Constant(0.7, 0.05, 40.0, "Watts for each TFLOP/s, newest generation"),
-    "generation_power": Constant(1.5, 1.0, 3.0, "Extra power of each older one", sd=0.08),
-    "power_exponent": Constant(0.45, 0.05, 0.8, "Slowdown with power over the limit", sd=0.5),
-    "clock_share": Constant(0.95, 0.1, 1.0, "Share of a clock's gain that costs power", sd=0.3),
+    "least_watts": Constant(0.9, 0.05, 40.0, "Watts for each TFLOP/s at the least voltage", sd=0.3),
+    "wide_sm_saving": Constant(0.2, 0.02, 0.8, "Their fall with the SM's width", sd=0.5),
+    "least_voltage_ghz": Constant(1.3, 0.5, 3.0, "The highest clock at that voltage", sd=0.3),
+    "voltage_exponent": Constant(1.0, 0.1, 4.0, "Growth of energy with the clock above it", sd=0.5),
     "throttle_onset_us": Constant(100.0, 1.0, 3000.0, "Length at which throttling is half on"),
     "onset_exponent": Constant(0.7, 0.2, 2.0, "How sharply it sets in", sd=0.5),
 }
 _USUAL_CLOCK_GHZ = 1.8
-_CAPPED_EFFICIENCY = 1.0
+_CAPPED_EFFICIENCY = 1.08
 # Of one SM in 16 bits. Hopper's mma.sync reaches about 62% of the rate of its wgmma.
 _MMA_SYNC_FLOPS_PER_CLOCK = 2400.0
 
@@ -64,7 +66,8 @@ def paid_waves(xp: Any, even_waves: Value, rigidity: Value) -> Value:
 
 def l2_share(xp: Any, footprint_bytes: Value, hw: Hardware, k: Constants) -> Value:
     """The share of reads that hit L2 when `footprint_bytes` are read over and over."""
-    fill = xp.minimum(footprint_bytes / (hw.l2_bytes * k.l2_usable), 1e6)
+    usable = k.l2_usable * xp.where(hw.split_l2 > 0, k.split_l2_usable, 1.0)
+    fill = xp.minimum(footprint_bytes / (hw.l2_bytes * usable), 1e6)
     return 1 / (1 + xp.power(fill, k.l2_cliff))
 
 
@@ -75,7 +78,8 @@ def weight_copies(xp: Any, hw: Hardware, k: Constants) -> Value:
 
 def memory_us(xp: Any, all_bytes: Value, l2_bytes: Value, hw: Hardware, k: Constants) -> Value:
     """The time to move `all_bytes`, of which `l2_bytes` never reach DRAM."""
-    dram_rate = hw.dram_bytes_per_us * xp.where(hw.hbm > 0, k.hbm_efficiency, k.gddr_efficiency)
+    gddr_efficiency = k.gddr_efficiency * xp.where(hw.inline_ecc > 0, k.ecc_efficiency, 1.0)
+    dram_rate = hw.dram_bytes_per_us * xp.where(hw.hbm > 0, k.hbm_efficiency, gddr_efficiency)
     l2_rate = dram_rate + hw.sms * hw.clock_ghz * 1e3 * k.l2_bytes_per_clock
     return (all_bytes - l2_bytes) / dram_rate + l2_bytes / l2_rate
 
@@ -85,10 +89,12 @@ def throttle(xp: Any, busy_us: Value, ideal_us: Value, hw: Hardware, k: Constant
 
     Idle units draw little power, so only a well-filled GPU meets its limit.
     """
-    wanted = k.full_speed_watts * xp.power(k.generation_power, hw.generations_old)
-    stretch = xp.power(ideal_us / busy_us * wanted / hw.watts_per_tflops, k.power_exponent)
-    # A high clock needs a high voltage. At a share of 1, the power limit takes all its gain back.
-    stretch = stretch / xp.power(slowness(hw), k.clock_share * (1 - k.power_exponent))
+    watts = k.least_watts * hw.switching_energy / xp.power(hw.sm_width, k.wide_sm_saving)
+    # At the least voltage, the rate falls in proportion to the power.
+    at_least_voltage = ideal_us / busy_us * watts / hw.watts_per_tflops
+    # Above it, a small loss of clock saves much more power.
+    at_boost = at_least_voltage * xp.power(hw.clock_ghz / k.least_voltage_ghz, k.voltage_exponent)
+    stretch = xp.maximum(at_least_voltage, xp.power(at_boost, 1 / (1 + k.voltage_exponent)))
     onset = xp.power(k.throttle_onset_us / busy_us, k.onset_exponent)
     return 1 + (blend(xp, 1.0, stretch, 12.0) - 1) / (1 + onset)
 

@@ -18,15 +18,15 @@ from latpred.models.bundle import Model
 from latpred.models.engine import Engine, Program
 from latpred.models.forest import Forest
 from latpred.models.formula import Answer, Parameters
-from latpred.models.head import SHARED, Head, SeenGpu, Spread, in_model_key, kernels_of, tagged
+from latpred.models.head import Head, SeenGpu, Spread, in_model_key, kernels_of, tagged
 from latpred.ops.base import Field
 from latpred.ops.query import Context, default_number
 from latpred.predicting import notes
 
-# A card takes at least this share of its family's constants and trees, however unlike its sibling.
-_LEAST_FAMILY_WEIGHT = 0.5
 # However alike the sibling, an unmeasured card goes this far towards the unseen-family interval.
 _LEAST_WIDENING = 0.45
+# Far from every measured card, the interval widens and the trees weaken by up to this factor.
+_GREATEST_REMOTENESS = 1.6
 # For want of a hold-out to size it from, an interval spans this factor each way.
 _UNSIZED = Spread.of_factor(2.0)
 _BORROWED = Spread.of_factor(1.5)
@@ -111,15 +111,27 @@ def _mix(a: Mapping[str, float], b: Mapping[str, float], share_of_b: float) -> d
     return {name: a[name] ** (1 - share_of_b) * b[name] ** share_of_b for name in a}
 
 
+def _remoteness(head: Head, spec: GpuSpec) -> float:
+    """1 for a card as near to a measured one as the held-out families were, and more beyond."""
+    if not head.held_out_distance:
+        return 1.0
+    cards = head.specs().values()
+    nearest = min(kinship.distance(spec, card) for card in cards)
+    # The clock that a power limit leaves is known only down to the most starved measured card.
+    starvation = min(map(kinship.power_headroom, cards)) / kinship.power_headroom(spec)
+    remoteness = max(math.sqrt(nearest / head.held_out_distance), starvation, 1.0)
+    return min(remoteness, _GREATEST_REMOTENESS)
+
+
 def _blend_levels(
-    head: Head, c: Context, sibling: GpuSpec | None, likeness: float
+    head: Head, c: Context, sibling: GpuSpec | None, likeness: float, remoteness: float = 1.0
 ) -> tuple[dict[str, float], Forest]:
     """The constants and trees of an unseen family, moved towards a measured sibling's."""
-    constants = head.constants[head.key(SHARED, c.backend)]
-    weights = {head.unseen_forest(c.backend): head.carry_over}
+    constants = head.unseen_constants(c.backend)
+    weights = {head.unseen_forest(c.backend): head.carry_over / remoteness}
     if sibling:
         shared, family, gpu = head.own_forests(sibling.id, c.backend)
-        family_weight = _LEAST_FAMILY_WEIGHT + (1 - _LEAST_FAMILY_WEIGHT) * likeness
+        family_weight = head.least_family_weight + (1 - head.least_family_weight) * likeness
         constants = _mix(constants, head.constants[family], family_weight)
         constants = _mix(constants, head.constants[gpu], likeness)
         weights[head.unseen_forest(c.backend)] *= 1 - family_weight
@@ -148,7 +160,9 @@ def _interval(
 ) -> tuple[Spread, list[str], bool]:
     """The interval, the notes on why it is that wide, and whether the answer counts as seen."""
     seen = head.gpus[sibling.id] if sibling else None
-    unseen_spread = spread = head.unseen_spread or _UNSIZED
+    unseen_spread = spread = _UNSIZED
+    if head.unseen_spread:
+        unseen_spread = spread = head.unseen_spread.times(_remoteness(head, spec))
     if seen:
         spread = seen.named_spreads.get(c.backend or "") or seen.spread or _UNSIZED
     borrowed = []
@@ -190,7 +204,7 @@ def make_plan(head: Head, asked: Context) -> Plan:
     anchor = kinship.anchor(spec, c.dtype, measured.values(), by_sms=head.anchors_by_sms)
     sibling = kinship.nearest_sibling(anchor, measured.values())
     likeness = kinship.likeness(anchor, sibling) if sibling else 0.0
-    constants, forest = _blend_levels(head, c, sibling, likeness)
+    constants, forest = _blend_levels(head, c, sibling, likeness, _remoteness(head, anchor))
     spread, warnings, is_seen = _interval(head, c, spec, sibling)
 
     # A measured GPU's narrow interval holds only as far as its own rows reach.

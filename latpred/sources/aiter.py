@@ -22,4 +22,4 @@ def read(table: pd.DataFrame) -> Rows:
     t = leave_out(t, t["gpu"].isna(), "a GPU that is not listed", skipped)
     rows = t[["gpu", "M", "N", "K"]].assign(gpu_time_ms=t["us"] / 1e3, quantize_input=False)
     labels = {"op": "gemm", "dtype": "fp8_block", "origin": ORIGIN, "timer": "profiler"}
-    return finish(rows.assign(cache="cold", **labels), skipped)
+    return finish(rows.assign(backend=ORIGIN, cache="cold", **labels), skipped)
