@@ -4,40 +4,57 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Sequence
-from ctypes import c_double
+from collections.abc import Callable, Sequence
+from ctypes import addressof, c_double, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from latpred.core.hardware import Value
-from latpred.models import jit
+from latpred.models import jit, packed, walk_many, walk_one
+from latpred.models.codegen import Code
 from latpred.models.forest import Forest
 from latpred.models.formula import Answer, Formula, Parameters
 from latpred.models.graph import INPUT, TREES, Graph, Tracer
+from latpred.models.walk_many import BLOCK_ROWS
 
 Array = npt.NDArray[np.float64]
 
 _ANSWER_BUFFER = c_double * len(Answer._fields)
 _unpack_answer = struct.Struct(f"{len(Answer._fields)}d").unpack
+# Fewer rows than this go one by one: the code for tables takes 0.1 s or more to compile.
+_TABLE_ROWS = 2048
+_CHUNK_ROWS = 2048  # of a table at a time, so that its columns stay in the cache
+_STRIDE = _CHUNK_ROWS + 8  # a power of two would put all the columns in one set of the cache
 
 
-def _context(forest: Forest, parameters: Array) -> bytes:
-    """What the compiled code reads its arrays through. They must outlive it."""
-    arrays = (forest.nodes, forest.values, forest.roots, forest.depths)
-    addresses = [array.ctypes.data for array in arrays]
-    return struct.pack("6Q", *addresses, len(forest.depths), parameters.ctypes.data)
+def _walk_columns(forest: Forest, columns: Sequence[int], rows: int, sums: int) -> None:
+    """Columns and sums are addresses, with room for a whole number of blocks."""
+    layout, module = forest.packed.by_row, jit.cached("walk_many", walk_many.source)
+    assert layout and module
+    scratch = packed.aligned(walk_many.scratch_bytes(layout), np.uint8)
+    addresses = np.array(columns, np.uintp)
+    run = module.function("walk", c_int64, *[c_void_p] * 4)
+    blocks = -(-rows // BLOCK_ROWS)
+    run(blocks, addresses.ctypes.data, packed.header(layout), scratch.ctypes.data, sums)
+
+
+def _addresses(columns: Array) -> range:
+    first, stride = columns.ctypes.data, columns.strides[0]
+    return range(first, first + stride * len(columns), stride)
 
 
 def walk(forest: Forest, inputs: Array) -> Array:
     """The forest's output for each row of `inputs`."""
-    kernel = jit.walk_kernel(inputs.shape[1])
-    if kernel is None:
+    if not (len(inputs) and jit.is_available() and forest.packed.by_row):
         return forest.predict(inputs)
-    inputs, outputs = np.ascontiguousarray(inputs, float), np.empty(len(inputs))
-    kernel(len(inputs), inputs.ctypes.data, _context(forest, outputs), outputs.ctypes.data)
-    return outputs
+    rows = len(inputs)
+    columns = np.zeros((forest.width + 1, rows + -rows % BLOCK_ROWS))
+    columns[:-1, :rows] = inputs[:, range(forest.width)].T
+    *features, sums = _addresses(columns)
+    _walk_columns(forest, features, rows, sums)
+    return columns[-1, :rows].copy()
 
 
 class Program(NamedTuple):
@@ -55,9 +72,31 @@ class Program(NamedTuple):
 _parsed = functools.cache(Formula.from_json)
 
 
+class _Linked:
+    """The graph to run. Each part of it is compiled when it is first needed."""
+
+    def __init__(self, graph: Graph, fields: Sequence[str]) -> None:
+        self.graph = graph
+        self.shape_names = [f"shape.{name}" for name in fields]
+        inputs = (node[1] for node in graph.nodes if node[0] == INPUT)
+        self.parameter_names = [name for name in inputs if name not in self.shape_names]
+        self.code = code = Code(graph, self.shape_names, self.parameter_names)
+        width = max(code.width + -code.width % walk_one.FEATURE_STEP, walk_one.FEATURE_STEP)
+        walk_source = functools.partial(walk_one.source, width, jit.has_avx512())
+        self.walker = jit.cached(walk_source.args, walk_source)
+        if single := jit.cached((self, "single"), code.single_source):
+            self.prepare, self.one = map(single.brief_function, ("prepare", "one"))
+            self.each = single.function("each", c_int64, c_int64, *[c_void_p] * 3)
+
+    def passes(self) -> list[Callable[..., None]]:
+        """What comes before the trees, and what comes after them."""
+        module = jit.cached((self, "table"), functools.partial(self.code.table_source, _STRIDE))
+        assert module
+        return [module.function(name, c_int64, c_void_p, c_void_p) for name in ("before", "after")]
+
+
 @functools.cache
-def _linked(program: Program, two_cards: bool) -> tuple[Graph, list[str], list[str]]:
-    """The graph to run, the names of its shape's inputs, and those of its parameters."""
+def _linked(program: Program, two_cards: bool) -> _Linked:
     formula, tracer = program.formula, Tracer()
     if missing := set(program.tree_inputs) - set(formula.tree_inputs):
         raise ValueError(f"its formula lacks the tree input {', '.join(sorted(missing))}")
@@ -71,9 +110,7 @@ def _linked(program: Program, two_cards: bool) -> tuple[Graph, list[str], list[s
         return tracer.apply(TREES, *(operands[at] for at in order))
 
     outputs = formula.graph.run(tracer, read, trees)
-    graph = tracer.graph(Answer(**outputs)._asdict())
-    shape = [f"shape.{name}" for name in program.fields]
-    return graph, shape, [n[1] for n in graph.nodes if n[0] == INPUT and n[1] not in shape]
+    return _Linked(tracer.graph(Answer(**outputs)._asdict()), program.fields)
 
 
 class Engine:
@@ -81,12 +118,17 @@ class Engine:
         self.program = program
         self.parameters = parameters
         self.forest = forest
-        two_cards = parameters.trees_hw != parameters.hw
-        self._graph, self._shape_names, names = linked = _linked(program, two_cards)
-        self._flat = np.array([parameters.read(name) for name in names], float)
-        self._context = _context(forest, self._flat)
-        self._kernel = jit.cached((program, two_cards), lambda: jit.graph_source(*linked))
+        self._linked = linked = _linked(program, parameters.trees_hw != parameters.hw)
         self._pack_shape = struct.Struct(f"{len(program.fields)}d").pack
+        flat = np.array([parameters.read(name) for name in linked.parameter_names], float)
+        # What the code for one shape reads everything else through; None where it cannot run.
+        self._context: bytes | None = None
+        if linked.walker:
+            self._prepared = (c_double * len(linked.code.prepared))()
+            linked.prepare(flat.tobytes(), self._prepared)
+            if layout := forest.packed.by_tree:
+                addresses = linked.walker.address("walk"), addressof(self._prepared)
+                self._context = struct.pack("2Q", *addresses) + packed.header(layout)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Addresses mean nothing in another process, so a copy builds its own.
@@ -96,23 +138,45 @@ class Engine:
         return Engine(self.program, self.parameters._replace(k=constants), forest or self.forest)
 
     def one(self, shape: Sequence[float]) -> Answer:
-        if self._kernel is None:
-            return Answer(*(float(column[0]) for column in self.many(np.array([shape], float))))
+        if self._context is None:
+            return Answer(*(float(column[0]) for column in self._table(np.array([shape], float))))
         answer = _ANSWER_BUFFER()
-        self._kernel(1, self._pack_shape(*shape), self._context, answer)
-        return Answer._make(_unpack_answer(answer))
+        self._linked.one(self._pack_shape(*shape), self._context, answer)
+        return tuple.__new__(Answer, _unpack_answer(answer))
 
     def many(self, shapes: Array) -> Answer:
         """`shapes` has a row for each query and a column for each field."""
-        if self._kernel is None:
-            return self.many_in_numpy(shapes)
+        if self._context is None or len(shapes) >= _TABLE_ROWS:
+            return self._table(shapes)
         shapes = np.ascontiguousarray(shapes, float)
         answers = np.empty((len(shapes), len(Answer._fields)))
-        self._kernel(len(shapes), shapes.ctypes.data, self._context, answers.ctypes.data)
+        self._linked.each(*shapes.shape, shapes.ctypes.data, self._context, answers.ctypes.data)
         return Answer(*answers.T)
 
+    def _table(self, shapes: Array) -> Answer:
+        code = self._linked.code
+        if not (self._linked.walker and code.has_two_passes and self.forest.packed.by_row):
+            return self.many_in_numpy(shapes)
+        before, after = self._linked.passes()
+        work = packed.aligned(len(code.columns) * _STRIDE, np.float64).reshape(-1, _STRIDE)
+        address = dict(zip(code.columns, _addresses(work), strict=True))
+        answers = np.empty((len(code.outputs), len(shapes)))
+        for start in range(0, len(shapes), _CHUNK_ROWS):
+            chunk = shapes[start : start + _CHUNK_ROWS]
+            rows = len(chunk)
+            for node, field in code.fields.items():
+                work[code.columns[node], :rows] = chunk[:, field]
+            before(rows, work.ctypes.data, self._prepared)
+            for node in code.trees:
+                inputs = [address[operand] for operand in code.operands(node)]
+                _walk_columns(self.forest, inputs, rows, address[node])
+            after(rows, work.ctypes.data, self._prepared)
+            for column, node in zip(answers, code.outputs, strict=True):
+                column[start : start + rows] = work[code.columns[node], :rows]
+        return Answer(*answers)
+
     def many_in_numpy(self, shapes: Array) -> Answer:
-        columns = dict(zip(self._shape_names, shapes.T, strict=True))
+        columns = dict(zip(self._linked.shape_names, shapes.T, strict=True))
 
         def read(name: str) -> Any:
             return columns[name] if name in columns else self.parameters.read(name)
@@ -120,4 +184,4 @@ class Engine:
         def trees(operands: list[Value]) -> Array:
             return self.forest.predict(np.column_stack(np.broadcast_arrays(*operands)))
 
-        return Answer(*np.broadcast_arrays(*self._graph.run(np, read, trees).values()))
+        return Answer(*np.broadcast_arrays(*self._linked.graph.run(np, read, trees).values()))

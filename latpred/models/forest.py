@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-# Trees are walked this many at a time, so that the processor can overlap their memory reads.
-GROUP = 8
+from latpred.models.packed import PackedForest
 
 # A node's right child follows its left one. A leaf leads to itself.
 NODE = np.dtype([("threshold", "f8"), ("feature", "i4"), ("left", "i4")])
@@ -59,21 +58,21 @@ def slim(text: str, digits: int = 3) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Forest:
-    """A sum of trees. Their count is padded to a multiple of GROUP with trees that add nothing."""
+    """A sum of trees."""
 
     nodes: npt.NDArray[np.void]
     values: npt.NDArray[np.float64]
     roots: npt.NDArray[np.int32]
-    depths: npt.NDArray[np.int32]  # of each group's deepest tree
+    depths: npt.NDArray[np.int32]  # of each tree
     width: int  # how many features the trees read
 
     @classmethod
     def parse(cls, text: str) -> Forest:
         _, trees = _sections(text)
-        trees += [{"leaf_value": "0"}] * (-len(trees) % GROUP)
 
         def column(key: str) -> npt.NDArray[np.float64]:
-            return np.array(" ".join(tree.get(key, "") for tree in trees).split(), float)
+            words = " ".join(tree.get(key, "") for tree in trees).split()
+            return np.fromiter(map(float, words), float, len(words))
 
         leaves = np.array([tree["leaf_value"].count(" ") + 1 for tree in trees], int)
         splits, first_leaf = leaves - 1, np.cumsum(leaves) - leaves
@@ -100,14 +99,14 @@ class Forest:
         tree_at = np.concatenate([np.arange(len(trees)), owner])
         level = np.flatnonzero(splits > 0)
         while len(level):
-            depths[np.unique(tree_at[level])] += 1
+            depths[tree_at[level]] += 1
             if depths.max() > splits.max():
                 raise ValueError("a tree has a cycle")
-            below = np.concatenate([nodes["left"][level], nodes["left"][level] + 1])
-            level = np.unique(below[~is_leaf[below]])
-        roots = np.argsort(depths, kind="stable").astype(np.int32)
+            below = np.zeros(len(nodes), bool)
+            below[nodes["left"][level]] = below[nodes["left"][level] + 1] = True
+            level = np.flatnonzero(below & ~is_leaf)
         width = int(nodes["feature"].max(initial=-1)) + 1
-        return cls(nodes, values, roots, depths[roots].reshape(-1, GROUP).max(axis=1), width)
+        return cls(nodes, values, np.arange(len(trees), dtype=np.int32), depths, width)
 
     @classmethod
     def weighted_sum(cls, parts: Sequence[tuple[Forest, float]]) -> Forest:
@@ -126,8 +125,18 @@ class Forest:
         join = np.concatenate
         return cls(join(nodes), join(values), join(roots), join(depths), width)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # Without `packed`, whose arrays would lose their alignment.
+        return Forest, (self.nodes, self.values, self.roots, self.depths, self.width)
+
+    @property
+    def packed(self) -> PackedForest:
+        # In Python 3.11 `cached_property` holds a lock, which a forked child could inherit.
+        known: dict[str, PackedForest] = vars(self)
+        return known.get("_packed") or known.setdefault("_packed", PackedForest(self))
+
     def predict(self, features: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
-        """The portable way to walk the trees; `latpred.models.jit` has the fast one."""
+        """The portable way to walk the trees; `walk_one` and `walk_many` are the fast ones."""
         total = np.empty(len(features))
         threshold, feature, left = (self.nodes[name].copy() for name in NODE.names or ())
         for start in range(0, len(features), _CHUNK_ROWS):

@@ -61,7 +61,7 @@ def test_slimming_changes_a_forest_by_its_rounding_alone(leaves):
 
 @pytest.mark.parametrize("op", OPS)
 def test_the_compiled_formula_equals_numpys(op):
-    assert jit.walk_kernel(1) is not None
+    assert jit.is_available()
     what_if = latpred.GpuSpec(
         id="next", sms=200, mem_bw_gbs=9000, l2_mb=150, fp32_tflops=120, bf16_tflops=3000
     )
