@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,37 +11,21 @@ import pandas as pd
 from sklearn.model_selection import GroupKFold
 
 from latpred.calibration import choose
-from latpred.fitting.constants import fit_constants
 from latpred.measurements import schema
 from latpred.measurements.features import Array
-from latpred.models.engine import Engine
-from latpred.models.forest import Forest
 from latpred.predicting import batch
 from latpred.predicting.calibrations import MAX_POINTS, Correction, Key, key_of
-from latpred.predicting.correction import (
-    CalibratedEngine,
-    Fit,
-    LogBounds,
-    PlanOf,
-    Point,
-    Scales,
-    by_context,
-)
-from latpred.predicting.gaussian_process import coordinates
-from latpred.predicting.plan import Plan
+from latpred.predicting.correction import Evidence, Fit, LogBounds, PlanOf, Point, by_context
+from latpred.predicting.features import coordinates
 from latpred.predicting.planner import Planner
+from latpred.predicting.reach import share_of_correction
 from latpred.training import scoring
 
 _FEWEST_SHAPES = 4
-_FEWEST_FOR_SCALES = 12
 _FOLDS = 8
 _LEAST_GAIN = 0.03  # of the error, so that noise does not pass for help
-_STIFFNESS = 1e-4
-# The constants go this share of the way to their fit, which a few dozen rows overdo.
-_STEP = 0.5
 _NARROWEST = 0.02
 _NORMAL_95TH = 1.645
-_NO_TREES = Forest.weighted_sum([])
 
 
 class Outcome(NamedTuple):
@@ -63,48 +47,6 @@ def points_of(planner: Planner, rows: pd.DataFrame) -> dict[Key, dict[int, Point
         for row, shape in zip(at.tolist(), shapes.tolist(), strict=True):
             own[row] = Point(plan.context, shape, float(times_us[row]))
     return found
-
-
-def _scales(points: Sequence[Point], plan_of: PlanOf) -> Scales:
-    """How the analytic constants must change, beneath the trees, to fit the points.
-
-    Each head has constants of its own, so this fits those of the head that has the most points.
-    """
-    heads = {context: plan_of(context).head.fingerprint for context, _, _ in by_context(points)}
-    [(fingerprint, count)] = Counter(heads[point.context] for point in points).most_common(1)
-    if count < _FEWEST_FOR_SCALES:
-        return Scales({}, fingerprint)
-    points = [point for point in points if heads[point.context] == fingerprint]
-    parts, log_us = [], []
-    for context, at, shapes in by_context(points):
-        engine = plan_of(context).engine
-        answer = engine.many(shapes)
-        parts.append((engine, shapes))
-        log_us.append(np.log([points[i].time_us for i in at] * answer.analytic_us / answer.time_us))
-
-    def analytic(constants: dict[str, float]) -> Array:
-        answers = (e.with_constants(constants, _NO_TREES).many(shapes) for e, shapes in parts)
-        return np.concatenate([np.log(answer.analytic_us) for answer in answers])
-
-    prior, limits = dict(engine.parameters.k), engine.program.formula.constants
-    fitted = fit_constants(analytic, np.concatenate(log_us), limits, prior, _STIFFNESS)
-    factors = {name: round((fitted[name] / prior[name]) ** _STEP, 4) for name in prior}
-    return Scales(factors, fingerprint)
-
-
-def _log_errors(
-    points: Sequence[Point], plan_of: PlanOf, engine_of: Callable[[Plan], Engine]
-) -> Array:
-    """log(measured / predicted)."""
-    errors = np.log([point.time_us for point in points])
-    for context, at, shapes in by_context(points):
-        errors[at] -= np.log(engine_of(plan_of(context)).many(shapes).time_us)
-    return errors
-
-
-def _calibrated_errors(fitted: Sequence[Point], scored: Sequence[Point], plan_of: PlanOf) -> Array:
-    fit = Fit.of(fitted, plan_of, _scales(fitted, plan_of))
-    return _log_errors(scored, plan_of, lambda plan: CalibratedEngine(plan, fit, None))
 
 
 def _mape(errors: Array) -> float:
@@ -149,29 +91,37 @@ def _groups(points: Sequence[Point]) -> Array:
     return groups
 
 
-def _cross_validated_errors(points: Sequence[Point], plan_of: PlanOf) -> Array | None:
-    """Each point's error under a correction fitted without it; None if the points are too few."""
-    groups = _groups(points)
-    if (distinct := len(set(groups))) < _FEWEST_SHAPES:
-        return None
-    errors = np.empty(len(points))
-    for fitted, scored in GroupKFold(min(_FOLDS, distinct)).split(groups, groups=groups):
-        errors[scored] = _calibrated_errors(
-            [points[i] for i in fitted], [points[i] for i in scored], plan_of
-        )
-    return errors
+def _cross_validated(evidence: Evidence, groups: Array) -> tuple[Array, Array]:
+    """Each point's log error under a correction fitted without it, and the posterior's spread."""
+    errors, spreads = np.empty((2, len(groups)))
+    for fitted, scored in GroupKFold(min(_FOLDS, len(set(groups)))).split(groups, groups=groups):
+        fit = Fit.of(evidence.take(fitted))
+        shift, spreads[scored], distance = fit.process.many(evidence.features.take(scored))
+        share = share_of_correction(np, distance, fit.reach)
+        errors[scored] = evidence.log_errors[scored] - share * shift
+    return errors, spreads
+
+
+def _main_head(points: Sequence[Point], plan_of: PlanOf) -> str:
+    """The fingerprint of the head that answers for the most points."""
+    counts: Counter[str] = Counter()
+    for context, at, _ in by_context(points):
+        counts[plan_of(context).head.fingerprint] += len(at)
+    return counts.most_common(1)[0][0]
 
 
 def fit_points(key: Key, measured: list[Point], plan_of: PlanOf, *, force: bool = False) -> Outcome:
     points = _thinned(measured, plan_of)
     outcome, helps, log_bounds = Outcome(key, len(measured), None, None, None), False, None
-    if (after := _cross_validated_errors(points, plan_of)) is not None:
-        before = _log_errors(points, plan_of, lambda plan: plan.engine)
-        outcome = outcome._replace(before_mape=_mape(before), after_mape=_mape(after))
-        helps, log_bounds = _mape(after) < (1 - _LEAST_GAIN) * _mape(before), _bounds(after)
+    if len(set(groups := _groups(points))) >= _FEWEST_SHAPES:
+        evidence = Evidence.of(points, plan_of)
+        errors, spreads = _cross_validated(evidence, groups)
+        before, after = _mape(evidence.log_errors), _mape(errors)
+        outcome = outcome._replace(before_mape=before, after_mape=after)
+        helps, log_bounds = after < (1 - _LEAST_GAIN) * before, _bounds(errors / spreads)
     if not (helps or force):
         return outcome
-    correction = Correction(points, _scales(points, plan_of), log_bounds, forced=not helps)
+    correction = Correction(points, _main_head(points, plan_of), log_bounds, forced=not helps)
     return outcome._replace(correction=correction)
 
 

@@ -20,13 +20,14 @@ def replay(
     """For each count, the rows that stayed hidden, scored. The choice sees shapes, never times."""
     planner = Planner(model)
     asked = scoring.as_asked(planner, rows)
-    where = choose.coordinates_of(planner, asked)
+    candidates = choose.Candidates.of(planner, asked)
+    order = choose.most_informative(candidates, max(counts), seed)
+    # A table may time one shape twice; every copy of a revealed shape goes with it.
+    same = np.unique(candidates.features.coordinates, axis=0, return_inverse=True)[1].ravel()
     for count in counts:
-        revealed = choose.representatives(where, count, seed)
+        revealed = order[:count]
         outcomes = fit.fit(planner, rows.iloc[revealed])
         corrections = {o.key: o.correction for o in outcomes if o.correction}
-        # A table may time one shape twice; every copy of a revealed shape goes with it.
-        same = np.unique(where, axis=0, return_inverse=True)[1].ravel()
         hidden = ~np.isin(same, same[revealed])
         answers = batch.predict_table(
             planner, asked[hidden], own_data=OwnData(corrections=corrections)

@@ -10,7 +10,7 @@ import hashlib
 import json
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,12 +29,13 @@ from latpred.models.head import kernels_of
 from latpred.ops import OPS
 from latpred.ops.base import Op
 from latpred.ops.query import Context, as_numbers, as_values, check_cache, check_dtype, check_shape
-from latpred.predicting.correction import CalibratedEngine, Fit, LogBounds, PlanOf, Point, Scales
-from latpred.predicting.gaussian_process import pools_variants
+from latpred.predicting import correction_v2
+from latpred.predicting.correction import CalibratedEngine, Evidence, Fit, LogBounds, PlanOf, Point
+from latpred.predicting.features import pools_variants
 from latpred.predicting.notes import ASSUMED_FIGURE, has_code
 from latpred.predicting.plan import Plan
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_POINTS = 768  # the process costs the cube of this to set up
 
 _FOLDER = "calibrations"
@@ -72,13 +73,21 @@ def key_of(context: Context) -> Key:
     return Key(context.spec.id, op.name, kernels + f", {op.variants[context.variant]}" * apart)
 
 
+# Working out a key takes as long as a whole answer does.
+_keys: weakref.WeakKeyDictionary[Plan, Key] = weakref.WeakKeyDictionary()
+
+
 class _Plans(NamedTuple):
     """What answers a shape, by its distance from the measurements."""
 
-    engine: CalibratedEngine
+    engine: CalibratedEngine | correction_v2.CalibratedEngine
     near: Plan
     fringe: Plan
     far: Plan
+
+    def choose(self, shape: Sequence[float]) -> Plan:
+        share = self.engine.share(shape)
+        return self.near if share >= _CALIBRATED_SHARE else self.fringe if share else self.far
 
     def split(self, shapes: Array) -> Iterator[tuple[Plan, npt.NDArray[np.intp]]]:
         shares = self.engine.shares(shapes)
@@ -93,10 +102,12 @@ class Correction:
     """What the measurements of one GPU, op and set of kernels say about the model."""
 
     points: list[Point]
-    scales: Scales
+    fitted_to: str  # the fingerprint of the head that it was checked on
     log_bounds: LogBounds | None  # the 90% interval of the cross-validated errors, if there are any
     forced: bool = False  # kept although cross-validation did not show it to help
     batches: list[str] | None = None  # of the store, which its rows came from; 0.1 did not say
+    # Only a correction from format version 1 or 2 has these factors on the analytic constants.
+    scales: Mapping[str, float] | None = None
     _plans: weakref.WeakKeyDictionary[Plan, _Plans] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary, repr=False, compare=False
     )
@@ -108,18 +119,26 @@ class Correction:
                 self._plans[plan] = known
         return known
 
+    def _engine(
+        self, plan_of: PlanOf, plan: Plan, log_bounds: LogBounds | None
+    ) -> CalibratedEngine | correction_v2.CalibratedEngine:
+        if self.scales is None:
+            return CalibratedEngine(plan, Fit.of(Evidence.of(self.points, plan_of)), log_bounds)
+        scales = correction_v2.Scales(self.scales, self.fitted_to)
+        fit = correction_v2.Fit.of(self.points, plan_of, scales)
+        return correction_v2.CalibratedEngine(plan, fit, log_bounds)
+
     def _make_plans(self, plan_of: PlanOf, plan: Plan) -> _Plans:
         contexts = {point.context for point in self.points}
         doubts = []
         if self.forced:
             doubts.append("The calibration was forced: it was not shown to help on other shapes.")
-        if self.scales.fingerprint not in {plan_of(c).head.fingerprint for c in contexts}:
+        if self.fitted_to not in {plan_of(c).head.fingerprint for c in contexts}:
             doubts.append("The calibration was checked on another model; run calibrate again.")
         kernels = {(plan_of(c).head.name, c.variant) for c in contexts}
         if not (checked := (plan.head.name, plan.context.variant) in kernels):
             doubts.append("Its rows ran other kernels than this, so the interval is the model's.")
-        fit = Fit.of(self.points, plan_of, self.scales)
-        engine = CalibratedEngine(plan, fit, self.log_bounds if checked else None)
+        engine = self._engine(plan_of, plan, self.log_bounds if checked else None)
 
         count = f"{len(self.points):,} of your measurements"
         assumed = [note for note in plan.notes if has_code(note, ASSUMED_FIGURE)]
@@ -137,23 +156,33 @@ class Correction:
 Corrections = dict[Key, Correction]
 
 
+def _plans_for(known: Corrections | None, plan_of: PlanOf, plan: Plan) -> _Plans | None:
+    """None where no correction applies to `plan`."""
+    context = plan.context
+    # Measurements cannot correct for a field that the model beneath them does not read.
+    if not known or context.ignored_fields:
+        return None
+    correction = known.get(_keys.get(plan) or _keys.setdefault(plan, key_of(context)))
+    if correction is None:
+        return None
+    # A what-if copy of the spec is another card.
+    measured = correction.points[0].context.spec
+    same_card = context.spec is measured or context.spec == measured
+    return correction.plans(plan_of, plan) if same_card else None
+
+
 def split(
     known: Corrections | None, plan_of: PlanOf, plan: Plan, shapes: Array
 ) -> Iterable[tuple[Plan, npt.NDArray[np.intp] | slice]]:
     """Each plan that answers in `plan`'s place, with the positions of its own among the shapes."""
-    context = plan.context
-    # Measurements cannot correct for a field that the model beneath them does not read.
-    correction = known.get(key_of(context)) if known and not context.ignored_fields else None
-    # A what-if copy of the spec is another card.
-    if correction is None or context.spec != correction.points[0].context.spec:
-        return [(plan, slice(None))]
-    return correction.plans(plan_of, plan).split(shapes)
+    plans = _plans_for(known, plan_of, plan)
+    return plans.split(shapes) if plans else [(plan, slice(None))]
 
 
 def apply(known: Corrections, plan_of: PlanOf, plan: Plan, shape: Sequence[float]) -> Plan:
     """As `split`, for one shape."""
-    [(chosen, _)] = split(known, plan_of, plan, np.array([shape], float))
-    return chosen
+    plans = _plans_for(known, plan_of, plan)
+    return plans.choose(shape) if plans else plan
 
 
 def path_of(gpu: str) -> Path:
@@ -176,8 +205,8 @@ def _described_point(point: Point) -> dict[str, Any]:
 def _described(correction: Correction) -> dict[str, Any]:
     return {
         "op": correction.points[0].context.op.name,
-        "scales": correction.scales.factors,
-        "fitted_to": correction.scales.fingerprint,
+        "scales": correction.scales,
+        "fitted_to": correction.fitted_to,
         "forced": correction.forced,
         "batches": correction.batches,
         "log_bounds": correction.log_bounds,
@@ -223,14 +252,14 @@ def _correction(spec: GpuSpec, described: dict[str, Any]) -> Correction:
     points = [_point(OPS[described["op"]], spec, stored) for stored in described["points"]]
     if not 0 < len(points) <= MAX_POINTS:
         raise ValueError(f"it has {len(points):,} measurements of an op")
-    factors = {name: _positive(scale) for name, scale in dict(described["scales"]).items()}
-    bounds, batches = described["log_bounds"], described.get("batches")
+    scales, bounds, batches = described["scales"], described["log_bounds"], described.get("batches")
     return Correction(
         points=points,
-        scales=Scales(factors, described["fitted_to"]),
+        fitted_to=described["fitted_to"],
         log_bounds=None if bounds is None else _log_bounds(*bounds),
         forced=bool(described.get("forced")),
         batches=None if batches is None else list(map(str, batches)),
+        scales=None if scales is None else {name: _positive(x) for name, x in scales.items()},
     )
 
 

@@ -1,30 +1,33 @@
-"""A calibrated answer: rescaled constants, then a Gaussian process on what they leave.
+"""A calibrated answer: the model's, moved by a Gaussian process on its errors.
 
-The two together fade into the model's own answer away from the measurements, and stop at the
-card's limits. This is on the prediction path, so it needs numpy alone.
+The correction fades into the model's own answer away from the measurements, and stops at the card's
+limits. This is on the prediction path, so it needs numpy alone. A function that takes `xp` serves
+one query, on floats, and a table, on columns.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from latpred.core.hardware import Hardware, Value
 from latpred.models.engine import Array, Engine
 from latpred.models.formula import Answer
-from latpred.ops.limits import least_us
 from latpred.ops.query import Context
+from latpred.predicting.features import FLOATS, Describer, coordinates
 from latpred.predicting.gaussian_process import (
     Features,
     GaussianProcess,
-    coordinates,
-    peer_columns,
+    Posterior,
+    nearest_distances,
 )
+from latpred.predicting.peers import families_of
 from latpred.predicting.plan import Plan
-from latpred.predicting.reach import Reach
+from latpred.predicting.reach import reach_of, share_of_correction, share_of_interval
 
 PlanOf = Callable[[Context], Plan]
 LogBounds = tuple[float, float]  # of log(measured / predicted)
@@ -41,24 +44,6 @@ class Point(NamedTuple):
     time_us: float
 
 
-class Scales(NamedTuple):
-    """Factors on the analytic constants of one head."""
-
-    factors: Mapping[str, float]
-    fingerprint: str  # of that head
-
-    def engine_of(self, plan: Plan) -> Engine:
-        """The plan's engine; if it has that head, with its constants rescaled within bounds."""
-        engine = plan.engine
-        if not self.factors or plan.head.fingerprint != self.fingerprint:
-            return engine
-        constants = {
-            name: min(max(engine.parameters.k[name] * self.factors.get(name, 1.0), c.low), c.high)
-            for name, c in engine.program.formula.constants.items()
-        }
-        return engine.with_constants(constants)
-
-
 def by_context(points: Sequence[Point]) -> Iterator[tuple[Context, list[int], Array]]:
     """Each context among the points, with the positions and the shapes of its own."""
     positions: dict[Context, list[int]] = defaultdict(list)
@@ -68,108 +53,159 @@ def by_context(points: Sequence[Point]) -> Iterator[tuple[Context, list[int], Ar
         yield context, own, np.array([points[at].shape for at in own], float)
 
 
-def _roofline_us(plan: Plan, answer: Answer) -> Array:
+def roofline_us(xp: Any, hw: Hardware, answer: Answer) -> Value:
     """The time at the datasheet's rates, if L2 was full of operands."""
-    hw = plan.engine.parameters.hw
     dram_us = (answer.bytes - hw.l2_bytes) / hw.dram_bytes_per_us
-    roofline_us: Array = np.maximum(answer.flops / hw.flops_per_us, dram_us)
-    return roofline_us
+    return xp.maximum(answer.flops / hw.flops_per_us, dram_us)
+
+
+def log_interval(
+    xp: Any, answer: Answer, near_bounds: tuple[Value, Value] | None, distance: Value
+) -> tuple[Value, Value]:
+    """`near_bounds` by the measurements, and at least the answer's own away from them."""
+    low, high = xp.log(answer.low_us / answer.time_us), xp.log(answer.high_us / answer.time_us)
+    if near_bounds is None:
+        return low, high
+    near_low, near_high = near_bounds
+    # No measurement vouches for the slow path of an unaligned shape nearby.
+    near_high = near_high + answer.unaligned
+    near = share_of_interval(xp, distance)
+    return (
+        near * near_low + (1 - near) * xp.minimum(low, near_low),
+        near * near_high + (1 - near) * xp.maximum(high, near_high),
+    )
+
+
+def believed_us(xp: Any, corrected_us: Value, modelled: Answer, best_us: Value) -> Value:
+    """Speed that neither the datasheet, a measurement nor the model has shown is not believed."""
+    fastest_us = xp.minimum(xp.maximum(best_us, _SHORTEST_KERNEL_US), modelled.time_us)
+    return xp.maximum(corrected_us, fastest_us)
+
+
+def faded(
+    xp: Any,
+    modelled: Answer,
+    corrected_us: Value,
+    log_ends: tuple[Value, Value],
+    share: Value,
+    floor_us: Value,
+) -> tuple[Value, Value, Value]:
+    """The time and its interval, `share` of the way to the corrected ones in log time."""
+    moved, rest = xp.log(corrected_us / modelled.time_us), 1 - share
+    # Halfway, either may be right, so the interval stretches to hold both.
+    stretch = 2 * share * rest * abs(moved)
+    log_low, log_high = log_ends
+    taken_us, floor_us = corrected_us**share, floor_us * _ROUNDING
+    low_us = modelled.low_us**rest * taken_us * xp.exp(share * log_low - stretch)
+    high_us = modelled.high_us**rest * taken_us * xp.exp(share * log_high + stretch)
+    return (
+        xp.maximum(modelled.time_us**rest * taken_us, floor_us),
+        xp.maximum(low_us, floor_us),
+        xp.maximum(high_us, floor_us),
+    )
+
+
+class Evidence(NamedTuple):
+    """Measurements beside one model's answers for them, one in each row."""
+
+    families: Sequence[str]  # whose constants the traits are of
+    features: Features
+    log_errors: Array  # log(measured / modelled)
+    speeds: Array  # over the datasheet's rates
+
+    @classmethod
+    def of(cls, points: Sequence[Point], plan_of: PlanOf) -> Evidence:
+        groups = [(plan_of(context), at, shapes) for context, at, shapes in by_context(points)]
+        families = families_of(plan for plan, _, _ in groups)
+        parts = []
+        for plan, at, shapes in groups:
+            times_us = np.array([points[i].time_us for i in at])
+            answer = plan.engine.many(shapes)
+            features, _ = Describer(plan, families).many(shapes, answer)
+            speeds = roofline_us(np, plan.engine.parameters.hw, answer) / times_us
+            parts.append((*features, np.log(times_us / answer.time_us), speeds))
+        order = np.argsort([i for _, at, _ in groups for i in at])
+        where, traits, errors, speeds = (np.concatenate(p)[order] for p in zip(*parts, strict=True))
+        return cls(families, Features(where, traits), errors, speeds)
+
+    def take(self, at: Any) -> Evidence:
+        return Evidence(self.families, self.features.take(at), self.log_errors[at], self.speeds[at])
 
 
 class Fit(NamedTuple):
     """What a set of measurements says about one model."""
 
-    scales: Scales
+    families: Sequence[str]
     process: GaussianProcess
-    peer_columns: Mapping[str, slice]
-    reach: Reach
+    places: Array  # the coordinates of the measurements
+    reach: float
     # Over the datasheet's rates, and at least 1: retail cards do boost past them.
     best_speed: float
 
     @classmethod
-    def of(cls, points: Sequence[Point], plan_of: PlanOf, scales: Scales) -> Fit:
-        groups = [(plan_of(context), at, shapes) for context, at, shapes in by_context(points)]
-        columns = peer_columns([plan for plan, _, _ in groups])
-        features, errors, places, best_speed = [], [], [], 1.0
-        for plan, at, shapes in groups:
-            times_us = np.array([points[i].time_us for i in at])
-            modelled, rescaled = plan.engine.many(shapes), scales.engine_of(plan).many(shapes)
-            features.append(Features.of(plan, shapes, rescaled, columns))
-            errors.append(np.log(times_us / rescaled.time_us))
-            places.append(coordinates(plan.context.op, shapes, modelled))
-            best_speed = max(best_speed, (_roofline_us(plan, modelled) / times_us).max())
-        process = GaussianProcess.fit(Features.joined(features), np.concatenate(errors))
-        return cls(scales, process, columns, Reach.of(np.concatenate(places)), best_speed)
-
-
-def _faded(modelled: Answer, corrected: Answer, shares: Array) -> Answer:
-    """`shares` of the way from one answer to the other, in log time."""
-
-    def between(a_us: Array, b_us: Array) -> Array:
-        mixed_us: Array = a_us * (b_us / a_us) ** shares
-        return mixed_us
-
-    # Halfway, either may be right, so the interval stretches to hold both.
-    disagreement = np.abs(np.log(corrected.time_us / modelled.time_us))
-    stretch = np.exp(2 * shares * (1 - shares) * disagreement)
-    return corrected._replace(
-        time_us=between(modelled.time_us, corrected.time_us),
-        low_us=between(modelled.low_us, corrected.low_us) / stretch,
-        high_us=between(modelled.high_us, corrected.high_us) * stretch,
-    )
+    def of(cls, evidence: Evidence) -> Fit:
+        return cls(
+            families=evidence.families,
+            process=GaussianProcess(evidence.features, evidence.log_errors),
+            places=evidence.features.coordinates,
+            reach=reach_of(evidence.features.coordinates),
+            best_speed=max(1.0, float(evidence.speeds.max())),
+        )
 
 
 class CalibratedEngine(Engine):
-    """`log_bounds` is the interval near the measurements. Without any, it is the model's."""
+    """`log_bounds` is the interval at a posterior spread of 1. Without any, it is the model's."""
 
     def __init__(self, plan: Plan, fit: Fit, log_bounds: LogBounds | None) -> None:
-        self._rescaled = rescaled = fit.scales.engine_of(plan)
-        super().__init__(rescaled.program, rescaled.parameters, rescaled.forest)
+        super().__init__(plan.engine.program, plan.engine.parameters, plan.engine.forest)
         # A copy, or the cache of calibrated plans would keep its own keys alive.
         self._plan = dataclasses.replace(plan)
         self._fit = fit
         self._log_bounds = log_bounds
+        self._describer = Describer(plan, fit.families)
+        # A call asks for a shape's share and then for its answer, which come of the same work.
+        # One tuple is replaced whole, so threads at worst repeat that work.
+        self._latest: tuple[tuple[float, ...], Answer, float] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return CalibratedEngine, (self._plan, self._fit, self._log_bounds)
 
-    def shares(self, shapes: Array) -> Array:
-        """How much of the correction applies to each shape, from 0 to 1."""
-        return self._shares(shapes, self._plan.engine.many(shapes))
+    def share(self, shape: Sequence[float]) -> float:
+        """How much of the correction applies, from 0 to 1."""
+        return self._worked_out(tuple(shape))[2]
 
-    def _shares(self, shapes: Array, modelled: Answer) -> Array:
-        return self._fit.reach.shares(coordinates(self._plan.context.op, shapes, modelled))
+    def shares(self, shapes: Array) -> Array:
+        where = coordinates(self._plan.context.op, shapes, self._plan.engine.many(shapes))
+        distance = nearest_distances(where, self._fit.places)
+        shares: Array = share_of_correction(np, distance, self._fit.reach)
+        return shares
 
     def one(self, shape: Sequence[float]) -> Answer:
-        return Answer(*(float(column[0]) for column in self.many(np.array([shape], float))))
+        return self._worked_out(tuple(shape))[1]
+
+    def _worked_out(self, shape: tuple[float, ...]) -> tuple[tuple[float, ...], Answer, float]:
+        latest = self._latest
+        if latest is None or latest[0] != shape:
+            modelled = self._plan.engine.one(shape)
+            where, traits, floor_us = self._describer.one(shape, modelled)
+            posterior = self._fit.process.one(where, traits)
+            latest = self._latest = shape, *self._corrected(FLOATS, modelled, posterior, floor_us)
+        return latest
 
     def many(self, shapes: Array) -> Answer:
         modelled = self._plan.engine.many(shapes)
-        op = self._plan.context.op
-        floor_us = least_us(np, op, op.named(shapes.T), self.parameters.hw) * _ROUNDING
-        # Speed that neither the datasheet, a measurement nor the model has shown is not believed.
-        fastest_us = _roofline_us(self._plan, modelled) / self._fit.best_speed
-        fastest_us = np.clip(fastest_us, _SHORTEST_KERNEL_US, modelled.time_us)
-        corrected = self._corrected(shapes, fastest_us)
-        answer = _faded(modelled, corrected, self._shares(shapes, modelled))
-        return answer._replace(
-            time_us=np.maximum(answer.time_us, floor_us),
-            low_us=np.maximum(answer.low_us, floor_us),
-            high_us=np.maximum(answer.high_us, floor_us),
-        )
+        features, floor_us = self._describer.many(shapes, modelled)
+        return self._corrected(np, modelled, self._fit.process.many(features), floor_us)[0]
 
-    def _corrected(self, shapes: Array, fastest_us: Array) -> Answer:
-        answer = self._rescaled.many(shapes)
-        features = Features.of(self._plan, shapes, answer, self._fit.peer_columns)
-        shift, near = self._fit.process.predict(features)
-        time_us = np.maximum(answer.time_us * np.exp(shift), fastest_us)
-        low, high = np.log(answer.low_us / answer.time_us), np.log(answer.high_us / answer.time_us)
-        if self._log_bounds:
-            near_low, near_high = self._log_bounds
-            # No measurement vouches for the slow path of an unaligned shape nearby.
-            near_high = near_high + answer.unaligned
-            low = near * near_low + (1 - near) * np.minimum(low, near_low)
-            high = near * near_high + (1 - near) * np.maximum(high, near_high)
-        return answer._replace(
-            time_us=time_us, low_us=time_us * np.exp(low), high_us=time_us * np.exp(high)
-        )
+    def _corrected(
+        self, xp: Any, modelled: Answer, posterior: Posterior, floor_us: Value
+    ) -> tuple[Answer, Value]:
+        """The answer, and the share of the correction that it took."""
+        shift, spread, distance = posterior
+        best_us = roofline_us(xp, self.parameters.hw, modelled) / self._fit.best_speed
+        corrected_us = believed_us(xp, modelled.time_us * xp.exp(shift), modelled, best_us)
+        bounds = self._log_bounds and (self._log_bounds[0] * spread, self._log_bounds[1] * spread)
+        log_ends = log_interval(xp, modelled, bounds, distance)
+        share = share_of_correction(xp, distance, self._fit.reach)
+        times = faded(xp, modelled, corrected_us, log_ends, share, floor_us)
+        return Answer._make(times + modelled[len(times) :]), share

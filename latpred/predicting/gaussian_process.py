@@ -3,65 +3,49 @@
 The correction is the posterior mean k(x, X) (K + diag(noise))^-1 y: Rasmussen and Williams,
 Gaussian Processes for Machine Learning, equation 2.25. The covariance has three terms,
 
-    k(a, b) = offset^2 + signal^2 * matern_3/2(|a - b|) + linear(a) . linear(b),
+    k(a, b) = offset^2 + signal^2 * exp(-distance(a, b)) + slope^2 * traits(a) . traits(b),
 
-and the noise of each timing is reweighted as under a Huber loss.
+where the distance is over a shape's coordinates and its traits. The exponential kernel suits errors
+that jump where a library changes kernel. The noise of each timing is reweighted as under a Huber
+loss, as the aim is the least absolute error.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from latpred.core.hardware import Value
 from latpred.models.engine import Array
-from latpred.models.formula import Answer
-from latpred.ops.base import Op
-from latpred.predicting.plan import Plan
 
-# Standard deviations in log time: of a GPU-wide offset, of smooth structure, and of a lone timing.
-_OFFSET, _SIGNAL, _NOISE = 0.3, 0.1, 0.07
-# The standard deviation of the weight of a peer ratio.
-_PEER_WEIGHT_SD = 0.5
-# And of the offset between the op's plain use and another that shares its correction.
-_VARIANT_OFFSET = 0.15
-# Errors are alike over about this many log units of each coordinate.
-_SIZE_LENGTH_SCALE, _TIME_LENGTH_SCALE, _INTENSITY_LENGTH_SCALE = 6.0, 3.0, 4.0
-# Each value of a choice, such as a pattern of access, is another kernel, and lies this far away.
-_CHOICE_DISTANCE = 2.0
-_OUTLIER_NOISES = 1.3
-_REWEIGHTINGS = 3
-# From the first correlation to the nearest measurement down to the second, the interval reverts.
-_NEAR, _FAR = 0.7, 0.2
-CHUNK_ROWS = 2048  # queries at a time, so that their distances to the measurements stay small
+# Standard deviations in log time: of a GPU-wide offset, of local structure, and of a lone timing.
+_OFFSET, _SIGNAL, NOISE = 0.3, 0.11, 0.03
+_SLOPE = 0.1  # and of the weight of a trait
+_COORDINATE_LENGTH_SCALE = 2.0  # that of a trait is 1
+_REWEIGHTINGS = 4
+# Where errors spread wider than this median deviation, a spike must stand out further too.
+_USUAL_DEVIATION = 0.1
+_ROUNDING = 1e-9  # added to a squared distance, which rounding could take below zero
+_CHUNK_PAIRS = 1 << 15  # of a query and a measurement, so that their distances stay in cache
 
 
-def pools_variants(op: Op) -> bool:
-    """Whether one correction serves all of the op's variants.
+class Features(NamedTuple):
+    """Queries as the process sees them, one in each row. See `latpred.predicting.features`."""
 
-    A matmul's layouts do the same work on the same units, whereas decode says little about prefill.
-    """
-    return op.kind == "matmul"
+    coordinates: Array
+    traits: Array
+
+    def take(self, at: Any) -> Features:
+        return Features(self.coordinates[at], self.traits[at])
 
 
-def coordinates(op: Op, shapes: Array, answer: Answer) -> Array:
-    """Where each shape lies in a space in which near shapes have like errors."""
-    sized = [at for at, field in enumerate(op.fields) if field.kind == "size"]
-    choices = [
-        _CHOICE_DISTANCE * (shapes[:, at] == number)
-        for at, field in enumerate(op.fields)
-        for number in range(1, len(field.choices))
-        if not pools_variants(op)
-    ]
-    return np.column_stack(
-        [
-            *choices,
-            np.log(shapes[:, sized]) / _SIZE_LENGTH_SCALE,
-            np.log(answer.analytic_us) / _TIME_LENGTH_SCALE,
-            np.log(np.maximum(answer.flops, 1.0) / answer.bytes) / _INTENSITY_LENGTH_SCALE,
-        ]
-    )
+class Posterior(NamedTuple):
+    shift: Value  # the log correction
+    spread: Value  # of its error, as a share of that far from every measurement
+    distance: Value  # to the nearest measurement, in coordinates
 
 
 def squared_distances(a: Array, b: Array) -> Array:
@@ -70,85 +54,89 @@ def squared_distances(a: Array, b: Array) -> Array:
     return np.maximum(squared, 0.0)
 
 
-def peer_columns(plans: Sequence[Plan]) -> dict[str, slice]:
-    """Where each head's peer ratios lie in `Features.linear`. Two heads have different peers."""
-    columns, start = {}, 0
-    for head, peers in {plan.head.name: len(plan.peers) for plan in plans}.items():
-        columns[head] = slice(start, start + 1 + peers)
-        start = columns[head].stop
-    return columns
+def nearest_distances(queries: Array, measured: Array) -> Array:
+    """From each row of `queries` to the nearest row of `measured`."""
+    squared, rows = np.empty(len(queries)), _CHUNK_PAIRS // len(measured)
+    for start in range(0, len(queries), rows):
+        chunk = slice(start, start + rows)
+        squared[chunk] = squared_distances(measured, queries[chunk]).min(axis=0)
+    return np.sqrt(squared)
 
 
-@dataclasses.dataclass(frozen=True)
-class Features:
-    """Queries as the process sees them, one in each row."""
-
-    coordinates: Array
-    # The terms that errors may be proportional to. First the peer ratios: the log time with each
-    # other family's kernels, over this one's. Shapes that those treat alike have like errors.
-    # Then a mark for each variant of the op but the first.
-    linear: Array
-
-    @classmethod
-    def of(
-        cls, plan: Plan, shapes: Array, answer: Answer, columns: Mapping[str, slice]
-    ) -> Features:
-        """`columns` is `peer_columns` of the measurements' plans. Other heads' columns are zero."""
-        op = plan.context.op
-        peer_ratios = np.zeros((len(shapes), max(own.stop for own in columns.values())))
-        if own := columns.get(plan.head.name):
-            slower = np.log([peer.many(shapes).time_us / answer.time_us for peer in plan.peers])
-            common = slower.mean(axis=0)
-            apart = (slower - common) / np.sqrt(len(slower))
-            peer_ratios[:, own] = _PEER_WEIGHT_SD * np.column_stack([common, *apart])
-        marks = np.zeros((len(shapes), len(op.variants)))
-        if plan.context.variant and pools_variants(op):
-            marks[:, plan.context.variant] = _VARIANT_OFFSET
-        return cls(coordinates(op, shapes, answer), np.column_stack([peer_ratios, marks]))
-
-    @classmethod
-    def joined(cls, parts: Sequence[Features]) -> Features:
-        return cls(
-            np.concatenate([part.coordinates for part in parts]),
-            np.concatenate([part.linear for part in parts]),
-        )
-
-    def __len__(self) -> int:
-        return len(self.coordinates)
-
-    def __getitem__(self, at: slice) -> Features:
-        return Features(self.coordinates[at], self.linear[at])
-
-    def covariance(self, other: Features) -> tuple[Array, Array]:
-        """The covariance of each pair's errors, and its correlation by the Matern 3/2 kernel."""
-        distance = np.sqrt(3 * squared_distances(self.coordinates, other.coordinates))
-        correlation = (1 + distance) * np.exp(-distance)
-        return (
-            _OFFSET**2 + _SIGNAL**2 * correlation + self.linear @ other.linear.T,
-            correlation,
-        )
+def covariance(features: Features) -> Array:
+    """Of each pair's errors, without the noise."""
+    both = np.hstack([features.coordinates / _COORDINATE_LENGTH_SCALE, features.traits])
+    local = np.exp(-np.sqrt(squared_distances(both, both) + _ROUNDING))
+    pairs: Array = _OFFSET**2 + _SIGNAL**2 * local + _SLOPE**2 * features.traits @ features.traits.T
+    return pairs
 
 
-@dataclasses.dataclass(frozen=True)
+def _robust_weights(features: Features, log_errors: Array) -> Array:
+    """(K + diag(noise))^-1 y. A timing that its neighbours contradict counts for less."""
+    prior, noise = covariance(features), np.full(len(log_errors), NOISE**2)
+    deviation = np.median(np.abs(log_errors - np.median(log_errors)))
+    spike = NOISE * max(deviation / _USUAL_DEVIATION, 1.0)
+    for _ in range(_REWEIGHTINGS):
+        weights = np.linalg.solve(prior + np.diag(noise), log_errors).astype(np.float64)
+        noise = NOISE**2 * np.maximum(np.abs(noise * weights) / spike, 1) ** 1.5
+    return weights
+
+
+def _spread(correlation: Value) -> Value:
+    """The posterior's standard deviation given the most correlated measurement alone.
+
+    That given all of them would cost the square of their number for each query.
+    """
+    return (1 - correlation**2 * _SIGNAL**2 / (_SIGNAL**2 + NOISE**2)) ** 0.5
+
+
 class GaussianProcess:
-    features: Features
-    weights: Array
+    """A squared distance is |x|^2 - 2 x.X + |X|^2, which is linear in a query's `terms`.
 
-    @classmethod
-    def fit(cls, features: Features, log_errors: Array) -> GaussianProcess:
-        covariance, _ = features.covariance(features)
-        noise = np.full(len(log_errors), _NOISE**2)
-        for _ in range(_REWEIGHTINGS):
-            weights = np.linalg.solve(covariance + np.diag(noise), log_errors).astype(np.float64)
-            # A timing that its neighbours contradict is a spike, and counts for less.
-            noise = _NOISE**2 * np.maximum(np.abs(noise * weights) / (_OUTLIER_NOISES * _NOISE), 1)
-        return cls(features, weights)
+    Those are its coordinates, its traits, the squared length of each, and 1. So one product with
+    them gives all the distances, and the linear part of the mean.
+    """
 
-    def predict(self, features: Features) -> tuple[Array, Array]:
-        """The log correction, and how near the nearest measurement is, from 0 to 1."""
-        shift, near = np.empty(len(features)), np.empty(len(features))
-        for start in range(0, len(features), CHUNK_ROWS):
-            chunk = slice(start, start + CHUNK_ROWS)
-            covariance, correlation = features[chunk].covariance(self.features)
-            shift[chunk], near[chunk] = covariance @ self.weights, correlation.max(axis=1)
-        return shift, np.clip((near - _FAR) / (_NEAR - _FAR), 0.0, 1.0)
+    def __init__(self, features: Features, log_errors: Array) -> None:
+        weights = _robust_weights(features, log_errors)
+        self._weights = _SIGNAL**2 * weights
+        self._count = count = len(weights)
+
+        coordinates, traits = features
+        ones, zeros = np.ones(count), np.zeros(count)
+        in_coordinates = np.vstack(
+            [-2 * coordinates.T, 0 * traits.T, ones, zeros, (coordinates**2).sum(1) + _ROUNDING]
+        )
+        in_traits = np.vstack(
+            [0 * coordinates.T, -2 * traits.T, zeros, ones, (traits**2).sum(1) + _ROUNDING]
+        )
+        slopes, offset = _SLOPE**2 * weights @ traits, _OFFSET**2 * weights.sum()
+        linear = np.concatenate([0 * coordinates[0], slopes, [0.0, 0.0, offset]])
+        in_both = in_coordinates / _COORDINATE_LENGTH_SCALE**2 + in_traits
+        self._from_terms = np.vstack([in_both.T, in_coordinates.T, linear])
+
+    def one(self, coordinates: Sequence[float], traits: Sequence[float]) -> Posterior:
+        """As `many`, in as few numpy calls as can be: each takes about a microsecond."""
+        lengths = math.hypot(*coordinates) ** 2, math.hypot(*traits) ** 2
+        products = self._from_terms.dot(np.array([*coordinates, *traits, *lengths, 1.0]))
+        distances = np.sqrt(products[:-1])
+        local, apart = np.exp(-distances[: self._count]), distances[self._count :]
+        return Posterior(
+            float(local.dot(self._weights)) + products.item(-1),
+            _spread(local.item(local.argmax())),
+            apart.item(apart.argmin()),
+        )
+
+    def many(self, features: Features) -> Posterior:
+        lengths = [(part * part).sum(axis=1) for part in features]
+        terms = np.vstack([*(part.T for part in features), *lengths, np.ones_like(lengths[0])])
+        shift, correlation, squared = np.empty((3, terms.shape[1]))
+        rows = _CHUNK_PAIRS // self._count
+        for start in range(0, len(shift), rows):
+            chunk = slice(start, start + rows)
+            products = self._from_terms @ terms[:, chunk]
+            local = np.exp(-np.sqrt(products[: self._count]))
+            shift[chunk] = self._weights @ local + products[-1]
+            correlation[chunk] = local.max(axis=0)
+            squared[chunk] = products[self._count : -1].min(axis=0)
+        return Posterior(shift, _spread(correlation), np.sqrt(squared))

@@ -68,10 +68,12 @@ def test_64_rows_carry_over_to_other_shapes(calibrate):
 def test_a_quirk_shared_with_another_family_carries_to_distant_shapes():
     rng = np.random.default_rng(0)
     # No two shapes are near, so only the second quirk can explain the errors.
-    features = Features(rng.uniform(0, 1000, (140, 3)), rng.normal(0, 0.2, (140, 4)))
-    errors = 0.4 + 0.8 * features.linear[:, 1]
-    shift, near = GaussianProcess.fit(features[:100], errors[:100]).predict(features[100:])
-    assert shift == pytest.approx(errors[100:], abs=0.01) and not near.any()
+    features = Features(rng.uniform(0, 1000, (140, 3)), rng.normal(0, 2, (140, 4)))
+    errors = 0.4 + 0.08 * features.traits[:, 1]
+    process = GaussianProcess(features.take(slice(100)), errors[:100])
+    shift, spread, distance = process.many(features.take(slice(100, None)))
+    assert shift == pytest.approx(errors[100:], abs=0.01)
+    assert spread == pytest.approx(1) and distance.min() > 10
 
 
 def test_it_changes_nothing_else(calibrate):
