@@ -32,6 +32,7 @@ from latpred.models.head import (
 )
 
 _SHARED_STIFFNESS, _OWN_STIFFNESS = 2e-3, 1e-3
+_DENSE_STIFFNESS_SHARE = 0.4  # whole grids need the priors less
 _SHARED_CONSTANT_ROWS, _OWN_CONSTANT_ROWS = 9_000, 2_000
 # With fewer families than this, a backend's quirks cannot be told from those of its GPUs.
 _FAMILIES_FOR_OWN_ENTRY = 3
@@ -44,6 +45,10 @@ def groups(labels: Any, at: Positions) -> Iterator[tuple[Any, Positions]]:
     """Each label among the positions `at`, in order, with its own positions."""
     codes, names = pd.factorize(labels[at], sort=True)
     return ((name, at[codes == code]) for code, name in enumerate(names))
+
+
+def _stiffness(usual: float, at: Positions) -> float:
+    return usual if len(at) < SPARSE_ROWS else usual * _DENSE_STIFFNESS_SHARE
 
 
 def _stated(column: pd.Series) -> list[str]:
@@ -149,7 +154,7 @@ class HeadFit:
     def _shared_constants(self, at: Positions) -> dict[str, dict[str, float]]:
         return {
             backend_key(SHARED, backend): fit_from_scratch(
-                self._some(part, _SHARED_CONSTANT_ROWS), _SHARED_STIFFNESS
+                self._some(part, _SHARED_CONSTANT_ROWS), _stiffness(_SHARED_STIFFNESS, part)
             )
             for backend, part in groups(self.sample.backend, at)
             if not backend or len(set(self.sample.family[part])) >= _FAMILIES_FOR_OWN_ENTRY
@@ -160,7 +165,9 @@ class HeadFit:
         for backend, part in groups(self.sample.backend, at):
             prior = constants[self.head.key(above, backend)]
             constants[backend_key(level, backend)] = (
-                refine(self._some(part, _OWN_CONSTANT_ROWS), prior, _OWN_STIFFNESS)
+                refine(
+                    self._some(part, _OWN_CONSTANT_ROWS), prior, _stiffness(_OWN_STIFFNESS, part)
+                )
                 if self._is_new("constants", part)
                 else prior
             )
@@ -222,7 +229,7 @@ class HeadFit:
             (self.sample.family != family) & (self.sample.backend == ALL_BACKENDS)
         )
         few = self._some(others, _SHARED_CONSTANT_ROWS // 2)
-        constants = {SHARED: fit_from_scratch(few, _SHARED_STIFFNESS)}
+        constants = {SHARED: fit_from_scratch(few, _stiffness(_SHARED_STIFFNESS, others))}
         head = dataclasses.replace(self.head, gpus={}, constants=constants, texts={}, parsed={})
         stage = self.settings.scaled(rows=0.3, trees=1).shared
         if self.sample.subject.op.differs_by_gpu_class:

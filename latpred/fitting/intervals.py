@@ -155,7 +155,7 @@ def _bench_backends(rows: pd.DataFrame) -> dict[str, str]:
     return {gpu: backend for gpu, backend in sorted(cold.index[~cold], reverse=True) if gpu in both}
 
 
-def _trial_entries(head: Head, asked: Asked, benches: dict[str, str]) -> Asked:
+def _trial_entries(head: Head, asked: Asked, sources: list[tuple[str, str]]) -> Asked:
     """The entries whose errors the intervals of what is `asked` are sized from."""
     families = {resolve_gpu(gpu).family for gpu, _ in asked if gpu not in head.gpus}
     siblings = [gpu for gpu, spec in head.specs().items() if spec.family in families]
@@ -164,7 +164,7 @@ def _trial_entries(head: Head, asked: Asked, benches: dict[str, str]) -> Asked:
         alone = gpu in head.gpus and len(head.gpus[gpu].backends) < 2
         entries.add((gpu, ALL_BACKENDS if alone else backend))
     if any(backend == ALL_BACKENDS for _, backend in asked):
-        entries |= benches.items()
+        entries.update(sources)
     return tuple(sorted(entry for entry in entries if entry[0] in head.gpus))
 
 
@@ -178,21 +178,36 @@ def _scored(subject: Subject, rows: pd.DataFrame) -> Mask:
     return mask
 
 
-def size_seen_spreads(head: Head, subject: Subject, rows: pd.DataFrame, settings: Settings) -> None:
-    """Size each seen GPU's intervals from trial fits that leave some shapes out."""
-    errors = _Errors(_bench_backends(rows))
-    asked = settings.asked and _trial_entries(head, settings.asked, errors.bench_backends)
+def _older_library_errors(trial: Head, older: Sample) -> list[Part]:
+    """For each GPU, those of the default answer on rows that no level learns from."""
+    return [
+        _part(*_errors(trial, older[at], gpu_key(gpu), trial.own_forests(gpu, ALL_BACKENDS)))
+        for gpu, at in groups(older.gpu, np.flatnonzero(~older.unaligned))
+        if gpu in trial.gpus
+    ]
+
+
+def size_seen_spreads(
+    head: Head, subject: Subject, rows: pd.DataFrame, outdated: pd.DataFrame, settings: Settings
+) -> None:
+    """Size each seen GPU's intervals from trial fits that leave some shapes out.
+
+    Users run older libraries too, so the default's interval also spans those of the `outdated`
+    rows that were timed inside a model.
+    """
+    errors, older = _Errors(_bench_backends(rows)), outdated[outdated["cache"] == "cold"]
+    sources = [*errors.bench_backends.items(), *((gpu, ALL_BACKENDS) for gpu in set(older["gpu"]))]
+    asked = settings.asked and _trial_entries(head, settings.asked, sources)
     trial_settings = dataclasses.replace(settings.scaled(rows=0.5, trees=0.75), asked=asked)
     own, scored = (rows["op"] == head.op).to_numpy(), _scored(subject, rows)
     for held in _held_out(subject, rows, settings.seed + 1):
         if (held & scored).any() and own[~held].any():
             fit = HeadFit(subject, rows[~held], trial_settings)
-            _score(
-                fit.fit_forests(),
-                draw(subject, rows[held & scored], _SCORED_ROWS, fit.rng),
-                asked,
-                errors,
-            )
+            trial = fit.fit_forests()
+            _score(trial, draw(subject, rows[held & scored], _SCORED_ROWS, fit.rng), asked, errors)
+            if len(older):
+                some = draw(subject, older, _SCORED_ROWS, fit.rng)
+                errors.across_sources += _older_library_errors(trial, some)
     head.unaligned_spread = _spread(_joined(errors.unaligned))
     other_source = (_spread(errors.across_sources) or _OTHER_SOURCE).widest(_OTHER_SOURCE)
     for gpu, seen in head.gpus.items():

@@ -33,13 +33,14 @@ def worker_count() -> int:
 
 def train_head(subject: Subject, rows: pd.DataFrame, settings: Settings) -> Head:
     """A fitted head with its intervals and its formulas."""
+    rows, outdated = subjects.split_outdated(rows)
     fit = HeadFit(subject, rows, settings)
     if settings.intervals and fit.asks_unseen_gpu:
         intervals.hold_out_families(fit)
     head = fit.fit_forests()
     del fit
     if settings.intervals and settings.own_levels:
-        intervals.size_seen_spreads(head, subject, rows, settings)
+        intervals.size_seen_spreads(head, subject, rows, outdated, settings)
     head.parsed.clear()
     askers = {head.op: subject.model} | {
         name: model
@@ -79,7 +80,6 @@ def fit_model(
             if part.empty:
                 continue
             subject, part = subjects.with_lent_rows(subject, part, rows)
-            part = subjects.without_outdated(part)
             main = subject.name in _MAIN_HEADS
             own = settings if main else settings.scaled(_MINOR_ROWS, _MINOR_TREES)
             effort = min(len(part), own.gpu.rows * part["gpu"].nunique()) * (1 + main)

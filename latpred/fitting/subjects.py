@@ -63,8 +63,9 @@ def with_lent_rows(
     return subject._replace(models=models), schema.concat([own, *lent]) if lent else own
 
 
-def without_outdated(rows: pd.DataFrame) -> pd.DataFrame:
-    """On a GPU that a current library was measured on, an old one's rows have no say."""
+def split_outdated(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The rows to learn from, and an old library's of a GPU that a current one was measured on."""
     current = _is_current(rows)
     counts = current.groupby(rows["gpu"], observed=True).transform("sum")
-    return rows[current | (counts < _ENOUGH_CURRENT_ROWS)]
+    kept = current | (counts < _ENOUGH_CURRENT_ROWS)
+    return rows[kept], rows[~kept]

@@ -21,6 +21,8 @@ CONSTANTS = {
     "store_bytes_per_clock": Constant(30.0, 2.0, 400.0, "Store rate of an A100's SM"),
     "store_width_exponent": Constant(0.5, 0.05, 1.0, "Its growth with the SM's width", sd=0.5),
     "tile_clocks": Constant(300.0, 5.0, 10000.0, "Prologue and epilogue of a tile"),
+    "sync_tile_gain": Constant(2.0, 0.5, 20.0, "The same where the next tile cannot overlap it"),
+    "async_mma_gain": Constant(1.0, 0.7, 1.5, "Main loop's rate from Hopper on", sd=0.2),
     "step_clocks": Constant(2.0, 0.02, 50.0, "Latency for each step along K"),
     "split_k_us": Constant(2.0, 0.3, 20.0, "The reduction after split-K"),
     "wave_rigidity": Constant(0.7, 0.05, 1.0, "Share of a ragged wave's idle time paid"),
@@ -92,7 +94,8 @@ def _sm_costs(xp: Any, p: Product, hw: Hardware, k: Constants) -> _SmCosts:
     store_rate = k.store_bytes_per_clock * xp.power(hw.sm_width, k.store_width_exponent)
     store = hw.activation_bytes / store_rate
     slow_store = store + xp.where(by_words, k.word_store_clocks, k.half_store_clocks)
-    rate = physics.mma_rate(xp, hw, k)
+    rate = physics.mma_rate(xp, hw, k) * xp.where(hw.async_mma > 0, k.async_mma_gain, 1.0)
+    tile_clocks = k.tile_clocks * xp.where(hw.async_mma > 0, 1.0, k.sync_tile_gain)
     slow_rate = xp.minimum(rate, physics.mma_sync_peak(xp, hw))
     clocks_per_us = hw.clock_ghz * 1e3
     return _SmCosts(
@@ -100,7 +103,7 @@ def _sm_costs(xp: Any, p: Product, hw: Hardware, k: Constants) -> _SmCosts:
         load=xp.where(slow, slow_load, load) / clocks_per_us,
         store=xp.where(slow, slow_store, store) / clocks_per_us,
         step=(k.step_clocks + xp.where(slow, k.unaligned_step_clocks, 0.0)) / clocks_per_us,
-        tile=(k.tile_clocks + xp.where(slow, k.unaligned_tile_clocks, 0.0)) / clocks_per_us,
+        tile=(tile_clocks + xp.where(slow, k.unaligned_tile_clocks, 0.0)) / clocks_per_us,
     )
 
 
