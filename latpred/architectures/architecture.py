@@ -171,6 +171,10 @@ class Architecture:
     checkpoint: Checkpoint | None = None  # how its weights are quantised, if they are
     notes: tuple[str, ...] = ()
 
+    def __hash__(self) -> int:
+        # Hashing every layer would take longer than pricing a step.
+        return hash((self.name, self.hidden, self.vocab, len(self.layers)))
+
     @property
     def has_experts(self) -> bool:
         return any(layer.experts for layer in self.layers)

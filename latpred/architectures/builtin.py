@@ -47,6 +47,7 @@ def name_key(name: str) -> str:
     return re.sub("[^a-z0-9]", "", _VARIANT.sub("", last))
 
 
+@functools.lru_cache(maxsize=256)
 def find_builtin(name: str) -> str | None:
     """The built-in name that a spelling stands for. Qwen-72B is the first Qwen; qwen72b is not."""
     if name.strip().lower() in SPELLINGS:
@@ -87,6 +88,9 @@ def load_architecture(config: object) -> Architecture:
     if not isinstance(config, str | os.PathLike):
         raise QueryError(f"A model is a name, a config.json's path or a dict, not {config!r:.60}.")
     text = str(config)
+    # A file or a folder outranks a built-in name. This much spares most names the rest.
+    if text in SPELLINGS and not os.access(text, os.F_OK):
+        return builtin_architecture(text, text)
     path = expanded(text)
     # Unlike Path's methods, os.path's take a name that is too long for a file as not being one.
     if os.path.isfile(path / "config.json"):  # noqa: PTH113

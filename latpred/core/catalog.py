@@ -105,6 +105,7 @@ def _by_name() -> dict[object, _Entry]:
     }
 
 
+@functools.lru_cache(maxsize=256)
 def _listed(name: str) -> _Entry | None:
     return _by_name().get(_key(name)) or _by_name().get(_unordered(name))
 

@@ -153,6 +153,11 @@ class Index:
         """The usable rows of one query."""
         return list(map(Timing._make, self._select(_TIMINGS_OF_KEY, key)))
 
+    def usable_keys(self, most: int) -> list[int]:
+        """The first `most` keys that have usable rows."""
+        rows = self._select("SELECT DISTINCT key FROM timings WHERE usable LIMIT ?", most)
+        return [key for (key,) in rows]
+
     def measured(self, keys: Keys) -> Keys:
         """Those of the keys that have usable rows."""
         return self._select_among(

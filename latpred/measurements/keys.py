@@ -9,15 +9,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
 from latpred.ops import OPS
-from latpred.ops.base import Field
-from latpred.ops.query import Query
+from latpred.ops.base import Field, Op
+from latpred.ops.query import Query, ShapeValue
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,6 +43,7 @@ def _mixed(bits: Any) -> Any:
     return bits ^ bits >> 31
 
 
+@functools.lru_cache(maxsize=1 << 15)  # different shapes share most of their sizes
 def _term(name: str, value: Any) -> int:
     if isinstance(value, str):
         return _text_hash(f"{name}={value}")
@@ -51,16 +52,29 @@ def _term(name: str, value: Any) -> int:
     return int(_mixed(bits ^ _text_hash(name)))
 
 
+@functools.lru_cache(maxsize=256)
+def function_of(op: Op, gpu: str, dtype: str) -> Callable[[Sequence[ShapeValue]], int]:
+    """From the values of a shape to the key of that op, GPU, dtype and shape."""
+    names, fields = op.field_names, op.fields
+    start = _term("op", op.name) + _term("gpu", gpu) + _term("dtype", dtype)
+    # A field's default is another field's value, or else a fixed one.
+    others = [names.index(field.same_as) if field.same_as in names else None for field in fields]
+    defaults = [dtype if field.same_as else field.default for field in fields]
+    steps = list(zip(range(len(names)), names, others, defaults, strict=True))
+
+    def key_of(values: Sequence[ShapeValue]) -> int:
+        total = start
+        for at, name, other, default in steps:
+            if values[at] != (default if other is None else values[other]):
+                total += _term(name, values[at])
+        return (total + 2**63 & _MASK) - 2**63
+
+    return key_of
+
+
 def of_query(query: Query) -> int:
     """The key of its op, GPU, dtype and shape."""
-    op = OPS[query.op]
-    named = dict(zip(op.field_names, query.values, strict=True), dtype=query.dtype)
-    total = _term("op", query.op) + _term("gpu", query.gpu) + _term("dtype", query.dtype)
-    for field in op.fields:
-        value = named[field.name]
-        if value != (named[field.same_as] if field.same_as else field.default):
-            total += _term(field.name, value)
-    return (total + 2**63 & _MASK) - 2**63
+    return function_of(OPS[query.op], query.gpu, query.dtype)(query.values)
 
 
 def _text_terms(name: str, column: pd.Series) -> npt.NDArray[np.uint64]:

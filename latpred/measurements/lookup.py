@@ -12,7 +12,8 @@ from latpred.core.backends import KNOWN
 from latpred.core.catalog import identify
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import SETTING_UP
-from latpred.ops.query import Query, is_typical
+from latpred.ops.base import Op
+from latpred.ops.query import Query, ShapeValue, is_typical
 
 if TYPE_CHECKING:
     from latpred.measurements.index import Index, Timing
@@ -21,6 +22,8 @@ T = TypeVar("T")
 
 # A folder's time stamp is coarse, so a write just after a read may leave it unchanged.
 _SETTLING_NS = 50_000_000
+# After this many searches of the index, its keys are worth holding in memory, if it has no more.
+_SEARCHES_BEFORE_HOLDING, _MOST_HELD_KEYS = 256, 200_000
 
 
 class Measured(NamedTuple):
@@ -72,6 +75,21 @@ class Stored:
         contents = [content for content in self.index.contents() if content.usable]
         self.kinds = {(content.op, content.gpu, content.dtype) for content in contents}
         self.backends = sorted({content.backend for content in contents if content.backend})
+        self._key_function = keys.function_of
+        self._searches = 0
+        self._held: frozenset[int] | None = None
+
+    def may_have(self, op: Op, gpu: str, dtype: str, values: tuple[ShapeValue, ...]) -> bool:
+        """A quick sieve: False only where there are no rows of that op, GPU, dtype and shape."""
+        if (op.name, gpu, dtype) not in self.kinds:
+            return False
+        if self._held is not None:
+            return self._key_function(op, gpu, dtype)(values) in self._held
+        self._searches += 1
+        if self._searches == _SEARCHES_BEFORE_HOLDING:
+            keys = self.index.usable_keys(_MOST_HELD_KEYS + 1)
+            self._held = frozenset(keys) if len(keys) <= _MOST_HELD_KEYS else None
+        return True
 
     def timings(self, query: Query) -> list[Timing]:
         """The rows of its op, GPU, dtype and shape."""

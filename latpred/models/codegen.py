@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from latpred.models.graph import CONSTANT, INPUT, TREES, Graph
-from latpred.models.llvm_text import constants, load, loop, splat, store
+from latpred.models.llvm_text import constants, each, load, loop, splat, store
 from latpred.models.packed import INPUT_GROUP
 
 _ROWS_AT_A_TIME = 8
@@ -74,6 +74,36 @@ class _Lanes:
         return f"{one}\n{splat(name, 'double', self.count, f'%{name}.one')}"
 
 
+def _for_python(fields: int, outputs: int) -> str:
+    """`@one`, from numbers to a tuple. Its owner is a tuple that starts with the context."""
+    places = "".join(f", ptr %field{at}" for at in range(fields))
+    results = "".join(f", double %output{at}" for at in range(outputs))
+    return f"""
+declare i32 @PyArg_ParseTuple(ptr, ptr, ...)
+declare ptr @Py_BuildValue(ptr, ...)
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare ptr @PyBytes_AsString(ptr)
+@takes = private constant [{fields + 1} x i8] c"{"d" * fields}\\00"
+@gives = private constant [{outputs + 1} x i8] c"{"d" * outputs}\\00"
+define ptr @figures(ptr %owner, ptr %arguments) {{
+  %shape = alloca [{fields} x double]
+  %answer = alloca [{outputs} x double]
+  {each("%field# = getelementptr double, ptr %shape, i64 #", fields)}
+  %parsed = call i32 (ptr, ptr, ...) @PyArg_ParseTuple(ptr %arguments, ptr @takes{places})
+  %failed = icmp eq i32 %parsed, 0
+  br i1 %failed, label %raise, label %run
+raise:
+  ret ptr null
+run:
+  %bytes = call ptr @PyTuple_GetItem(ptr %owner, i64 0)
+  %context = call ptr @PyBytes_AsString(ptr %bytes)
+  call void @one(ptr %shape, ptr %context, ptr %answer)
+  {each(load("output#", "double", "%answer", "#"), outputs)}
+  %tuple = call ptr (ptr, ...) @Py_BuildValue(ptr @gives{results})
+  ret ptr %tuple
+}}"""
+
+
 class Code:
     """The functions for a graph, whose inputs lie in two arrays in the order of the given names.
 
@@ -81,7 +111,7 @@ class Code:
     """
 
     def __init__(self, graph: Graph, shape: Sequence[str], parameters: Sequence[str]) -> None:
-        self._nodes, self._parameters = graph.nodes, parameters
+        self._nodes, self._parameters, self._field_count = graph.nodes, parameters, len(shape)
         self.outputs = list(graph.outputs.values())
         needed = set(self.outputs)
         for at in reversed(range(len(graph.nodes))):
@@ -99,7 +129,7 @@ class Code:
         self._after = [at for at in after_trees if at not in self.trees]
         self._before = sorted(set(self._varying).difference(after_trees, self.fields))
         handed_on = [at for at in self._read_by(after_trees) if at in self._varying]
-        tree_inputs = [each for at in self.trees for each in self.operands(at)]
+        tree_inputs = [node for at in self.trees for node in self.operands(at)]
         # Whether no tree reads another's result, so that a table takes just the two passes.
         self.has_two_passes = not set(tree_inputs).intersection(after_trees)
         kept = dict.fromkeys([*self.fields, *tree_inputs, *handed_on, *self.trees, *self.outputs])
@@ -121,7 +151,7 @@ class Code:
 
     def _read_by(self, nodes: Sequence[int]) -> list[int]:
         """The other nodes that these need, or that are outputs."""
-        read = {*self.outputs, *(each for at in nodes for each in self.operands(at))}
+        read = {*self.outputs, *(node for at in nodes for node in self.operands(at))}
         return sorted(read.difference(nodes))
 
     def _name(self, at: int, lanes: _Lanes) -> str:
@@ -129,7 +159,7 @@ class Code:
 
     def _instruction(self, at: int, lanes: _Lanes) -> str:
         operation, out = self._nodes[at][0], f"%v{at}"
-        operands = [self._name(each, lanes) for each in self.operands(at)]
+        operands = [self._name(node, lanes) for node in self.operands(at)]
         if operation != TREES:
             return _INSTRUCTIONS[operation].format(*operands, out=out, **vars(lanes))
         lines = [store(x, "double", "%inputs", i, f"v{at}.{i}") for i, x in enumerate(operands)]
@@ -194,8 +224,7 @@ class Code:
         results = ((at, slot) for slot, at in enumerate(self.outputs))
         body = "\n".join(self._steps(nodes, lanes, ("%shape", self.fields), ("%answer", results)))
         row = f"""
-  %offset = mul i64 %row, %fields
-  %shape = getelementptr double, ptr %shapes, i64 %offset
+  %shape = getelementptr [{self._field_count} x double], ptr %shapes, i64 %row
   %answer = getelementptr [{len(self.outputs)} x double], ptr %answers, i64 %row
   call void @one(ptr %shape, ptr %context, ptr %answer)"""
         return f"""{lanes.declarations()}
@@ -211,10 +240,10 @@ define void @one(ptr %shape, ptr %context, ptr %answer) {{
   {body}
   ret void
 }}
-define void @each(i64 %rows, i64 %fields, ptr %shapes, ptr %context, ptr %answers) {{
+define void @each(i64 %rows, ptr %shapes, ptr %context, ptr %answers) {{
   {loop("row", "%rows", row)}
   ret void
-}}"""
+}}{_for_python(self._field_count, len(self.outputs))}"""
 
     def _pass(self, name: str, nodes: Sequence[int], kept: Iterable[int], stride: int) -> str:
         lanes = _Lanes(_ROWS_AT_A_TIME)

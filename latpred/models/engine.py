@@ -21,8 +21,6 @@ from latpred.models.walk_many import BLOCK_ROWS
 
 Array = npt.NDArray[np.float64]
 
-_ANSWER_BUFFER = c_double * len(Answer._fields)
-_unpack_answer = struct.Struct(f"{len(Answer._fields)}d").unpack
 # Fewer rows than this go one by one: the code for tables takes 0.1 s or more to compile.
 _TABLE_ROWS = 2048
 _CHUNK_ROWS = 2048  # of a table at a time, so that its columns stay in the cache
@@ -85,8 +83,9 @@ class _Linked:
         walk_source = functools.partial(walk_one.source, width, jit.has_avx512())
         self.walker = jit.cached(walk_source.args, walk_source)
         if single := jit.cached((self, "single"), code.single_source):
-            self.prepare, self.one = map(single.brief_function, ("prepare", "one"))
-            self.each = single.function("each", c_int64, c_int64, *[c_void_p] * 3)
+            self.figures_for = functools.partial(single.builtin, "figures")
+            self.prepare = single.function("prepare", c_void_p, c_void_p)
+            self.each = single.function("each", c_int64, *[c_void_p] * 3)
 
     def passes(self) -> list[Callable[..., None]]:
         """What comes before the trees, and what comes after them."""
@@ -119,7 +118,6 @@ class Engine:
         self.parameters = parameters
         self.forest = forest
         self._linked = linked = _linked(program, parameters.trees_hw != parameters.hw)
-        self._pack_shape = struct.Struct(f"{len(program.fields)}d").pack
         flat = np.array([parameters.read(name) for name in linked.parameter_names], float)
         # What the code for one shape reads everything else through; None where it cannot run.
         self._context: bytes | None = None
@@ -129,6 +127,8 @@ class Engine:
             if layout := forest.packed.by_tree:
                 addresses = linked.walker.address("walk"), addressof(self._prepared)
                 self._context = struct.pack("2Q", *addresses) + packed.header(layout)
+                # The arrays behind the context must last as long as the function does.
+                self._figures = linked.figures_for((self._context, self._prepared, layout))
 
     def __reduce__(self) -> tuple[object, ...]:
         # Addresses mean nothing in another process, so a copy builds its own.
@@ -137,12 +137,16 @@ class Engine:
     def with_constants(self, constants: dict[str, float], forest: Forest | None = None) -> Engine:
         return Engine(self.program, self.parameters._replace(k=constants), forest or self.forest)
 
+    @property
+    def figures(self) -> Callable[..., tuple[float, ...]]:
+        """`one` at its quickest: from an argument for each field to a plain tuple."""
+        return self._figures if self._context else self._figures_by_table
+
+    def _figures_by_table(self, *shape: float) -> tuple[float, ...]:
+        return tuple(float(column[0]) for column in self._table(np.array([shape], float)))
+
     def one(self, shape: Sequence[float]) -> Answer:
-        if self._context is None:
-            return Answer(*(float(column[0]) for column in self._table(np.array([shape], float))))
-        answer = _ANSWER_BUFFER()
-        self._linked.one(self._pack_shape(*shape), self._context, answer)
-        return tuple.__new__(Answer, _unpack_answer(answer))
+        return tuple.__new__(Answer, self.figures(*shape))
 
     def many(self, shapes: Array) -> Answer:
         """`shapes` has a row for each query and a column for each field."""
@@ -150,7 +154,7 @@ class Engine:
             return self._table(shapes)
         shapes = np.ascontiguousarray(shapes, float)
         answers = np.empty((len(shapes), len(Answer._fields)))
-        self._linked.each(*shapes.shape, shapes.ctypes.data, self._context, answers.ctypes.data)
+        self._linked.each(len(shapes), shapes.ctypes.data, self._context, answers.ctypes.data)
         return Answer(*answers.T)
 
     def _table(self, shapes: Array) -> Answer:

@@ -11,10 +11,27 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from ctypes import addressof, c_char_p, c_int, c_void_p, py_object
 from typing import Any
 
 # The C library's functions that LLVM may call in place of an instruction.
 _LIBRARY_FUNCTIONS = ("ceil", "floor", "sqrt", "log", "exp", "pow")
+
+
+# Those of CPython's stable interface that compiled code may call.
+_PYTHON_FUNCTIONS = ("PyArg_ParseTuple", "Py_BuildValue", "PyTuple_GetItem", "PyBytes_AsString")
+_VARARGS = 1  # METH_VARARGS
+
+
+class _Method(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
+    _fields_ = (("name", c_char_p), ("code", c_void_p), ("flags", c_int), ("doc", c_char_p))
+
+
+_new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
 
 
 class Module:
@@ -23,6 +40,7 @@ class Module:
     def __init__(self, engine: Any, names: list[str]) -> None:
         self._engine = engine
         self._addresses = {name: engine.get_function_address(name) for name in names}
+        self._methods: dict[str, _Method] = {}
 
     def address(self, name: str) -> int:
         return int(self._addresses[name])
@@ -31,12 +49,16 @@ class Module:
         """Other threads run while it does. `arguments` are its ctypes types."""
         return ctypes.CFUNCTYPE(None, *arguments)(self.address(name))
 
-    def brief_function(self, name: str) -> Callable[..., None]:
-        """For microseconds of work, on pointers alone: bytes to read, and ctypes arrays.
+    def builtin(self, name: str, owner: object) -> Callable[..., Any]:
+        """A function `PyObject *name(owner, arguments)`, as one of Python's own.
 
-        Checking the arguments' types and handing over the GIL would take as long as the work.
+        For microseconds of work, which a call through ctypes would double. It holds the GIL.
         """
-        return ctypes.PYFUNCTYPE(None)(self.address(name))
+        method = self._methods.setdefault(
+            name, _Method(name.encode(), self.address(name), _VARARGS)
+        )
+        made: Callable[..., Any] = _new_builtin(addressof(method), owner, None)
+        return made
 
 
 _modules: dict[object, Module | None] = {}
@@ -61,6 +83,8 @@ def _llvm() -> Any:
         return None
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    for name in _PYTHON_FUNCTIONS:
+        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], c_void_p).value)
     # Making an engine is what loads the process's own symbols.
     target = llvm.Target.from_triple(llvm.get_process_triple())
     llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.create_target_machine())

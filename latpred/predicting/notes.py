@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
 from latpred.core.dtypes import DTYPES
@@ -118,6 +119,13 @@ def _alignment(c: Context, engine: Engine, shape: list[float], answer: Answer) -
     if answer.unaligned:
         note += " There is no data for it on this GPU: expect the top of the interval."
     return note
+
+
+def most_plain_bytes(c: Context) -> float:
+    """A shape that is in range and aligned, and moves no more than this, gets no note below."""
+    if c.op.kind == "collective":
+        return -math.inf
+    return c.spec.mem_gb * 2**30 if c.spec.mem_gb else math.inf
 
 
 def of_shape(c: Context, engine: Engine, shape: list[float], answer: Answer) -> Iterator[str]:

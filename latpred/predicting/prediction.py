@@ -5,13 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Literal
 
-from latpred.core.hardware import Hardware
-
 Bound = Literal["compute", "memory"]
 
 
-def bound_of(intensity: float, hw: Hardware) -> Bound:
-    return "compute" if intensity * hw.dram_bytes_per_us > hw.flops_per_us else "memory"
+def bound_of(intensity: float, bytes_per_us: float, flops_per_us: float) -> Bound:
+    return "compute" if intensity * bytes_per_us > flops_per_us else "memory"
 
 
 @dataclasses.dataclass(slots=True)
@@ -39,4 +37,5 @@ class Prediction:
         return self.gpu_time_ms
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"notes": [str(note) for note in self.notes]}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"notes": [str(note) for note in self.notes]}

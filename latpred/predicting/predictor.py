@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from latpred.core import paths
 from latpred.core.catalog import CPU, is_cpu, listed_gpus, resolve_gpu
+from latpred.core.environment import fingerprints
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.core.locks import SETTING_UP
@@ -18,24 +22,30 @@ from latpred.ops.base import Op
 from latpred.ops.query import (
     Context,
     Query,
+    ShapeValue,
     as_numbers,
     check_cache,
     check_dtype,
     check_shape,
     query_work,
 )
-from latpred.predicting import calibrations, miss_policy
+from latpred.predicting import calibrations, miss_policy, shape_reader
+from latpred.predicting.freshness import Look, forget, look
 from latpred.predicting.miss_policy import MissPolicy, OnMiss
 from latpred.predicting.plan import Plan
 from latpred.predicting.planner import MAX_CACHED_PLANS, Planner
 from latpred.predicting.prediction import Prediction, bound_of
+from latpred.predicting.route import Route, route_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_MAX_ROUTES = 32  # of one target; each new calibration brings plans of its own
 
-class _Target(NamedTuple):
-    """The checked arguments of a query, but for its shape."""
+
+@dataclasses.dataclass(slots=True)
+class _Target:
+    """The checked arguments of a query, but for the values in its shape."""
 
     op: Op
     spec: GpuSpec | None  # None for a cpu
@@ -43,7 +53,31 @@ class _Target(NamedTuple):
     dtype: str
     backend: str | None
     cache: str
-    plans: dict[int, Plan]  # by variant
+    read: shape_reader.Reader  # for the fields that were given
+    plans: dict[int, Plan] = dataclasses.field(default_factory=dict)  # by variant
+    routes: dict[Plan, Route] = dataclasses.field(default_factory=dict)
+    # By variant, where only a calibration could call for another plan.
+    usual_routes: dict[int, Route] = dataclasses.field(default_factory=dict)
+
+    def query(self, values: tuple[ShapeValue, ...]) -> Query:
+        return Query(self.op.name, self.gpu, self.dtype, values, self.backend, self.cache)
+
+    def checked(self, shape: dict[str, Any]) -> shape_reader.Reading:
+        """As `read`, for any spelling of the shape, and with an error for a bad one."""
+        op = self.op
+        values = check_shape(op, shape, self.dtype)
+        numbers = as_numbers(op, values)
+        return values, numbers, op.variant(op.named(numbers)) if len(op.variants) > 1 else 0
+
+
+class _Token:
+    """Stands for a spec, and is hashed by its own identity."""
+
+    def __init__(self, spec: GpuSpec) -> None:
+        self.spec = spec
+
+
+_token_of = functools.lru_cache(MAX_CACHED_PLANS)(_Token)
 
 
 class Predictor:
@@ -54,6 +88,10 @@ class Predictor:
             raise ModelError("To get a Predictor, call latpred.load(folder).")
         self._planner = Planner(model, use_measurements=use_measurements)
         self._targets: dict[tuple[Any, ...], _Target] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A target's functions are made at run time, so they cannot be pickled.
+        return vars(self) | {"_targets": {}}
 
     def predict(
         self,
@@ -68,27 +106,44 @@ class Predictor:
         **shape: Any,
     ) -> Prediction:
         """As `latpred.predict`, which explains the arguments, with this model."""
-        default_policy = on_miss == "predict" and tolerance is None
-        policy = None if default_policy else MissPolicy(on_miss, tolerance)
-        asked = (op, gpu, dtype, backend, cache)
+        home, _ = fingerprints()
+        key = (op, gpu, dtype, backend, cache, home, *shape)
+        return self._answer(key, shape, on_miss, tolerance)
+
+    def _answer(
+        self,
+        key: tuple[Any, ...],
+        shape: dict[str, Any],
+        on_miss: OnMiss,
+        tolerance: float | None,
+        own: Look | None = None,
+    ) -> Prediction:
+        """`key` is the op, GPU, dtype, backend, cache, home's fingerprint and fields' names.
+
+        The home counts because in another one a name may mean a stored spec.
+        """
+        policy = None
+        if tolerance is not None or on_miss != "predict":
+            policy = MissPolicy(on_miss, tolerance)
         try:
-            # In another home, a name may mean a stored spec.
-            target = self._targets[asked, os.environ.get("LATPRED_HOME")]
+            target = self._targets[key]
         except (KeyError, TypeError):
-            target = self._target(*asked)
-        values = check_shape(target.op, shape, target.dtype)
-        query = Query(
-            target.op.name, target.gpu, target.dtype, values, target.backend, target.cache
-        )
-        measurements, corrections = self._planner.own_data()
-        if measurements and (found := _measured(measurements, query, target.spec)):
-            return found
-        prediction = (
-            self._modelled(target, target.spec, query, corrections) if target.spec else None
-        )
+            target = self._target(key)
+        values, numbers, variant = target.read(*shape.values()) or target.checked(shape)
+        own = own or look(self._planner, key[5])
+        if policy is None and own.is_empty and (route := target.usual_routes.get(variant)):
+            return route(numbers)
+
+        stored, spec, prediction = own.measurements, target.spec, None
+        if stored and stored.may_have(target.op, target.gpu, target.dtype, values):
+            found = _measured(stored, target.query(values), spec)
+            if found:
+                return found
+        if spec:
+            prediction = self._route(target, spec, numbers, variant, own.corrections)(numbers)
         if prediction and not policy:
             return prediction
-        return _apply(policy or MissPolicy(), query, target.spec, prediction)
+        return _apply(policy or MissPolicy(), target.query(values), spec, prediction)
 
     def predict_many(
         self,
@@ -103,38 +158,39 @@ class Predictor:
 
         return batch.predict_table(self._planner, frame, MissPolicy(on_miss, tolerance), notes)
 
-    def _target(self, op: Any, gpu: Any, dtype: Any, backend: Any, cache: Any) -> _Target:
+    def _target(self, key: tuple[Any, ...]) -> _Target:
+        op, gpu, dtype, backend, cache, _, *fields = key
+        gpu = gpu.spec if isinstance(gpu, _Token) else gpu
         if op is None or gpu is None:
             raise QueryError("A query needs an op and a gpu, such as op='gemm', gpu='H100'.")
         definition = resolve_op(op)
         spec = None if is_cpu(gpu) else resolve_gpu(gpu)
+        dtype = check_dtype(spec, dtype)
         target = _Target(
             op=definition,
             spec=spec,
             gpu=spec.id if spec else CPU,
-            dtype=check_dtype(spec, dtype),
+            dtype=dtype,
             backend=self._planner.check_backend(backend),
             cache=check_cache(cache),
-            plans={},
+            read=shape_reader.reader(definition, tuple(fields), dtype),
         )
         # A file or a stored spec may change; a listed name or a GpuSpec cannot.
         if spec is None or spec is gpu or spec is listed_gpus().get(spec.id):
             if len(self._targets) >= MAX_CACHED_PLANS:
                 self._targets.clear()
-            asked = (op, gpu, dtype, backend, cache)
-            self._targets[asked, os.environ.get("LATPRED_HOME")] = target
+            self._targets[key] = target
         return target
 
-    def _modelled(
+    def _route(
         self,
         target: _Target,
         spec: GpuSpec,
-        query: Query,
+        shape: Sequence[float],
+        variant: int,
         corrections: calibrations.Corrections | None,
-    ) -> Prediction:
+    ) -> Route:
         op = target.op
-        shape = as_numbers(op, query.values)
-        variant = op.variant(op.named(shape)) if len(op.variants) > 1 else 0
         if (plan := target.plans.get(variant)) is None:
             context = Context(op, spec, target.dtype, target.backend, target.cache, variant)
             plan = target.plans[variant] = self._planner.plan(context)
@@ -142,30 +198,35 @@ class Predictor:
             plan = self._planner.ignoring(plan, ignored)
         if corrections:
             plan = calibrations.apply(corrections, self._planner.plan, plan, shape)
-        answer = plan.engine.one(shape)
-        intensity = answer.flops / answer.bytes
-        return Prediction(
-            gpu_time_ms=answer.time_us / 1e3,
-            low_ms=answer.low_us / 1e3,
-            high_ms=answer.high_us / 1e3,
-            op=op.name,
-            gpu=spec.id,
-            dtype=target.dtype,
-            source="model",
-            support=plan.support,
-            in_range=not (answer.beyond or answer.unaligned),
-            notes=plan.notes_of(shape, answer),
-            flops=answer.flops,
-            bytes=answer.bytes,
-            intensity=intensity,
-            bound=bound_of(intensity, plan.engine.parameters.hw),
-            tile=(int(answer.tile_m), int(answer.tile_n)),
-        )
+        if (route := target.routes.get(plan)) is None:
+            if len(target.routes) >= _MAX_ROUTES:
+                target.routes.clear()
+            route = target.routes[plan] = route_of(plan)
+        if plan is target.plans[variant] and not plan.newer_fields:
+            target.usual_routes[variant] = route
+        return route
 
 
 def planner_of(predictor: Predictor) -> Planner:
     """A function, not an attribute, so that it stays out of the public class."""
     return predictor._planner
+
+
+def asker(predictor: Predictor, gpu: GpuSpec) -> Callable[..., Prediction]:
+    """`predict` on one GPU, from an op, a dtype, a backend and a shape.
+
+    It serves one piece of work, and answers from the home as it is now.
+    """
+    home, _ = fingerprints()
+    own = look(predictor._planner, home)
+    # Hashing a spec reads all of its figures, so the calls name it by a token.
+    token = _token_of(gpu)
+
+    def ask(op: str, dtype: str, backend: str | None, shape: dict[str, Any]) -> Prediction:
+        key = (op, token, dtype, backend, "cold", home, *shape)
+        return predictor._answer(key, shape, "predict", None, own)
+
+    return ask
 
 
 def _measured(
@@ -175,6 +236,7 @@ def _measured(
     if found is None:
         return None
     flops, moved = query_work(query)
+    hw = hardware(spec, query.dtype, COLD_COPIES) if spec else None
     return Prediction(
         gpu_time_ms=found.time_ms,
         low_ms=found.low_ms,
@@ -189,7 +251,7 @@ def _measured(
         flops=flops,
         bytes=moved,
         intensity=flops / moved,
-        bound=bound_of(flops / moved, hardware(spec, query.dtype, COLD_COPIES)) if spec else None,
+        bound=bound_of(flops / moved, hw.dram_bytes_per_us, hw.flops_per_us) if hw else None,
         tile=None,
     )
 
@@ -210,6 +272,7 @@ def _apply(
     why_not = None
     if policy.on_miss == "measure":
         why_not = miss_policy.measure({query: spec}).get(query)
+        forget()
         if found := _measured(lookup.current(), query, spec):
             return found
     if modelled is None:
@@ -234,17 +297,17 @@ def load(
     return Predictor(bundle.load(path), use_measurements=use_measurements)
 
 
-_defaults: dict[str | None, Predictor] = {}  # by the value of LATPRED_MODEL
+_defaults: dict[object, Predictor] = {}  # by the fingerprint of LATPRED_MODEL
 _MAX_DEFAULTS = 4
 
 
 def default_predictor() -> Predictor:
-    folder = os.environ.get("LATPRED_MODEL")
-    if (predictor := _defaults.get(folder)) is None:
+    _, model = fingerprints()
+    if (predictor := _defaults.get(model)) is None:
         with SETTING_UP:
             if len(_defaults) >= _MAX_DEFAULTS:
                 _defaults.clear()
-            predictor = _defaults[folder] = _defaults.get(folder) or load(folder)
+            predictor = _defaults[model] = _defaults.get(model) or load()
     return predictor
 
 
@@ -278,16 +341,10 @@ def predict(
     >>> predict(op="gemm", M=1, N=28672, K=8192, gpu="A100").gpu
     'A100-SXM4-40GB'
     """
-    return default_predictor().predict(
-        op,
-        gpu=gpu,
-        dtype=dtype,
-        backend=backend,
-        cache=cache,
-        on_miss=on_miss,
-        tolerance=tolerance,
-        **shape,
-    )
+    home, model = fingerprints()
+    predictor = _defaults.get(model) or default_predictor()
+    key = (op, gpu, dtype, backend, cache, home, *shape)
+    return predictor._answer(key, shape, on_miss, tolerance)
 
 
 def predict_many(

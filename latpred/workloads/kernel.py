@@ -24,13 +24,24 @@ class Kernel(NamedTuple):
     like: str = ""
 
 
-def as_op(name: str, op: str, dtype: str, shape: dict[str, ShapeValue], stands_for: str) -> Kernel:
-    """A kernel that is priced as `op`. `stands_for` says what it is, if `op` is only near it."""
-    kernel = Kernel(name, op, dtype, tuple(shape.items()))
-    if not stands_for:
-        return kernel
-    remark = f"{stands_for[0].upper()}{stands_for[1:]}, priced as {op}."
-    return kernel._replace(pricing="nearest op", remark=remark)
+def as_op(
+    name: str,
+    op: str,
+    dtype: str,
+    shape: dict[str, ShapeValue],
+    stands_for: str,
+    *,
+    remark: str = "",
+    like: str = "",
+) -> Kernel:
+    """A kernel that is priced as `op`.
+
+    `stands_for` says what it is, if `op` is only near it, and makes the remark if there is none.
+    """
+    if stands_for and not remark:
+        remark = f"{stands_for[0].upper()}{stands_for[1:]}, priced as {op}."
+    pricing: Literal["modelled", "nearest op"] = "nearest op" if stands_for else "modelled"
+    return Kernel(name, op, dtype, tuple(shape.items()), pricing, remark, 0.0, 0.0, like)
 
 
 def with_shape(kernel: Kernel, **fields: ShapeValue) -> Kernel:

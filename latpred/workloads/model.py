@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 
 from latpred.architectures.architecture import Architecture
 from latpred.architectures.builtin import load_architecture
@@ -10,10 +10,11 @@ from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.predicting.notes import Note, has_code
-from latpred.workloads.breakdown import ModelPrediction, PredictorLike, price, total
+from latpred.workloads.breakdown import ModelPrediction, PredictorLike, PricedOps, total
 from latpred.workloads.serving.deployment import (
     USUAL_SKEW,
     Batch,
+    Deployment,
     Layout,
     check_count,
     check_size,
@@ -26,6 +27,7 @@ from latpred.workloads.serving.step import Step
 
 _DEFAULT_SEQ = 1024  # tokens
 _SETTINGS = "settings"  # the code of a note
+_PLAIN_TYPES = frozenset({GpuSpec, str, int, float, type(None)})
 
 
 def predict_model(
@@ -86,11 +88,14 @@ def predict_model(
     drafts = check_drafts(draft_tokens, acceptance)
     prefill_tokens = check_count("prefill_tokens", prefill_tokens)
     batch = _batch(phase, bs, seq, prefill_tokens, check_count("prefix", prefix), drafts.tokens)
-    precision = choose_precision(model, spec, dtype, kv_dtype)
-    deployment = deploy(model, precision, Layout(tp, ep, dp, pp), backend, link_gbs, skew)
+    settings = (spec, dtype, kv_dtype, backend, link_gbs, skew, tp, ep, dp, pp)
+    # Anything else may not be hashable, or may change.
+    remembered = _PLAIN_TYPES.issuperset(map(type, settings))
+    deployment, link_notes = (_deployed if remembered else _deployed.__wrapped__)(model, *settings)
+    precision = deployment.precision
     step = Step(deployment, batch)
     notes += _settings_notes(deployment.layout, batch)
-    notes += [*precision.notes, *layout_notes(deployment, spec), *draft_notes(model, drafts)]
+    notes += [*precision.notes, *link_notes, *draft_notes(model, drafts)]
     longest = max(seq, batch.prefix + batch.chunk)
     if 0 < model.max_positions < longest:
         notes.append(f"seq={longest} is beyond the config's {model.max_positions} positions.")
@@ -99,10 +104,10 @@ def predict_model(
             f"The time is one micro-batch's way through the {deployment.layout.pp} stages, with "
             "one in each; the memory is the fullest stage's."
         )
-    summed = total(
-        price(step.kernels, spec, deployment.backend, predictor),
+    return total(
+        PricedOps(step.kernels, spec, deployment.backend, predictor),
         spec,
-        tokens=None,
+        tokens=batch.decodes * drafts.tokens_per_step + batch.prefills * batch.chunk,
         weight_bytes=step.weight_bytes,
         kv_bytes=step.kv_bytes,
         notes=notes,
@@ -114,8 +119,23 @@ def predict_model(
         seq=seq,
         tp=deployment.layout.tp,
     )
-    tokens = batch.decodes * drafts.tokens_per_step + batch.prefills * batch.chunk
-    return dataclasses.replace(summed, tokens_per_s=tokens / summed.gpu_time_ms * 1e3)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _deployed(
+    model: Architecture,
+    gpu: GpuSpec,
+    dtype: object,
+    kv_dtype: object,
+    backend: str | None,
+    link_gbs: float | None,
+    skew: float,
+    *layout: int,
+) -> tuple[Deployment, tuple[str, ...]]:
+    """What does not depend on a step's sizes, with its notes."""
+    precision = choose_precision(model, gpu, dtype, kv_dtype)
+    deployment = deploy(model, precision, Layout(*layout), backend, link_gbs, skew)
+    return deployment, tuple(layout_notes(deployment, gpu))
 
 
 def _settings_notes(layout: Layout, batch: Batch) -> list[str]:

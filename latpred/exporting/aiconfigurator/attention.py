@@ -109,7 +109,7 @@ def mla_module_rows(job: Job) -> Rows:
             batch = Batch(decodes=bs, context=step + 1) if step else Batch(prefills=bs, chunk=isl)
             rank = Launches(deployment, batch, weights)
             attention(rank, heads)
-            steps.append([k for k in rank.kernels.elements() if OPS[k.op].kind != "collective"])
+            steps.append([k for k in rank.kernels if OPS[k.op].kind != "collective"])
         distinct = list(dict.fromkeys(itertools.chain(*steps)))
         price_ms = dict(zip(distinct, job.prices.of_kernels(distinct), strict=True))
         rows = table.assign(

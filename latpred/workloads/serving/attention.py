@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from latpred.architectures.architecture import (
     AnyHeads,
     Heads,
@@ -18,8 +20,13 @@ _ATTENTION_ROTATES = ("trtllm",)
 _STATE_DTYPE = "fp32"  # of linear attention
 
 
+@functools.lru_cache(maxsize=256)
+def _shard(heads: AnyHeads, ranks: int) -> AnyHeads:
+    return heads.shard(ranks)
+
+
 def attention(rank: Launches, heads: AnyHeads) -> None:
-    own = heads.shard(rank.layout.attention_tp)
+    own = _shard(heads, rank.layout.attention_tp)
     if isinstance(own, Heads):
         _grouped(rank, own)
     elif isinstance(own, LatentHeads):

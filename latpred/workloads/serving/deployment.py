@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from latpred.architectures.architecture import Architecture, Layer
 from latpred.core.backends import backend_name
@@ -13,7 +13,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
 from latpred.errors import QueryError
 from latpred.ops import FIELDS
-from latpred.ops.base import Field
+from latpred.ops.base import MAX_SIZE, Field
 from latpred.ops.query import check_value
 from latpred.workloads.serving.precision import LayerWeights, Precision
 
@@ -27,12 +27,14 @@ def ceil_div(count: int, parts: int) -> int:
 
 
 def check_size(name: str, value: object) -> int:
-    return int(check_value(Field(name), value))
+    plain = type(value) is int and 0 < value <= MAX_SIZE
+    return cast(int, value if plain else check_value(Field(name), value))
 
 
 def check_count(name: str, value: object) -> int:
     """As `check_size`, but 0 is allowed."""
-    return int(check_value(Field(name, "count"), value))
+    plain = type(value) is int and 0 <= value <= MAX_SIZE
+    return cast(int, value if plain else check_value(Field(name, "count"), value))
 
 
 class Layout(NamedTuple):
@@ -79,16 +81,18 @@ class Batch:
 
     @property
     def groups(self) -> list[Sequences]:
-        drafts = self.draft_tokens
-        both = [
-            Sequences(self.decodes, 1 + drafts, self.context + drafts, prefill=False),
-            Sequences(self.prefills, self.chunk, self.prefix + self.chunk, prefill=True),
-        ]
-        return [group for group in both if group.bs]
+        drafts, groups = self.draft_tokens, []
+        if self.decodes:
+            groups.append(Sequences(self.decodes, 1 + drafts, self.context + drafts, prefill=False))
+        if self.prefills:
+            groups.append(
+                Sequences(self.prefills, self.chunk, self.prefix + self.chunk, prefill=True)
+            )
+        return groups
 
     @property
     def tokens(self) -> int:
-        return sum(group.tokens for group in self.groups)
+        return self.decodes * (1 + self.draft_tokens) + self.prefills * self.chunk
 
     @property
     def logit_rows(self) -> int:
@@ -113,9 +117,15 @@ class Deployment:
     skew: float = USUAL_SKEW
 
     @functools.cached_property
-    def stages(self) -> list[Counter[tuple[Layer, LayerWeights]]]:
-        """Each pipeline stage's distinct layers. The last, which has lm_head, gets no spare one."""
-        layers = list(zip(self.model.layers, self.precision.layers, strict=True))
+    def kinds(self) -> list[tuple[Layer, LayerWeights]]:
+        """The distinct layers."""
+        return list(dict.fromkeys(zip(self.model.layers, self.precision.layers, strict=True)))
+
+    @functools.cached_property
+    def stages(self) -> list[Counter[int]]:
+        """How many of each of `kinds` each stage has. The last, with lm_head, gets no spare one."""
+        pairs = zip(self.model.layers, self.precision.layers, strict=True)
+        layers = list(map(self.kinds.index, pairs))
         pp = self.layout.pp
         ends = [ceil_div(len(layers) * stage, pp) for stage in range(pp + 1)]
         return [Counter(layers[ends[stage] : ends[stage + 1]]) for stage in range(pp)]

@@ -9,7 +9,8 @@ from latpred.ops.base import Field
 from latpred.ops.query import check_value
 
 USUAL_ACCEPTANCE = 0.7  # an assumption: it depends on the drafter and on the text
-_MOST_DRAFT_TOKENS = 64
+_TOKENS = Field("draft_tokens", "count", maximum=64)
+_ACCEPTANCE = Field("acceptance", "real", maximum=1)
 
 
 class Drafts(NamedTuple):
@@ -23,10 +24,7 @@ class Drafts(NamedTuple):
 
 
 def check_drafts(tokens: object, acceptance: object) -> Drafts:
-    return Drafts(
-        int(check_value(Field("draft_tokens", "count", maximum=_MOST_DRAFT_TOKENS), tokens)),
-        float(check_value(Field("acceptance", "real", maximum=1), acceptance)),
-    )
+    return Drafts(int(check_value(_TOKENS, tokens)), float(check_value(_ACCEPTANCE, acceptance)))
 
 
 def draft_notes(model: Architecture, drafts: Drafts) -> list[str]:

@@ -15,8 +15,10 @@ _HIDDEN_SHARE = 0.25  # of the weights of a token's routed experts
 
 def feed_forward(rank: Launches, layer: Layer) -> None:
     if layer.inter:
-        with rank.overlapping(_runs_beside_experts(layer)):
-            _mlp(rank, layer.inter, shared=layer.experts is not None)
+        first = len(rank.kernels)
+        _mlp(rank, layer.inter, shared=layer.experts is not None)
+        if _runs_beside_experts(layer):
+            rank.hide_since(first)
     if layer.experts:
         _experts(rank, layer.experts)
     if layer.inter and layer.experts:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from latpred.architectures.checkpoint import Part
@@ -37,11 +34,11 @@ _TIMED_OTHERWISE: dict[tuple[str | None, str, str], _StandIn] = {
 
 
 class Launches:
-    """One piece of a step, such as a layer. `kernels` counts its calls in launch order."""
+    """One piece of a step, such as a layer. `kernels` has its calls in launch order."""
 
     def __init__(self, deployment: Deployment, batch: Batch, weights: LayerWeights = ()) -> None:
-        self.kernels: Counter[Kernel] = Counter()
-        self.overlapped: Counter[Kernel] = Counter()  # those of them that an engine hides
+        self.kernels: list[Kernel] = []
+        self.overlapped: list[Kernel] = []  # those of them that an engine hides
         self.weight_bytes = 0.0
         self.cache_bytes = 0.0
         self.deployment = deployment
@@ -51,7 +48,8 @@ class Launches:
         self.batch = batch.share(self.layout.dp)  # the busiest group's, which the others wait for
         self.tokens = self.batch.tokens
         self.numel = self.tokens * self.model.hidden
-        self._weights = dict(weights)
+        self._weights: dict[Part | None, Weights] = dict(weights)
+        self._unquantised = plain(self.precision.activations)
 
     def launch(
         self,
@@ -64,22 +62,18 @@ class Launches:
         **shape: ShapeValue,
     ) -> None:
         """One call, in the activations' dtype unless `dtype` is given."""
-        kernel = as_op(name, op, dtype or self.precision.activations, shape, stands_for)
-        if stand_in := _TIMED_OTHERWISE.get((self.deployment.backend, op, kernel.dtype)):
-            kernel = kernel._replace(like=stand_in.like)
-            remark = f"{remark} {stand_in.remark}".lstrip()
-        self.kernels[kernel._replace(remark=remark) if remark else kernel] += 1
+        dtype, like = dtype or self.precision.activations, ""
+        if stand_in := _TIMED_OTHERWISE.get((self.deployment.backend, op, dtype)):
+            like, remark = stand_in.like, f"{remark} {stand_in.remark}".lstrip()
+        self.kernels.append(as_op(name, op, dtype, shape, stands_for, remark=remark, like=like))
 
-    @contextlib.contextmanager
-    def overlapping(self, hidden: bool) -> Iterator[None]:
-        """If `hidden`, the calls within run beside others, or inside them, in a small batch."""
-        before = self.kernels.copy()
-        yield
-        if hidden and self.tokens <= _MOST_OVERLAPPED_TOKENS:
-            self.overlapped += self.kernels - before
+    def hide_since(self, first: int) -> None:
+        """In a small batch, the calls from that position on run beside others, or inside them."""
+        if self.tokens <= _MOST_OVERLAPPED_TOKENS:
+            self.overlapped += self.kernels[first:]
 
     def weights_of(self, part: Part | None) -> Weights:
-        return (part and self._weights.get(part)) or plain(self.precision.activations)
+        return self._weights.get(part, self._unquantised)
 
     def hold(self, elements: float, part: Part | None = None) -> None:
         self.weight_bytes += elements * self.weights_of(part).element_bytes
@@ -96,7 +90,8 @@ class Launches:
         dtype = self.weights_of(part).dtype
         self.launch(name, "gemm", dtype=dtype, M=self.tokens, N=n, K=k, bias=bias)
         self.hold(n * k, part)
-        self.hold(n if bias else 0)
+        if bias:
+            self.hold(n)
 
     def norm(self, name: str, *, residual: bool = False, width: int = 0, heads: int = 1) -> None:
         rows, width = self.tokens * heads, width or self.model.hidden

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
@@ -34,6 +35,7 @@ class Precision:
     notes: tuple[str, ...] = field(default=(), compare=False)
 
 
+@functools.cache
 def plain(dtype: str) -> Weights:
     return Weights(dtype, DTYPES[dtype].element_bytes)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -26,10 +25,9 @@ class Stage:
     cache_bytes: float = 0.0
 
     def add(self, piece: Launches, times: int = 1) -> None:
-        for kernel, count in piece.kernels.items():
-            self.kernels[kernel] += times * count
-        for kernel, count in piece.overlapped.items():
-            self.overlapped[kernel] += times * count
+        for counts, calls in ((self.kernels, piece.kernels), (self.overlapped, piece.overlapped)):
+            for kernel in calls:
+                counts[kernel] = counts.get(kernel, 0) + times
         self.weight_bytes += times * piece.weight_bytes
         self.cache_bytes += times * piece.cache_bytes
 
@@ -41,13 +39,16 @@ class Step:
         if batch.tokens > MAX_SIZE:
             raise QueryError(f"That is {batch.tokens:,} tokens; a step takes up to {MAX_SIZE:,}.")
         self._deployment, self._batch = deployment, batch
+        self._whole_stages: list[Stage] | None = None
         self.stages = _stages(deployment, batch.share(deployment.layout.pp))
 
-    @functools.cached_property
+    @property
     def _fullest(self) -> Stage:
+        if len(self.stages) == 1:
+            return self.stages[0]
         # Every stage keeps its layers' cache for the whole batch, and not only for a micro-batch.
-        stages = _stages(self._deployment, self._batch) if len(self.stages) > 1 else self.stages
-        return max(stages, key=lambda stage: stage.weight_bytes + stage.cache_bytes)
+        self._whole_stages = self._whole_stages or _stages(self._deployment, self._batch)
+        return max(self._whole_stages, key=lambda stage: stage.weight_bytes + stage.cache_bytes)
 
     @property
     def weight_bytes(self) -> float:
@@ -60,14 +61,16 @@ class Step:
     @property
     def kernels(self) -> Counter[Kernel]:
         """The calls of all the stages, in the order of their first launch."""
-        return sum((stage.kernels for stage in self.stages), Counter())
+        first, *rest = (stage.kernels for stage in self.stages)
+        return sum(rest, first)
 
 
 def _stages(deployment: Deployment, batch: Batch) -> list[Stage]:
     stages = [Stage() for _ in deployment.stages]
     stages[0].add(_embedding(Launches(deployment, batch)))
-    distinct = {kind for layers in deployment.stages for kind in layers}
-    walked = {kind: _layer(Launches(deployment, batch, kind[1]), kind[0]) for kind in distinct}
+    walked = [
+        _layer(Launches(deployment, batch, weights), layer) for layer, weights in deployment.kinds
+    ]
     for stage, layers in zip(stages, deployment.stages, strict=True):
         for kind, count in layers.items():
             stage.add(walked[kind], count)
@@ -111,9 +114,11 @@ def _layer(rank: Launches, layer: Layer) -> Launches:
 def _before_block(rank: Launches, block: str) -> None:
     if rank.style.norms in ("post", "output"):
         return
+    first = len(rank.kernels)
+    rank.norm(f"{block}_norm", residual=True)
     # TensorRT-LLM's all-reduce also adds the residual and normalises.
-    with rank.overlapping(rank.deployment.backend == "trtllm" and rank.layout.attention_tp > 1):
-        rank.norm(f"{block}_norm", residual=True)
+    if rank.deployment.backend == "trtllm" and rank.layout.attention_tp > 1:
+        rank.hide_since(first)
 
 
 def _after_block(rank: Launches, block: str) -> None:
@@ -181,5 +186,5 @@ def _drafting_pass(deployment: Deployment, batch: Batch) -> Launches:
     return rank
 
 
-def _as_drafting(kernels: Counter[Kernel]) -> Counter[Kernel]:
-    return Counter({each._replace(name=f"draft_{each.name}"): n for each, n in kernels.items()})
+def _as_drafting(kernels: list[Kernel]) -> list[Kernel]:
+    return [each._replace(name=f"draft_{each.name}") for each in kernels]

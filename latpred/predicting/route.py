@@ -1,0 +1,53 @@
+"""From a plan and a checked shape to a `Prediction`, with what the plan fixes looked up once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from latpred.models.engine import Engine
+from latpred.models.formula import Answer
+from latpred.predicting import notes
+from latpred.predicting.plan import Plan
+from latpred.predicting.prediction import Prediction, bound_of
+
+Route = Callable[[Sequence[float]], Prediction]
+
+
+def route_of(plan: Plan) -> Route:
+    engine, context, support, plan_notes = plan.engine, plan.context, plan.support, plan.notes
+    op, gpu, dtype = context.op.name, context.spec.id, context.dtype
+    figures = engine.figures if type(engine) is Engine else lambda *shape: engine.one(shape)
+    hw, most_plain_bytes = engine.parameters.hw, notes.most_plain_bytes(context)
+    bytes_per_us, flops_per_us = hw.dram_bytes_per_us, hw.flops_per_us
+
+    def route(shape: Sequence[float]) -> Prediction:
+        answer = figures(*shape)
+        time_us, low_us, high_us, beyond, unaligned, flops, moved, _, tile_m, tile_n, _, slow = (
+            answer
+        )
+        in_range = not (beyond or unaligned)
+        if in_range and not slow and moved <= most_plain_bytes:
+            all_notes = [*plan_notes]
+        else:
+            all_notes = plan.notes_of(list(map(float, shape)), Answer(*answer))
+        intensity = flops / moved
+        # Keywords would add a tenth to the time of the whole call.
+        return Prediction(
+            time_us / 1e3,
+            low_us / 1e3,
+            high_us / 1e3,
+            op,
+            gpu,
+            dtype,
+            "model",
+            support,
+            in_range,
+            all_notes,
+            flops,
+            moved,
+            intensity,
+            bound_of(intensity, bytes_per_us, flops_per_us),
+            (int(tile_m), int(tile_n)),
+        )
+
+    return route
