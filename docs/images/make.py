@@ -1,6 +1,7 @@
 """Draw the pictures of this folder again: python docs/images/make.py
 
-Two of them show public measurements, which are fetched if they are not cached.
+Two of them show public measurements, which are fetched if they are not cached. The README's needs
+the predictions that `latpred evaluate --split off-grid --out models` writes.
 """
 
 import subprocess
@@ -80,9 +81,18 @@ def evaluation(_predictor):
     return plotting.plot_evaluation(rows.assign(split=split).sort_values("split", ascending=False))
 
 
+def held_out(_predictor):
+    rows = pd.read_parquet(HERE.parents[1] / "models" / "predictions.parquet")
+    rows = rows[rows["split"] == "off-grid-sets"]
+    others = rows["op"].isin(["norms and softmax", "activations, add and mul", "the general ops"])
+    panel = rows["op"].str.capitalize().mask(rows["op"].str.contains("GEMM"), "Matrix products")
+    panel = panel.mask(others, "Norms, softmax and elementwise")
+    return plotting.plot_evaluation(rows.assign(split=panel, op="", gpu="held-out H100 kernels"))
+
+
 def main():
     predictor = latpred.load(use_measurements=False)
-    for draw in (model, roofline, sweep, evaluation):
+    for draw in (model, roofline, sweep, evaluation, held_out):
         save(draw(predictor), draw.__name__)
 
 

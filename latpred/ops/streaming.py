@@ -12,9 +12,12 @@ CONSTANTS = {
     "floor_us": Constant(1.3, 0.6, 30.0, "Time of the smallest kernel", sd=0.5),
     "overlap": Constant(3.0, 1.0, 12.0, "Sharpness of max(latency, issue, memory)", sd=0.5),
     "hbm_efficiency": Constant(0.9, 0.3, 1.0, "Share of HBM's peak rate reached", sd=0.12),
-    "gddr_efficiency": physics.MEMORY_CONSTANTS["gddr_efficiency"],
+    **{
+        name: physics.MEMORY_CONSTANTS[name]
+        for name in ("gddr_efficiency", "ecc_efficiency", "split_l2_usable")
+    },
     "l2_bytes_per_clock": Constant(12.0, 0.3, 128.0, "L2's rate for each SM, on top of DRAM's"),
-    "l2_usable": Constant(0.7, 0.2, 2.0, "Share of L2 at which half of reads hit", sd=0.5),
+    "l2_usable": Constant(1.0, 0.2, 2.0, "Share of L2 at which half of reads hit", sd=0.5),
     "l2_cliff": Constant(2.5, 1.0, 16.0, "How sharply hits fall as L2 fills", sd=0.5),
 }
 
