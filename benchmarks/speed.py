@@ -1,12 +1,14 @@
 """Time latpred beside NVIDIA's AIConfigurator, in one run, on distinct off-grid GEMMs.
 
 pip install aiconfigurator-core==0.12.0
-python benchmarks/speed.py
+python benchmarks/speed.py [--update]
 """
 
 from __future__ import annotations
 
+import argparse
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -19,10 +21,15 @@ import numpy as np
 import pandas as pd
 
 import latpred
+from pages import replace_section
 
+PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
 SINGLE_CALLS = 5_000
 BATCH_ROWS = 100_000
+STEPS = 200
 ROUNDS = 7
+
+Query = Callable[[int, int, int], object]
 
 OURS_COLD = "import latpred; latpred.predict(op='gemm', M=77, N=5000, K=3000, gpu='H100')"
 THEIRS_SETUP = """
@@ -38,16 +45,16 @@ def query(m, n, k):
     return handle.evaluate_ops_json(ops, is_context=True, batch_size=1, s=m, x=m)
 """
 MEMORY = """
-import resource, sys, time
+import sys, time
 sys.path.insert(0, {folder!r})
 import latpred, speed
 frame = speed.table({rows}, 0)
-latpred.predict_many(frame[:10])
-start = time.perf_counter()
+latpred.predict_many(frame[:10_000])
+start = time.{clock}()
 latpred.predict_many(frame)
-seconds = time.perf_counter() - start
+seconds = time.{clock}() - start
 peak = [line for line in open("/proc/self/status") if line.startswith("VmHWM")][0].split()[1]
-print(f"{rows:,} rows: {{seconds:.2f}} s, peak memory {{int(peak) / 1024:.0f}} MB")
+print(f"| {rows:,} rows | {{seconds:.2f}} s | {{int(peak) / 1024:.0f}} MB |")
 """
 
 
@@ -66,72 +73,154 @@ def ours(m: int, n: int, k: int) -> latpred.Prediction:
     return latpred.predict(op="gemm", M=m, N=n, K=k, gpu="H100")
 
 
-def each_us(query: Callable[[int, int, int], object], seed: int) -> float:
-    shapes = table(SINGLE_CALLS, seed)[["M", "N", "K"]].drop_duplicates().to_numpy().tolist()
-    start = time.perf_counter()
-    for shape in shapes:
-        query(*shape)
-    return (time.perf_counter() - start) / len(shapes) * 1e6
+def attention(m: int, n: int, k: int) -> latpred.Prediction:
+    return latpred.predict(
+        op="attention", bs=1 + n % 61, seq=1, kv_len=m + k, n_heads=32, kv_heads=8, head_dim=128,
+        gpu="H100",
+    )  # fmt: skip
 
 
-def batch_us(seed: int) -> float:
-    frame = table(BATCH_ROWS, seed)
-    start = time.perf_counter()
-    latpred.predict_many(frame)
-    return (time.perf_counter() - start) / BATCH_ROWS * 1e6
+def dense_step(m: int, n: int, k: int) -> latpred.ModelPrediction:
+    return latpred.predict_model("llama8b", "H100", bs=1 + n % 251, seq=m)
 
 
-def cold_s(code: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
-    return time.perf_counter() - start
+def dense_step_with_ops(m: int, n: int, k: int) -> pd.DataFrame:
+    return dense_step(m, n, k).ops
 
 
-def calibrated_us() -> tuple[float, float]:
-    """One call and one batch row under a calibration. Its rows are props: only speed is read."""
+def expert_step(m: int, n: int, k: int) -> latpred.ModelPrediction:
+    return latpred.predict_model("deepseek-v3", "H200", bs=1 + n % 251, seq=m, tp=8)
+
+
+class Timer:
+    """Each figure is for one call or one row, in seconds of `clock`."""
+
+    def __init__(self, cpu_time: bool, scratch: Path) -> None:
+        self.clock = time.process_time if cpu_time else time.perf_counter
+        self._child_clock = children_cpu_s if cpu_time else time.perf_counter
+        # An installed package has its bytecode compiled, and a checkout may not.
+        self._child_env = os.environ | {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+        self._child_env.pop("PYTHONDONTWRITEBYTECODE", None)
+
+    def calls(self, query: Query, seed: int, count: int = SINGLE_CALLS) -> float:
+        shapes = table(count, seed)[["M", "N", "K"]].drop_duplicates().to_numpy().tolist()
+        start = self.clock()
+        for shape in shapes:
+            query(*shape)
+        return (self.clock() - start) / len(shapes)
+
+    def rows(self, seed: int) -> float:
+        frame = table(BATCH_ROWS, seed)
+        start = self.clock()
+        latpred.predict_many(frame)
+        return (self.clock() - start) / BATCH_ROWS
+
+    def process(self, code: str) -> float:
+        start = self._child_clock()
+        self.output(code)
+        return self._child_clock() - start
+
+    def output(self, code: str) -> str:
+        return subprocess.check_output([sys.executable, "-c", code], env=self._child_env, text=True)
+
+
+def children_cpu_s() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
+
+
+def calibrate() -> None:
+    """Calibrate the H100's GEMMs. The rows are props: only speed is read."""
     rows = table(64, 0)
     rows["gpu_time_ms"] = 1.5 * latpred.predict_many(rows)["gpu_time_ms"]
     path = Path(os.environ["LATPRED_HOME"]) / "props.csv"
+    path.parent.mkdir()
     rows.to_csv(path, index=False)
     for command in (["import", str(path)], ["calibrate", "--gpu", "H100"]):
         subprocess.run([sys.executable, "-m", "latpred", *command], check=True, capture_output=True)
     assert ours(77, 5000, 3000).support == "calibrated"
-    return each_us(ours, 1), batch_us(1)
+
+
+def one_round(timer: Timer, theirs: Query, seed: int, scratch: Path) -> dict[str, float]:
+    """Everything takes a turn in each round, so that a busy spell on the machine slows all."""
+    os.environ["LATPRED_HOME"] = str(scratch / "empty")
+    times = {
+        "theirs": timer.calls(theirs, seed),
+        "single": timer.calls(ours, seed),
+        "row": timer.rows(seed),
+        "attention": timer.calls(attention, seed),
+        "dense": timer.calls(dense_step, seed, STEPS),
+        "dense with ops": timer.calls(dense_step_with_ops, seed + ROUNDS + 1, STEPS // 4),
+        "experts": timer.calls(expert_step, seed, STEPS),
+        "their start": timer.process(THEIRS_SETUP + "query(77, 5000, 3000)"),
+        "start": timer.process(OURS_COLD),
+    }
+    os.environ["LATPRED_HOME"] = str(scratch / "calibrated")
+    ours(77, 5000, 3000)  # reads the calibration again
+    return times | {"calibrated": timer.calls(ours, seed), "calibrated row": timer.rows(seed)}
+
+
+def shown(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds > 0.1 else ("ms", 1e3) if seconds > 999e-6 else ("us", 1e6)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def tables(rounds: list[dict[str, float]]) -> list[str]:
+    def median(name: str) -> str:
+        return shown(statistics.median(times[name] for times in rounds))
+
+    def ratio(name: str, other: str) -> float:
+        return statistics.median(times[name] / times[other] for times in rounds)
+
+    lines = ["| | latpred | AIConfigurator | Ratio |", "|---|--:|--:|--:|"]
+    for title, own, other in (
+        ("One uncached `predict` call, with its interval", "single", "theirs"),
+        (f"`predict_many`, for each of {BATCH_ROWS:,} rows", "row", "theirs"),
+        ("A new process up to its first answer", "start", "their start"),
+    ):
+        lines.append(f"| {title} | {median(own)} | {median(other)} | {ratio(own, other):.2f}x |")
+    lines += ["", "| | Time | In single GEMM calls |", "|---|--:|--:|"]
+    for title, own in (
+        ("One decode attention", "attention"),
+        ("One GEMM, calibrated on 64 measurements", "calibrated"),
+        ("Each row of a table of those", "calibrated row"),
+        ("`predict_model` at new sizes: Llama 3.1 8B, decode", "dense"),
+        ("The same, and reading its `ops` table", "dense with ops"),
+        ("`predict_model` at new sizes: DeepSeek-V3, decode, tp=8", "experts"),
+    ):
+        lines.append(f"| {title} | {median(own)} | {ratio(own, 'single'):.1f} |")
+    return lines
+
+
+def measure(timer: Timer, scratch: Path) -> str:
+    peer: dict = {}
+    exec(THEIRS_SETUP, peer)
+    os.environ["LATPRED_HOME"] = str(scratch / "calibrated")
+    calibrate()
+    # The first round compiles and reads what the others need, and does not count.
+    _, *rounds = (one_round(timer, peer["query"], seed, scratch) for seed in range(ROUNDS + 1))
+    lines = [*tables(rounds), "", "| `predict_many` | Time | Peak memory of the process |"]
+    lines.append("|---|--:|--:|")
+    for rows in (BATCH_ROWS, 10 * BATCH_ROWS):
+        code = MEMORY.format(folder=sys.path[0], rows=rows, clock=timer.clock.__name__)
+        lines.append(timer.output(code).strip())
+    return "\n".join(lines)
 
 
 def main() -> None:
-    peer: dict = {}
-    exec(THEIRS_SETUP, peer)
-    for query in (ours, peer["query"]):
-        query(77, 5000, 3000)
-    batch_us(0)
-    # The two take turns, so that a busy spell on the machine slows both.
-    rounds = [
-        (
-            each_us(peer["query"], seed),
-            each_us(ours, seed),
-            batch_us(seed),
-            cold_s(THEIRS_SETUP + "query(77, 5000, 3000)"),
-            cold_s(OURS_COLD),
-        )
-        for seed in range(1, ROUNDS + 1)
-    ]
-    theirs, single, batch, theirs_cold, cold = map(statistics.median, zip(*rounds, strict=True))
-    print("| | latpred | AIConfigurator | Ratio |\n|---|--:|--:|--:|")
-    for name, own, other, unit in (
-        ("One uncached `predict` call, with its interval", single, theirs, "us"),
-        (f"`predict_many`, for each of {BATCH_ROWS:,} rows", batch, theirs, "us"),
-        ("A new process up to its first answer", cold, theirs_cold, "s"),
-    ):
-        print(f"| {name} | {own:.3g} {unit} | {other:.3g} {unit} | {own / other:.2f}x |")
-    sys.stdout.flush()
-    for rows in (BATCH_ROWS, 10 * BATCH_ROWS):
-        code = MEMORY.format(folder=sys.path[0], rows=rows)
-        subprocess.run([sys.executable, "-c", code], check=True)
-    print("Calibrated: {:.0f} us for one call, {:.0f} us for each row".format(*calibrated_us()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--update", action="store_true", help=f"write the tables to {PAGE.name}")
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        os.environ["LATPRED_HOME"] = str(scratch / "empty")
+        text = measure(Timer(options.cpu_time, scratch), scratch)
+    text += f"\n\nTimes are {'CPU' if options.cpu_time else 'wall-clock'} times."
+    print(text)
+    if options.update:
+        replace_section(PAGE, "speed", text)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["LATPRED_HOME"] = empty
-        main()
+    main()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -70,16 +71,16 @@ class Forest:
     def parse(cls, text: str) -> Forest:
         _, trees = _sections(text)
 
-        def column(key: str) -> npt.NDArray[np.float64]:
-            words = " ".join(tree.get(key, "") for tree in trees).split()
-            return np.fromiter(map(float, words), float, len(words))
+        def column(key: str, kind: type = float) -> npt.NDArray[Any]:
+            words = " ".join(tree.get(key, "") for tree in trees).strip()
+            return np.loadtxt([words], kind, ndmin=1) if words else np.zeros(0, kind)
 
         leaves = np.array([tree["leaf_value"].count(" ") + 1 for tree in trees], int)
         splits, first_leaf = leaves - 1, np.cumsum(leaves) - leaves
         first_split = np.cumsum(splits) - splits
         tree_of = np.repeat(np.arange(len(trees)), splits)
         # Roots come first; then split number i puts its two children at slots 2i and 2i + 1.
-        child = np.stack([column("left_child"), column("right_child")], 1).astype(int).ravel()
+        child = np.stack([column("left_child", int), column("right_child", int)], 1).ravel()
         owner = tree_of.repeat(2)
         is_leaf = np.concatenate([splits == 0, child < 0])
         leaf = np.concatenate([first_leaf, first_leaf[owner] + ~child])[is_leaf]
@@ -88,7 +89,7 @@ class Forest:
         nodes = np.zeros(len(is_leaf), NODE)
         nodes["threshold"], nodes["left"] = np.inf, np.arange(len(nodes))
         nodes["threshold"][~is_leaf] = column("threshold")[split]
-        nodes["feature"][~is_leaf] = column("split_feature")[split]
+        nodes["feature"][~is_leaf] = column("split_feature", int)[split]
         nodes["left"][~is_leaf] = len(trees) + 2 * split
         values = np.zeros(len(nodes))
         values[is_leaf] = column("leaf_value")[leaf]

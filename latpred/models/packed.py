@@ -85,7 +85,7 @@ class PackedForest:
             if sum(len(level) for level, _ in levels) > len(left):
                 raise ValueError("a tree has a node with two parents")
         nodes, trees = map(np.concatenate, zip(*levels, strict=True))
-        order = np.argsort(trees, kind="stable")
+        order = np.argsort(trees.astype(np.min_scalar_type(len(forest.roots))), kind="stable")
         nodes, trees = nodes[order], trees[order]
 
         # The last group is filled up with trees that add nothing.
