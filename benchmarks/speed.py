@@ -19,9 +19,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from pages import replace_section
 
 import latpred
-from pages import replace_section
 
 PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
 SINGLE_CALLS = 5_000

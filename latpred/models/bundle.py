@@ -26,6 +26,29 @@ REPORT_FILES = ("holdout.json", "predictions.parquet")
 
 _FIX = "Train it again, or unset LATPRED_MODEL and --model to use the bundled model."
 _MAX_FILE_BYTES = 256 << 20
+_TEXT_DIGEST = "text_sha256"  # of all that precedes it in the manifest; older ones lack it
+
+
+@dataclasses.dataclass
+class _Archive:
+    """A head's zip, in memory. Hashing them all would take a tenth of a process's start."""
+
+    path: Path
+    content: bytes
+    sha256: str
+    is_checked: bool = False
+
+    def check(self) -> None:
+        if not self.is_checked and _digest(self.content) != self.sha256:
+            raise ModelError(f"{self.path} is damaged: its checksum does not match. {_FIX}")
+        self.is_checked = True
+
+    def member(self, name: str) -> str:
+        self.check()
+        try:
+            return zipfile.Path(io.BytesIO(self.content), name).read_text(encoding="utf-8")
+        except (zipfile.BadZipFile, OSError, EOFError, KeyError) as error:
+            raise ValueError(f"cannot unpack {name}") from error
 
 
 @dataclasses.dataclass
@@ -34,11 +57,14 @@ class Model:
     training: dict[str, Any]  # how it was made: seed, sources, row counts and hold-outs
     damaged: dict[str, str] = dataclasses.field(default_factory=dict)  # why a head did not load
     ops: list[str] = dataclasses.field(default_factory=lambda: list(OPS))  # when it was trained
+    archives: dict[str, _Archive] = dataclasses.field(default_factory=dict, repr=False)  # by head
 
     def head(self, name: str) -> Head | None:
         """None if it was never trained. A damaged one must not pass for that, and so borrow."""
         if name in self.damaged:
             raise ModelError(self.damaged[name])
+        if name in self.archives:
+            self.archives[name].check()
         return self.heads.get(name)
 
 
@@ -51,7 +77,22 @@ def _digest(content: bytes) -> str:
 
 
 def _seal(manifest: dict[str, Any]) -> str:
-    return _digest(json.dumps({**manifest, "sha256": None}, sort_keys=True).encode())
+    sealed = {key: value for key, value in manifest.items() if key != _TEXT_DIGEST}
+    return _digest(json.dumps(sealed | {"sha256": None}, sort_keys=True).encode())
+
+
+def _ending(start: bytes) -> bytes:
+    return f',"{_TEXT_DIGEST}":"{_digest(start)}"}}'.encode()
+
+
+def _sealed_text(manifest: dict[str, Any]) -> str:
+    """The seal holds however the JSON is laid out. The last key is far quicker to check."""
+    start = json.dumps(manifest | {"sha256": _seal(manifest)}, separators=(",", ":"))[:-1]
+    return start + _ending(start.encode()).decode()
+
+
+def _is_as_written(content: bytes) -> bool:
+    return content.endswith(_ending(content[: -len(_ending(b""))]))
 
 
 def _archive(head: Head) -> bytes:
@@ -98,9 +139,7 @@ def save(model: Model, folder: Path) -> None:
             "ops": model.ops,
             "heads": heads,
         }
-        (scratch / MANIFEST).write_text(
-            json.dumps(manifest | {"sha256": _seal(manifest)}, separators=(",", ":"))
-        )
+        (scratch / MANIFEST).write_text(_sealed_text(manifest))
         if folder.exists():
             folder.rename(old)
         scratch.rename(folder)
@@ -124,8 +163,9 @@ def _read(path: Path) -> bytes:
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
+    content = _read(path)
     try:
-        manifest = dict(json.loads(_read(path)))
+        manifest = dict(json.loads(content))
         version = manifest["format_version"]
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ModelError(f"{path} is damaged: it is not a model's manifest. {_FIX}") from error
@@ -134,27 +174,17 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise ModelError(
             f"{path} has format version {version}, and this latpred reads {FORMAT_VERSION}. {fix}"
         )
-    if manifest.get("sha256") != _seal(manifest):
+    if not _is_as_written(content) and manifest.get("sha256") != _seal(manifest):
         raise ModelError(f"{path} is damaged: its checksum does not match. {_FIX}")
     return manifest
 
 
-def _member(content: bytes, name: str) -> str:
-    try:
-        return zipfile.Path(io.BytesIO(content), name).read_text(encoding="utf-8")
-    except (zipfile.BadZipFile, OSError, EOFError, KeyError) as error:
-        raise ValueError(f"cannot unpack {name}") from error
-
-
-def _load_head(path: Path, described: dict[str, Any], version: int) -> Head:
-    content = _read(path)
-    if _digest(content) != described.pop("sha256"):
-        raise ModelError(f"{path} is damaged: its checksum does not match. {_FIX}")
+def _load_head(archive: _Archive, described: dict[str, Any], version: int) -> Head:
     if version == 1:
         version_1.upgrade(described)
 
     def member(name: str) -> Callable[[], str]:
-        return functools.partial(_member, content, name)
+        return functools.partial(archive.member, name)
 
     texts = {key: member(f"{key}.txt") for key in described.pop("forests")}
     formulas = {op: member(f"formula/{op}.json") for op in described["formulas"]}
@@ -164,7 +194,7 @@ def _load_head(path: Path, described: dict[str, Any], version: int) -> Head:
 
 
 def load(folder: Path) -> Model:
-    """Check every file now, and unpack each when it is first needed.
+    """Read every file now, and check and unpack each head when it is first needed.
 
     A head that cannot be loaded fails only the queries that need it.
     """
@@ -173,7 +203,12 @@ def load(folder: Path) -> Model:
     for name, described in manifest["heads"].items():
         path = folder / f"{name}.zip"
         try:
-            model.heads[name] = _load_head(path, described, manifest["format_version"])
+            archive = _Archive(path, _read(path), described.pop("sha256"))
+            # A folder with no sound head is refused at once.
+            if not model.heads:
+                archive.check()
+            model.heads[name] = _load_head(archive, described, manifest["format_version"])
+            model.archives[name] = archive
         except ModelError as error:
             model.damaged[name] = str(error)
         except (KeyError, TypeError, ValueError):

@@ -123,3 +123,13 @@ def test_a_model_is_replaced_but_not_with_other_files_in_its_folder(model, folde
     with pytest.raises(ModelError, match="not a model's"):
         bundle.save(model, folder)
     assert (folder / "thesis.tex").read_text() == "mine"
+
+
+def test_a_manifest_is_checked_by_its_figures_whatever_its_layout(folder):
+    path = folder / bundle.MANIFEST
+    written = path.read_text()
+    path.write_text(json.dumps(json.loads(written), indent=1))
+    assert latpred.load(folder).predict(**ASKED).gpu_time_ms > 0
+    path.write_text(written.replace('"rows":', '"rows":1', 1))
+    with pytest.raises(ModelError, match="checksum"):
+        latpred.load(folder)
