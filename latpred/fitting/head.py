@@ -32,7 +32,7 @@ from latpred.models.head import (
 )
 
 _SHARED_STIFFNESS, _OWN_STIFFNESS = 2e-3, 1e-3
-_DENSE_STIFFNESS_SHARE = 0.4  # whole grids need the priors less
+_OWN_GRID_STIFFNESS = 4e-4  # a whole grid needs the level above less
 _SHARED_CONSTANT_ROWS, _OWN_CONSTANT_ROWS = 9_000, 2_000
 # With fewer families than this, a backend's quirks cannot be told from those of its GPUs.
 _FAMILIES_FOR_OWN_ENTRY = 3
@@ -45,10 +45,6 @@ def groups(labels: Any, at: Positions) -> Iterator[tuple[Any, Positions]]:
     """Each label among the positions `at`, in order, with its own positions."""
     codes, names = pd.factorize(labels[at], sort=True)
     return ((name, at[codes == code]) for code, name in enumerate(names))
-
-
-def _stiffness(usual: float, at: Positions) -> float:
-    return usual if len(at) < SPARSE_ROWS else usual * _DENSE_STIFFNESS_SHARE
 
 
 def _stated(column: pd.Series) -> list[str]:
@@ -154,7 +150,7 @@ class HeadFit:
     def _shared_constants(self, at: Positions) -> dict[str, dict[str, float]]:
         return {
             backend_key(SHARED, backend): fit_from_scratch(
-                self._some(part, _SHARED_CONSTANT_ROWS), _stiffness(_SHARED_STIFFNESS, part)
+                self._some(part, _SHARED_CONSTANT_ROWS), _SHARED_STIFFNESS
             )
             for backend, part in groups(self.sample.backend, at)
             if not backend or len(set(self.sample.family[part])) >= _FAMILIES_FOR_OWN_ENTRY
@@ -164,10 +160,9 @@ class HeadFit:
         constants = self.head.constants
         for backend, part in groups(self.sample.backend, at):
             prior = constants[self.head.key(above, backend)]
+            stiffness = _OWN_STIFFNESS if len(part) < SPARSE_ROWS else _OWN_GRID_STIFFNESS
             constants[backend_key(level, backend)] = (
-                refine(
-                    self._some(part, _OWN_CONSTANT_ROWS), prior, _stiffness(_OWN_STIFFNESS, part)
-                )
+                refine(self._some(part, _OWN_CONSTANT_ROWS), prior, stiffness)
                 if self._is_new("constants", part)
                 else prior
             )
@@ -214,7 +209,7 @@ class HeadFit:
     def _add_transfer(self, head: Head, at: Positions, stage: Stage) -> None:
         subject = self.sample.subject
         if subject.kernels in subject.op.groups_with_one_library:
-            at = at[self.sample.backend[at] == ALL_BACKENDS]
+            at, stage = at[self.sample.backend[at] == ALL_BACKENDS], self.settings.library_transfer
         for backend, part in groups(self.sample.backend, at):
             if constants := head.constants.get(backend_key(SHARED, backend)):
                 some = self.sample[self.sample.some(part, stage.rows, self.rng)]
@@ -229,7 +224,7 @@ class HeadFit:
             (self.sample.family != family) & (self.sample.backend == ALL_BACKENDS)
         )
         few = self._some(others, _SHARED_CONSTANT_ROWS // 2)
-        constants = {SHARED: fit_from_scratch(few, _stiffness(_SHARED_STIFFNESS, others))}
+        constants = {SHARED: fit_from_scratch(few, _SHARED_STIFFNESS)}
         head = dataclasses.replace(self.head, gpus={}, constants=constants, texts={}, parsed={})
         stage = self.settings.scaled(rows=0.3, trees=1).shared
         if self.sample.subject.op.differs_by_gpu_class:

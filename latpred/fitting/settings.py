@@ -38,6 +38,10 @@ class Settings:
     gpu: Stage = Stage(
         rows=50_000, trees=128, leaves=63, depth=10, learning_rate=0.6, min_leaf_rows=10
     )
+    # For an unseen GPU, where one library serves them all. More trees learn single cards' quirks.
+    library_transfer: Stage = Stage(
+        rows=20_000, trees=64, leaves=31, depth=7, learning_rate=0.8, min_leaf_rows=40
+    )
     in_model: Stage = Stage(
         rows=20_000, trees=32, leaves=15, depth=5, learning_rate=0.6, min_leaf_rows=100
     )

@@ -48,6 +48,12 @@ def test_a_held_out_family_takes_its_siblings(rows):
     ]
 
 
+def test_a_held_out_vendor_takes_all_of_its_cards():
+    table = schema.check_measurements(gemms(("A40", "MI210", "MI300X"), origin="collect"))
+    (fold,) = folds.other_vendor("gemm", table, 0)
+    assert set(fold.train["gpu"]) == {"A40"} and set(fold.test["gpu"]) == {"MI210", "MI300X"}
+
+
 def test_beyond_the_range_trains_on_nothing_as_large(rows):
     (fold,) = folds.beyond_the_range()("gemm", rows, 0)
     assert fold.train["M"].max() < 8192 == fold.test["M"].min()
