@@ -74,7 +74,7 @@ class _Lanes:
         return f"{one}\n{splat(name, 'double', self.count, f'%{name}.one')}"
 
 
-def _for_python(fields: int, outputs: int) -> str:
+def for_python(fields: int, outputs: int) -> str:
     """`@one`, from numbers to a tuple. Its owner is a tuple that starts with the context."""
     places = "".join(f", ptr %field{at}" for at in range(fields))
     results = "".join(f", double %output{at}" for at in range(outputs))
@@ -243,7 +243,7 @@ define void @one(ptr %shape, ptr %context, ptr %answer) {{
 define void @each(i64 %rows, ptr %shapes, ptr %context, ptr %answers) {{
   {loop("row", "%rows", row)}
   ret void
-}}{_for_python(self._field_count, len(self.outputs))}"""
+}}{for_python(self._field_count, len(self.outputs))}"""
 
     def _pass(self, name: str, nodes: Sequence[int], kept: Iterable[int], stride: int) -> str:
         lanes = _Lanes(_ROWS_AT_A_TIME)

@@ -30,7 +30,8 @@ from latpred.ops import OPS
 from latpred.ops.base import Op
 from latpred.ops.query import Context, as_numbers, as_values, check_cache, check_dtype, check_shape
 from latpred.predicting import correction_v2
-from latpred.predicting.correction import CalibratedEngine, Evidence, Fit, LogBounds, PlanOf, Point
+from latpred.predicting.calibrated_engine import CalibratedEngine
+from latpred.predicting.correction import Evidence, Fit, LogBounds, PlanOf, Point
 from latpred.predicting.features import pools_variants
 from latpred.predicting.notes import ASSUMED_FIGURE, has_code
 from latpred.predicting.plan import Plan

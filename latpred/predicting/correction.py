@@ -2,12 +2,11 @@
 
 The correction fades into the model's own answer away from the measurements, and stops at the card's
 limits. This is on the prediction path, so it needs numpy alone. A function that takes `xp` serves
-one query, on floats, and a table, on columns.
+a table, on columns, and the code for one query, on a tracer.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,15 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latpred.core.hardware import Hardware, Value
-from latpred.models.engine import Array, Engine
+from latpred.models.engine import Array
 from latpred.models.formula import Answer
 from latpred.ops.query import Context
-from latpred.predicting.features import FLOATS, Describer, coordinates
+from latpred.predicting.features import Describer
 from latpred.predicting.gaussian_process import (
     Features,
     GaussianProcess,
     Posterior,
-    nearest_distances,
 )
 from latpred.predicting.peers import families_of
 from latpred.predicting.plan import Plan
@@ -91,17 +89,18 @@ def faded(
     floor_us: Value,
 ) -> tuple[Value, Value, Value]:
     """The time and its interval, `share` of the way to the corrected ones in log time."""
-    moved, rest = xp.log(corrected_us / modelled.time_us), 1 - share
+    moved = xp.log(corrected_us / modelled.time_us)
     # Halfway, either may be right, so the interval stretches to hold both.
-    stretch = 2 * share * rest * abs(moved)
-    log_low, log_high = log_ends
-    taken_us, floor_us = corrected_us**share, floor_us * _ROUNDING
-    low_us = modelled.low_us**rest * taken_us * xp.exp(share * log_low - stretch)
-    high_us = modelled.high_us**rest * taken_us * xp.exp(share * log_high + stretch)
+    stretch = 2 * share * (1 - share) * xp.maximum(moved, -moved)
+
+    def between(modelled_us: Value, log_end: Value, beyond: Value) -> Value:
+        way = xp.log(corrected_us / modelled_us) + log_end
+        return xp.maximum(modelled_us * xp.exp(share * way + beyond), floor_us * _ROUNDING)
+
     return (
-        xp.maximum(modelled.time_us**rest * taken_us, floor_us),
-        xp.maximum(low_us, floor_us),
-        xp.maximum(high_us, floor_us),
+        between(modelled.time_us, 0.0, 0.0),
+        between(modelled.low_us, log_ends[0], -stretch),
+        between(modelled.high_us, log_ends[1], stretch),
     )
 
 
@@ -137,7 +136,6 @@ class Fit(NamedTuple):
 
     families: Sequence[str]
     process: GaussianProcess
-    places: Array  # the coordinates of the measurements
     reach: float
     # Over the datasheet's rates, and at least 1: retail cards do boost past them.
     best_speed: float
@@ -147,65 +145,29 @@ class Fit(NamedTuple):
         return cls(
             families=evidence.families,
             process=GaussianProcess(evidence.features, evidence.log_errors),
-            places=evidence.features.coordinates,
             reach=reach_of(evidence.features.coordinates),
             best_speed=max(1.0, float(evidence.speeds.max())),
         )
 
 
-class CalibratedEngine(Engine):
-    """`log_bounds` is the interval at a posterior spread of 1. Without any, it is the model's."""
+class Terms(NamedTuple):
+    """What an answer takes from a calibration, besides the posterior."""
 
-    def __init__(self, plan: Plan, fit: Fit, log_bounds: LogBounds | None) -> None:
-        super().__init__(plan.engine.program, plan.engine.parameters, plan.engine.forest)
-        # A copy, or the cache of calibrated plans would keep its own keys alive.
-        self._plan = dataclasses.replace(plan)
-        self._fit = fit
-        self._log_bounds = log_bounds
-        self._describer = Describer(plan, fit.families)
-        # A call asks for a shape's share and then for its answer, which come of the same work.
-        # One tuple is replaced whole, so threads at worst repeat that work.
-        self._latest: tuple[tuple[float, ...], Answer, float] | None = None
+    reach: Value
+    best_speed: Value
+    log_bounds: (
+        tuple[Value, Value] | None
+    )  # at a spread of 1; with none, the interval is the model's
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return CalibratedEngine, (self._plan, self._fit, self._log_bounds)
 
-    def share(self, shape: Sequence[float]) -> float:
-        """How much of the correction applies, from 0 to 1."""
-        return self._worked_out(tuple(shape))[2]
-
-    def shares(self, shapes: Array) -> Array:
-        where = coordinates(self._plan.context.op, shapes, self._plan.engine.many(shapes))
-        distance = nearest_distances(where, self._fit.places)
-        shares: Array = share_of_correction(np, distance, self._fit.reach)
-        return shares
-
-    def one(self, shape: Sequence[float]) -> Answer:
-        return self._worked_out(tuple(shape))[1]
-
-    def _worked_out(self, shape: tuple[float, ...]) -> tuple[tuple[float, ...], Answer, float]:
-        latest = self._latest
-        if latest is None or latest[0] != shape:
-            modelled = self._plan.engine.one(shape)
-            where, traits, floor_us = self._describer.one(shape, modelled)
-            posterior = self._fit.process.one(where, traits)
-            latest = self._latest = shape, *self._corrected(FLOATS, modelled, posterior, floor_us)
-        return latest
-
-    def many(self, shapes: Array) -> Answer:
-        modelled = self._plan.engine.many(shapes)
-        features, floor_us = self._describer.many(shapes, modelled)
-        return self._corrected(np, modelled, self._fit.process.many(features), floor_us)[0]
-
-    def _corrected(
-        self, xp: Any, modelled: Answer, posterior: Posterior, floor_us: Value
-    ) -> tuple[Answer, Value]:
-        """The answer, and the share of the correction that it took."""
-        shift, spread, distance = posterior
-        best_us = roofline_us(xp, self.parameters.hw, modelled) / self._fit.best_speed
-        corrected_us = believed_us(xp, modelled.time_us * xp.exp(shift), modelled, best_us)
-        bounds = self._log_bounds and (self._log_bounds[0] * spread, self._log_bounds[1] * spread)
-        log_ends = log_interval(xp, modelled, bounds, distance)
-        share = share_of_correction(xp, distance, self._fit.reach)
-        times = faded(xp, modelled, corrected_us, log_ends, share, floor_us)
-        return Answer._make(times + modelled[len(times) :]), share
+def corrected(
+    xp: Any, hw: Hardware, modelled: Answer, floor_us: Value, posterior: Posterior, terms: Terms
+) -> tuple[Value, Value, Value, Value]:
+    """The time, the ends of its interval, and the share of the correction that they took."""
+    shift, spread, distance = posterior
+    best_us = roofline_us(xp, hw, modelled) / terms.best_speed
+    corrected_us = believed_us(xp, modelled.time_us * xp.exp(shift), modelled, best_us)
+    bounds = terms.log_bounds and (terms.log_bounds[0] * spread, terms.log_bounds[1] * spread)
+    log_ends = log_interval(xp, modelled, bounds, distance)
+    share = share_of_correction(xp, distance, terms.reach)
+    return *faded(xp, modelled, corrected_us, log_ends, share, floor_us), share

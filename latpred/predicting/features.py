@@ -12,8 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from latpred.core.hardware import Value
 from latpred.models.engine import Array
 from latpred.models.formula import Answer
 from latpred.ops.base import Op
+from latpred.ops.query import Context
 from latpred.predicting.gaussian_process import Features
 from latpred.predicting.peers import Peers
 from latpred.predicting.plan import Plan
@@ -33,9 +33,6 @@ _CHOICE_DISTANCE = 2.0
 # The same for the traits: the root mean square of the families' log ratios, and the trees' one.
 _PEER_LENGTH_SCALE, _TREES_LENGTH_SCALE = 1 / 6, 1 / 3
 _VARIANT_DISTANCE = 1.0
-
-# The `xp` for one query. On a lone float, numpy takes ten times as long.
-FLOATS = SimpleNamespace(log=math.log, exp=math.exp, minimum=min, maximum=max)
 
 
 def pools_variants(op: Op) -> bool:
@@ -54,10 +51,10 @@ def _coordinate_fields(op: Op) -> tuple[list[tuple[int, int]], list[int]]:
     return [] if pools_variants(op) else choices, sizes
 
 
-def _coordinates(xp: Any, op: Op, shape: Sequence[Value], answer: Answer) -> list[Value]:
+def coordinates_of(xp: Any, op: Op, shape: Sequence[Value], answer: Answer) -> list[Value]:
     choices, sizes = _coordinate_fields(op)
     return [
-        *[_CHOICE_DISTANCE * (shape[at] == number) for at, number in choices],
+        *[xp.where(shape[at] == number, _CHOICE_DISTANCE, 0.0) for at, number in choices],
         *[xp.log(shape[at]) / _SIZE_LENGTH_SCALE for at in sizes],
         xp.log(answer.analytic_us) / _TIME_LENGTH_SCALE,
         xp.log(xp.maximum(answer.flops, 1.0) / answer.bytes) / _INTENSITY_LENGTH_SCALE,
@@ -66,28 +63,31 @@ def _coordinates(xp: Any, op: Op, shape: Sequence[Value], answer: Answer) -> lis
 
 def coordinates(op: Op, shapes: Array, answer: Answer) -> Array:
     """Where each shape lies in a space in which near shapes have like errors."""
-    return np.column_stack(_coordinates(np, op, list(shapes.T), answer))
+    return np.column_stack(coordinates_of(np, op, list(shapes.T), answer))
+
+
+def marks_of(context: Context) -> list[float]:
+    pooled = range(1, len(context.op.variants) if pools_variants(context.op) else 0)
+    return [_VARIANT_DISTANCE * (context.variant == variant) for variant in pooled]
+
+
+def traits_of(
+    xp: Any, answer: Answer, peer_ratios: Sequence[Value], marks: Sequence[Value]
+) -> list[Value]:
+    unit = _PEER_LENGTH_SCALE * math.sqrt(len(peer_ratios))
+    trees = xp.log(answer.time_us / answer.analytic_us) / _TREES_LENGTH_SCALE
+    return [*(ratio / unit for ratio in peer_ratios), trees, *marks]
 
 
 class Describer:
     """The features of one plan's shapes. Each comes with the shape's physical floor, in us."""
 
     def __init__(self, plan: Plan, families: Sequence[str]) -> None:
-        self._op = op = plan.context.op
-        self._peers = Peers(plan, families, unit=_PEER_LENGTH_SCALE * math.sqrt(len(families)))
-        pooled = range(1, len(op.variants) if pools_variants(op) else 0)
-        self._marks = [_VARIANT_DISTANCE * (plan.context.variant == n) for n in pooled]
-
-    def _traits(self, xp: Any, answer: Answer, ratios: Iterable[Value]) -> list[Value]:
-        trees = xp.log(answer.time_us / answer.analytic_us) / _TREES_LENGTH_SCALE
-        return [*ratios, trees, *self._marks]
-
-    def one(self, shape: Sequence[float], answer: Answer) -> tuple[list[float], list[float], float]:
-        floor_us, ratios = self._peers.one(shape)
-        where = _coordinates(FLOATS, self._op, shape, answer)
-        return where, self._traits(FLOATS, answer, ratios), floor_us
+        self._op = plan.context.op
+        self.peers = Peers(plan, families)
+        self._marks = marks_of(plan.context)
 
     def many(self, shapes: Array, answer: Answer) -> tuple[Features, Array]:
-        floor_us, ratios = self._peers.many(shapes)
-        traits = np.column_stack(np.broadcast_arrays(*self._traits(np, answer, ratios)))
+        floor_us, *ratios = self.peers.many(shapes)
+        traits = np.column_stack(np.broadcast_arrays(*traits_of(np, answer, ratios, self._marks)))
         return Features(coordinates(self._op, shapes, answer), traits), floor_us

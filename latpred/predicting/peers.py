@@ -9,19 +9,17 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from types import SimpleNamespace
 
-from latpred.core.hardware import Hardware, Value
+from latpred.core.hardware import Value
 from latpred.models.engine import Array, Engine, Program
-from latpred.models.formula import Answer
-from latpred.models.graph import CONSTANT, INPUT, Graph, Tracer
+from latpred.models.graph import CONSTANT, INPUT, Graph
 from latpred.models.head import Head
 from latpred.ops.base import Op
 from latpred.ops.limits import least_us
+from latpred.predicting.derived import MOST_OUTPUTS, Recording
 from latpred.predicting.plan import Plan
 
-# An engine has as many outputs as an `Answer` has fields. The first carries the floor.
-_MOST_FAMILIES = len(Answer._fields) - 1
+_MOST_FAMILIES = MOST_OUTPUTS - 1  # one output carries the floor
 
 
 def _most_measured(head: Head) -> dict[str, str]:
@@ -60,42 +58,35 @@ def _only(graph: Graph, output: str) -> Graph:
 
 
 @functools.cache
-def _side_by_side(op: Op, program: Program, count: int, unit: float) -> Program:
-    """The program of the floor and of `count` log ratios. Peer 2 reads `k.2.floor_us` and so on."""
-    tracer, analytic = Tracer(), _only(program.formula.graph, "analytic_us")
+def _program(op: Op, model: Program, count: int) -> Program:
+    """The floor and `count` log ratios. Peer 2 reads constants such as `2.floor_us`."""
+    xp, analytic = Recording(op.field_names), _only(model.formula.graph, "analytic_us")
 
-    def analytic_us(group: str) -> Value:
+    def analytic_us(prefix: str) -> Value:
         def read(name: str) -> Value:
-            return tracer.input(group + name[1:] if name.startswith("k.") else name)
+            group, _, member = name.partition(".")
+            return xp.constant(prefix + member) if group == "k" else xp.input(name)
 
-        return analytic.run(tracer, read, trees=sum)["analytic_us"]
+        return analytic.run(xp, read, trees=sum)["analytic_us"]
 
-    shape = SimpleNamespace(**{name: tracer.input(f"shape.{name}") for name in op.field_names})
-    hw = Hardware(*(tracer.input(f"hw.{name}") for name in Hardware._fields))
-    own_us = analytic_us("k")
-    ratios = [tracer.log(analytic_us(f"k.{peer}") / own_us) / unit for peer in range(count)]
-    spare = [0.0] * (_MOST_FAMILIES - count)
-    outputs = Answer(least_us(tracer, op, shape, hw), *ratios, *spare)
-    formula = program.formula._replace(graph=tracer.graph(outputs._asdict()), tree_inputs=[])
-    return Program(formula.to_json(), program.fields, tree_inputs=())
+    own_us = analytic_us("")
+    ratios = [xp.log(analytic_us(f"{peer}.") / own_us) for peer in range(count)]
+    return xp.program([least_us(xp, op, op.named(xp.arguments), xp.hw), *ratios])
 
 
 class Peers:
-    """Gives a shape's physical floor in us, and each family's log ratio in units of `unit`."""
+    """Gives a shape's physical floor in us, and then each family's log ratio."""
 
-    def __init__(self, plan: Plan, families: Sequence[str], unit: float) -> None:
-        engine, constants = plan.engine, dict(plan.engine.parameters.k)
+    def __init__(self, plan: Plan, families: Sequence[str]) -> None:
+        own = plan.engine.parameters
+        constants = dict(own.k)
         for peer, theirs in enumerate(_constants_of(plan, families)):
             constants |= {f"{peer}.{name}": value for name, value in theirs.items()}
-        program = _side_by_side(plan.context.op, engine.program, len(families), unit)
-        parameters = engine.parameters._replace(k=constants, trees_hw=engine.parameters.hw)
-        self._engine = Engine(program, parameters, engine.forest)
-        self._ratios = slice(1, 1 + len(families))
+        program = _program(plan.context.op, plan.engine.program, len(families))
+        parameters = own._replace(k=constants, trees_hw=own.hw)
+        # It has `MOST_OUTPUTS`, of which the last are zero. The forest is never walked.
+        self.engine = Engine(program, parameters, plan.engine.forest)
+        self._outputs = slice(1 + len(families))
 
-    def one(self, shape: Sequence[float]) -> tuple[float, Sequence[float]]:
-        outputs = self._engine.one(shape)
-        return outputs[0], outputs[self._ratios]
-
-    def many(self, shapes: Array) -> tuple[Array, Sequence[Array]]:
-        outputs = self._engine.many(shapes)
-        return outputs[0], outputs[self._ratios]
+    def many(self, shapes: Array) -> Sequence[Array]:
+        return list(self.engine.many(shapes)[self._outputs])
