@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/latpred predict gemm M=1 N=28672 K=8192 --gpu A100
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Each required dependency at its lower bound. Those have wheels for Python 3.11 and 3.12.
 test-lowest:

@@ -10,7 +10,6 @@ import argparse
 import gzip
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import time
 from pathlib import Path
 
 from import_trace import dense_step, write_trace
+from pages import replace_section
 
 import latpred
 from latpred.core.catalog import resolve_gpu
@@ -149,11 +149,7 @@ def main():
     tables = (speed if args.speed else accuracy)(args.traces)
     print("\n\n".join(tables.values()))
     for name, text in tables.items() if args.update else ():
-        marked = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-        page, count = marked.subn(rf"\g<1>{text}\n\g<2>", DOCS.read_text())
-        if count != 1:
-            sys.exit(f"{DOCS} must mark one table with <!-- {name} --> and <!-- end -->.")
-        DOCS.write_text(page)
+        replace_section(DOCS, name, text)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,15 @@ from hypothesis import settings
 from latpred.cli import main
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+SLOW_FILES = ("test_notebooks.py", "test_new_op.py", "test_ray.py")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker ends alone on one."""
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
 
 
 @pytest.fixture(autouse=True)

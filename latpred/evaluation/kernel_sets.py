@@ -19,9 +19,11 @@ _OPS_BY_SET = {
 }
 _SET_OF_OP = {op: name for name, ops in _OPS_BY_SET.items() for op in ops}
 OPS = tuple(_SET_OF_OP)
+_ALIGNED, _UNALIGNED = "16-bit GEMM, aligned", "16-bit GEMM, unaligned"
+NAMES = (_ALIGNED, _UNALIGNED, *_OPS_BY_SET)
 
 
 def of_rows(rows: pd.DataFrame) -> pd.Series:
     half = rows["dtype"].isin([name for name, dtype in DTYPES.items() if dtype.group == "16bit"])
-    gemm = np.where(features.unaligned(rows), "16-bit GEMM, unaligned", "16-bit GEMM, aligned")
+    gemm = np.where(features.unaligned(rows), _UNALIGNED, _ALIGNED)
     return rows["op"].astype(object).map(_SET_OF_OP).mask(half & (rows["op"] == "gemm"), gemm)
