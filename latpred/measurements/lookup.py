@@ -49,9 +49,14 @@ class Watched(Generic[T]):
         where = self._where
         if where is None or where[0] != home_setting:
             where = self._where = home_setting, str(paths.home() / self._folder)
-        if not os.access(where[1], os.F_OK):
+        # Where the folder was absent, it is quicker to ask than to catch an error.
+        if self._cached is None and not os.access(where[1], os.F_OK):
             return None
-        changed_ns = os.stat(where[1]).st_mtime_ns  # noqa: PTH116 - pathlib doubles the cost
+        try:
+            changed_ns = os.stat(where[1]).st_mtime_ns  # noqa: PTH116 - pathlib doubles the cost
+        except OSError:
+            self.forget()
+            return None
         cached = self._cached
         if cached is None or cached[0] != (where, changed_ns):
             with SETTING_UP:

@@ -1,58 +1,27 @@
-"""Run a stored formula for one op, GPU and dtype: compiled where possible, else on numpy."""
+"""Run a stored formula for one op, GPU and dtype: compiled where that pays and is possible."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import struct
 from collections.abc import Callable, Sequence
-from ctypes import addressof, c_double, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from latpred.core.hardware import Value
-from latpred.models import jit, packed, walk_many, walk_one
-from latpred.models.codegen import Code
+from latpred.core.locks import SETTING_UP
+from latpred.models import jit
+from latpred.models.compiled import Array as Array
+from latpred.models.compiled import Compiled, CompiledGraph
+from latpred.models.compiled import walk as walk
 from latpred.models.forest import Forest
 from latpred.models.formula import Answer, Formula, Parameters
-from latpred.models.graph import INPUT, TREES, Graph, Tracer
-from latpred.models.walk_many import BLOCK_ROWS
+from latpred.models.graph import FLOATS, INPUT, TREES, Graph, Tracer
 
-Array = npt.NDArray[np.float64]
-
-# Fewer rows than this go one by one: the code for tables takes 0.1 s or more to compile.
-_TABLE_ROWS = 2048
-_CHUNK_ROWS = 2048  # of a table at a time, so that its columns stay in the cache
-_STRIDE = _CHUNK_ROWS + 8  # a power of two would put all the columns in one set of the cache
-
-
-def _walk_columns(forest: Forest, columns: Sequence[int], rows: int, sums: int) -> None:
-    """Columns and sums are addresses, with room for a whole number of blocks."""
-    layout, module = forest.packed.by_row, jit.cached("walk_many", walk_many.source)
-    assert layout and module
-    scratch = packed.aligned(walk_many.scratch_bytes(layout), np.uint8)
-    addresses = np.array(columns, np.uintp)
-    run = module.function("walk", c_int64, *[c_void_p] * 4)
-    blocks = -(-rows // BLOCK_ROWS)
-    run(blocks, addresses.ctypes.data, packed.header(layout), scratch.ctypes.data, sums)
-
-
-def _addresses(columns: Array) -> range:
-    first, stride = columns.ctypes.data, columns.strides[0]
-    return range(first, first + stride * len(columns), stride)
-
-
-def walk(forest: Forest, inputs: Array) -> Array:
-    """The forest's output for each row of `inputs`."""
-    if not (len(inputs) and jit.is_available() and forest.packed.by_row):
-        return forest.predict(inputs)
-    rows = len(inputs)
-    columns = np.zeros((forest.width + 1, rows + -rows % BLOCK_ROWS))
-    columns[:-1, :rows] = inputs[:, range(forest.width)].T
-    *features, sums = _addresses(columns)
-    _walk_columns(forest, features, rows, sums)
-    return columns[-1, :rows].copy()
+# Compiling takes as long as some hundred answers in plain Python, which are the same to the last
+# bit. So a process that asks only a few questions never compiles.
+_PLAIN_ANSWERS = 16
 
 
 class Program(NamedTuple):
@@ -71,27 +40,14 @@ _parsed = functools.cache(Formula.from_json)
 
 
 class _Linked:
-    """The graph to run. Each part of it is compiled when it is first needed."""
+    """The graph to run, and the names of its inputs."""
 
     def __init__(self, graph: Graph, fields: Sequence[str]) -> None:
         self.graph = graph
         self.shape_names = [f"shape.{name}" for name in fields]
         inputs = (node[1] for node in graph.nodes if node[0] == INPUT)
         self.parameter_names = [name for name in inputs if name not in self.shape_names]
-        self.code = code = Code(graph, self.shape_names, self.parameter_names)
-        width = max(code.width + -code.width % walk_one.FEATURE_STEP, walk_one.FEATURE_STEP)
-        walk_source = functools.partial(walk_one.source, width, jit.has_avx512())
-        self.walker = jit.cached(walk_source.args, walk_source)
-        if single := jit.cached((self, "single"), code.single_source):
-            self.figures_for = functools.partial(single.builtin, "figures")
-            self.prepare = single.function("prepare", c_void_p, c_void_p)
-            self.each = single.function("each", c_int64, *[c_void_p] * 3)
-
-    def passes(self) -> list[Callable[..., None]]:
-        """What comes before the trees, and what comes after them."""
-        module = jit.cached((self, "table"), functools.partial(self.code.table_source, _STRIDE))
-        assert module
-        return [module.function(name, c_int64, c_void_p, c_void_p) for name in ("before", "after")]
+        self.compiled: CompiledGraph | None = None
 
 
 @functools.cache
@@ -118,17 +74,9 @@ class Engine:
         self.parameters = parameters
         self.forest = forest
         self._linked = linked = _linked(program, parameters.trees_hw != parameters.hw)
-        flat = np.array([parameters.read(name) for name in linked.parameter_names], float)
-        # What the code for one shape reads everything else through; None where it cannot run.
-        self._context: bytes | None = None
-        if linked.walker:
-            self._prepared = (c_double * len(linked.code.prepared))()
-            linked.prepare(flat.tobytes(), self._prepared)
-            if layout := forest.packed.by_tree:
-                addresses = linked.walker.address("walk"), addressof(self._prepared)
-                self._context = struct.pack("2Q", *addresses) + packed.header(layout)
-                # The arrays behind the context must last as long as the function does.
-                self._figures = linked.figures_for((self._context, self._prepared, layout))
+        self._flat = np.array([parameters.read(name) for name in linked.parameter_names], float)
+        self._machine_code: Compiled | None = None
+        self._plain_answers_left = _PLAIN_ANSWERS
 
     def __reduce__(self) -> tuple[object, ...]:
         # Addresses mean nothing in another process, so a copy builds its own.
@@ -137,47 +85,51 @@ class Engine:
     def with_constants(self, constants: dict[str, float], forest: Forest | None = None) -> Engine:
         return Engine(self.program, self.parameters._replace(k=constants), forest or self.forest)
 
+    def _compile(self) -> Compiled | None:
+        self._plain_answers_left = 0
+        if self._machine_code is None and jit.is_available():
+            with SETTING_UP:
+                linked = self._linked
+                names = linked.shape_names, linked.parameter_names
+                graph = linked.compiled = linked.compiled or CompiledGraph(linked.graph, *names)
+                self._machine_code = self._machine_code or Compiled(graph, self._flat, self.forest)
+        return self._machine_code
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether it has been asked enough for `figures` to be worth compiling."""
+        return self._plain_answers_left <= 0
+
     @property
     def figures(self) -> Callable[..., tuple[float, ...]]:
         """`one` at its quickest: from an argument for each field to a plain tuple."""
-        return self._figures if self._context else self._figures_by_table
+        compiled = self._machine_code or self._compile()
+        return (compiled and compiled.figures) or self._figures_by_table
 
     def _figures_by_table(self, *shape: float) -> tuple[float, ...]:
-        return tuple(float(column[0]) for column in self._table(np.array([shape], float)))
+        return tuple(float(column[0]) for column in Engine.many(self, np.array([shape], float)))
 
     def one(self, shape: Sequence[float]) -> Answer:
+        if not self.is_warm:
+            self._plain_answers_left -= 1
+            with contextlib.suppress(ArithmeticError, ValueError):  # an infinity along the way
+                return self.one_in_python(shape)
         return tuple.__new__(Answer, self.figures(*shape))
 
     def many(self, shapes: Array) -> Answer:
         """`shapes` has a row for each query and a column for each field."""
-        if self._context is None or len(shapes) >= _TABLE_ROWS:
-            return self._table(shapes)
-        shapes = np.ascontiguousarray(shapes, float)
-        answers = np.empty((len(shapes), len(Answer._fields)))
-        self._linked.each(len(shapes), shapes.ctypes.data, self._context, answers.ctypes.data)
-        return Answer(*answers.T)
+        compiled = self._machine_code or self._compile()
+        return (compiled and compiled.many(shapes)) or self.many_in_numpy(shapes)
 
-    def _table(self, shapes: Array) -> Answer:
-        code = self._linked.code
-        if not (self._linked.walker and code.has_two_passes and self.forest.packed.by_row):
-            return self.many_in_numpy(shapes)
-        before, after = self._linked.passes()
-        work = packed.aligned(len(code.columns) * _STRIDE, np.float64).reshape(-1, _STRIDE)
-        address = dict(zip(code.columns, _addresses(work), strict=True))
-        answers = np.empty((len(code.outputs), len(shapes)))
-        for start in range(0, len(shapes), _CHUNK_ROWS):
-            chunk = shapes[start : start + _CHUNK_ROWS]
-            rows = len(chunk)
-            for node, field in code.fields.items():
-                work[code.columns[node], :rows] = chunk[:, field]
-            before(rows, work.ctypes.data, self._prepared)
-            for node in code.trees:
-                inputs = [address[operand] for operand in code.operands(node)]
-                _walk_columns(self.forest, inputs, rows, address[node])
-            after(rows, work.ctypes.data, self._prepared)
-            for column, node in zip(answers, code.outputs, strict=True):
-                column[start : start + rows] = work[code.columns[node], :rows]
-        return Answer(*answers)
+    def one_in_python(self, shape: Sequence[float]) -> Answer:
+        linked = self._linked
+        inputs = dict(zip(linked.shape_names, map(float, shape), strict=True))
+        inputs.update(zip(linked.parameter_names, self._flat.tolist(), strict=True))
+
+        def trees(operands: list[Value]) -> float:
+            return float(self.forest.predict(np.array([operands], float))[0])
+
+        return Answer(**linked.graph.run(FLOATS, inputs.__getitem__, trees))
 
     def many_in_numpy(self, shapes: Array) -> Answer:
         columns = dict(zip(self._linked.shape_names, shapes.T, strict=True))

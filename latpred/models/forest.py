@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from latpred.models.packed import PackedForest
 NODE = np.dtype([("threshold", "f8"), ("feature", "i4"), ("left", "i4")])
 
 _CHUNK_ROWS = 2048
+_SUM_BITS = 62  # of a signed 64-bit sum, with a bit to spare for rounding
 
 
 def _sections(text: str) -> tuple[str, list[dict[str, str]]]:
@@ -96,6 +98,11 @@ class Forest:
         if nodes["feature"].min(initial=0) < 0:
             raise ValueError("a tree reads a feature that does not exist")
 
+        if not np.isfinite(values).all():
+            raise ValueError("a tree has a leaf that is not a number")
+        if np.bincount(split).max(initial=0) > 1:
+            raise ValueError("a tree has a cycle, or a split with two parents")
+
         depths = np.zeros(len(trees), np.int32)
         tree_at = np.concatenate([np.arange(len(trees)), owner])
         level = np.flatnonzero(splits > 0)
@@ -131,6 +138,12 @@ class Forest:
         return Forest, (self.nodes, self.values, self.roots, self.depths, self.width)
 
     @property
+    def unit(self) -> float:
+        """Leaves are added as whole numbers of this, so that their order makes no difference."""
+        largest_sum = float(np.abs(self.values).max(initial=0.0)) * len(self.roots)
+        return float(2.0 ** (math.frexp(largest_sum)[1] - _SUM_BITS))
+
+    @property
     def packed(self) -> PackedForest:
         # In Python 3.11 `cached_property` holds a lock, which a forked child could inherit.
         known: dict[str, PackedForest] = vars(self)
@@ -138,12 +151,13 @@ class Forest:
 
     def predict(self, features: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
         """The portable way to walk the trees; `walk_one` and `walk_many` are the fast ones."""
-        total = np.empty(len(features))
-        threshold, feature, left = (self.nodes[name].copy() for name in NODE.names or ())
+        total, unit = np.empty(len(features)), self.unit
+        threshold, feature, left = (self.nodes[name] for name in NODE.names or ())
         for start in range(0, len(features), _CHUNK_ROWS):
             chunk = features[start : start + _CHUNK_ROWS]
             at = np.tile(self.roots, (len(chunk), 1))
             for _ in range(self.depths.max(initial=0)):
                 at = left[at] + (np.take_along_axis(chunk, feature[at], 1) > threshold[at])
-            total[start : start + _CHUNK_ROWS] = self.values[at].sum(axis=1)
+            units = np.rint(self.values[at] / unit).astype(np.int64)
+            total[start : start + _CHUNK_ROWS] = units.sum(axis=1) * unit
         return total

@@ -7,7 +7,10 @@ as JSON, run on numpy columns, or compiled by `latpred.models.jit`.
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +28,32 @@ OPERATIONS = {
     *("less", "less_equal", "equal", "not_equal", "logical_and", "logical_or"),
     *("where", "minimum", "maximum", "ceil", "floor", "sqrt", "log", "exp"),
 }
+
+
+# The operations on Python's own floats. They round exactly as the compiled ones do, which numpy's
+# need not, but raise where those would give an infinity or NaN.
+FLOATS = SimpleNamespace(
+    add=operator.add,
+    subtract=operator.sub,
+    multiply=operator.mul,
+    divide=operator.truediv,
+    negative=operator.neg,
+    power=math.pow,
+    less=operator.lt,
+    less_equal=operator.le,
+    equal=operator.eq,
+    not_equal=operator.ne,
+    logical_and=operator.and_,
+    logical_or=operator.or_,
+    where=lambda condition, a, b: a if condition else b,
+    minimum=lambda a, b: a if a < b else b,
+    maximum=lambda a, b: a if a > b else b,
+    ceil=lambda a: float(math.ceil(a)),
+    floor=lambda a: float(math.floor(a)),
+    sqrt=math.sqrt,
+    log=math.log,
+    exp=math.exp,
+)
 
 
 def _operator(operation: str, *, swap: bool = False) -> Callable[[Symbol, Any], Symbol]:
@@ -119,7 +148,7 @@ class Graph(NamedTuple):
             elif operation == INPUT:
                 values.append(read(operands[0]))
             elif operation == CONSTANT:
-                values.append(np.float64(operands[0]))
+                values.append((float if xp is FLOATS else np.float64)(operands[0]))
             else:
                 raise ValueError(f"its formula uses {operation!r}, which this latpred lacks")
         return values

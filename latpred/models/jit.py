@@ -9,10 +9,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Callable
 from ctypes import addressof, c_char_p, c_int, c_void_p, py_object
 from typing import Any
+
+from latpred.core.locks import SETTING_UP
 
 # The C library's functions that LLVM may call in place of an instruction.
 _LIBRARY_FUNCTIONS = ("ceil", "floor", "sqrt", "log", "exp", "pow")
@@ -62,15 +63,6 @@ class Module:
 
 
 _modules: dict[object, Module | None] = {}
-_compiling = threading.Lock()
-
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit LLVM, or this lock, in the middle of another thread's compilation.
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
-    )
 
 
 @functools.cache
@@ -95,12 +87,12 @@ def _llvm() -> Any:
 
 def is_available() -> bool:
     """False where llvmlite is missing, or the system forbids new code."""
-    with _compiling:
+    with SETTING_UP:
         return _llvm() is not None
 
 
 def has_avx512() -> bool:
-    with _compiling:
+    with SETTING_UP:
         llvm = _llvm()
         return bool(llvm and llvm.get_host_cpu_features().get("avx512f"))
 
@@ -123,7 +115,7 @@ def _in_process(function: str) -> bool:
 
 def cached(key: object, source: Callable[[], str]) -> Module | None:
     """`source`, compiled; None unless `is_available`."""
-    with _compiling:
+    with SETTING_UP:
         if key not in _modules:
             _modules[key] = _compile(source())
         return _modules[key]

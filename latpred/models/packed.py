@@ -7,7 +7,6 @@ numbers would. Leaves hold fixed-point values, whose sum is the same in any orde
 
 from __future__ import annotations
 
-import math
 import struct
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +23,6 @@ MOST_FEATURES = 128
 MOST_LEAVES = 256  # of one tree, so that a byte numbers them
 
 _LEAST_FEATURE_BITS = 5  # AVX-512 reads this many to look a feature up
-_SUM_BITS = 62  # a signed 64-bit sum, with a bit to spare for rounding
 _LINE_BYTES = 64
 
 Integers = npt.NDArray[Any]
@@ -82,8 +80,6 @@ class PackedForest:
         while len(levels[-1][0]):
             nodes, trees = (each[~is_leaf[levels[-1][0]]] for each in levels[-1])
             levels.append(((left[nodes, None] + (0, 1)).ravel(), trees.repeat(2)))
-            if sum(len(level) for level, _ in levels) > len(left):
-                raise ValueError("a tree has a node with two parents")
         nodes, trees = map(np.concatenate, zip(*levels, strict=True))
         order = np.argsort(trees.astype(np.min_scalar_type(len(forest.roots))), kind="stable")
         nodes, trees = nodes[order], trees[order]
@@ -109,10 +105,7 @@ class PackedForest:
         self.left, self.right = (by_tree(places[left[splits] + side]) for side in (0, 1))
         values = np.zeros((count, self.leaves))
         values[leaf_trees, places[leaves]] = forest.values[leaves]
-        largest_sum = float(np.abs(values).max(axis=1).sum())
-        if not math.isfinite(largest_sum):
-            raise ValueError("a tree has a leaf that is not a number")
-        self.unit = 2.0 ** (math.frexp(largest_sum)[1] - _SUM_BITS)
+        self.unit = forest.unit
         self.values = np.rint(values / self.unit).astype(np.int64)
         self.by_row, self.by_tree = self._by_row(), self._by_tree()
 

@@ -17,6 +17,7 @@ from latpred.core.locks import SETTING_UP
 from latpred.errors import MissError, ModelError, QueryError
 from latpred.measurements import lookup
 from latpred.models import bundle
+from latpred.models.engine import Engine
 from latpred.ops import resolve_op
 from latpred.ops.base import Op
 from latpred.ops.query import (
@@ -198,6 +199,9 @@ class Predictor:
             plan = self._planner.ignoring(plan, ignored)
         if corrections:
             plan = calibrations.apply(corrections, self._planner.plan, plan, shape)
+        # Such a route is not kept, so that a quicker one takes its place.
+        if type(plan.engine) is Engine and not plan.engine.is_warm:
+            return route_of(plan)
         if (route := target.routes.get(plan)) is None:
             if len(target.routes) >= _MAX_ROUTES:
                 target.routes.clear()

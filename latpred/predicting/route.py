@@ -16,7 +16,8 @@ Route = Callable[[Sequence[float]], Prediction]
 def route_of(plan: Plan) -> Route:
     engine, context, support, plan_notes = plan.engine, plan.context, plan.support, plan.notes
     op, gpu, dtype = context.op.name, context.spec.id, context.dtype
-    figures = engine.figures if type(engine) is Engine else lambda *shape: engine.one(shape)
+    direct = type(engine) is Engine and engine.is_warm
+    figures = engine.figures if direct else lambda *shape: engine.one(shape)
     hw, most_plain_bytes = engine.parameters.hw, notes.most_plain_bytes(context)
     bytes_per_us, flops_per_us = hw.dram_bytes_per_us, hw.flops_per_us
 

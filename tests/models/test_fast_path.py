@@ -114,7 +114,8 @@ def test_a_used_predictor_can_be_sent_to_another_process(tmp_path):
 def test_without_llvmlite_numpy_gives_the_same_answer():
     code = (
         "import sys; sys.modules['llvmlite'] = None; import latpred;"
-        "print(latpred.predict('gemm', M=77, N=5000, K=3000, gpu='H100').gpu_time_ms)"
+        "ask = lambda: latpred.predict('gemm', M=77, N=5000, K=3000, gpu='H100').gpu_time_ms;"
+        "print([ask() for _ in range(20)][-1])"
     )
     expected = latpred.predict("gemm", M=77, N=5000, K=3000, gpu="H100").gpu_time_ms
     assert float(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(expected)

@@ -1,6 +1,8 @@
 """Both compiled walks against LightGBM, on varied forests, and tables against single calls."""
 
 import json
+import subprocess
+import sys
 
 import lightgbm
 import numpy as np
@@ -11,8 +13,9 @@ from latpred.measurements import schema
 from latpred.models import engine, jit
 from latpred.models.forest import Forest
 from latpred.models.formula import Answer
+from latpred.ops import OPS
 from latpred.predicting import batch
-from latpred.predicting.predictor import planner_of
+from latpred.predicting.predictor import default_predictor, planner_of
 from random_queries import random_queries
 
 
@@ -78,5 +81,21 @@ def test_weighted_forests_add_up_with_stumps_and_with_none():
 def test_a_long_table_equals_its_single_calls_to_the_last_bit(op):
     rows = schema.check_queries(random_queries(op, 4700, seed=3, gpus=["H100"]))
     for plan, _, shapes in batch.plans(planner_of(latpred.load()), rows):
-        singles = np.array([plan.engine.one(shape) for shape in shapes.tolist()])
+        singles = np.array([plan.engine.figures(*shape) for shape in shapes.tolist()])
         np.testing.assert_array_equal(np.array(plan.engine.many(shapes)).T, singles)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_first_answers_in_python_equal_the_compiled_ones_to_the_last_bit(op):
+    rows = schema.check_queries(random_queries(op, 30, seed=4, gpus=["H100", "A10"]))
+    for plan, _, shapes in batch.plans(planner_of(default_predictor()), rows):
+        for shape in shapes.tolist():
+            assert plan.engine.one_in_python(shape) == plan.engine.figures(*shape)
+
+
+def test_a_process_with_one_question_compiles_nothing():
+    code = (
+        "import sys, latpred; latpred.predict('gemm', M=77, N=5000, K=3000, gpu='H100');"
+        "print('llvmlite' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
