@@ -10,7 +10,7 @@ import hashlib
 import json
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -180,10 +180,12 @@ def split(
     return plans.split(shapes) if plans else [(plan, slice(None))]
 
 
-def apply(known: Corrections, plan_of: PlanOf, plan: Plan, shape: Sequence[float]) -> Plan:
-    """As `split`, for one shape."""
+def chooser(
+    known: Corrections | None, plan_of: PlanOf, plan: Plan
+) -> Callable[[Sequence[float]], Plan] | None:
+    """As `split`, for one shape at a time. None where `plan` itself answers them all."""
     plans = _plans_for(known, plan_of, plan)
-    return plans.choose(shape) if plans else plan
+    return plans.choose if plans else None
 
 
 def path_of(gpu: str) -> Path:

@@ -26,7 +26,6 @@ class Look:
 
     measurements: Stored | None = None
     corrections: Corrections | None = None
-    is_empty: bool = True  # of both
     planner: Planner | None = None
     home: object = None
     started_s: float = 0.0
@@ -45,8 +44,7 @@ def look(planner: Planner, home: object) -> Look:
         return last
     in_a_row = last.in_a_row + 1 if now_s - last.started_s < 2 * TRUSTED_S else 0
     until_s = now_s + (TRUSTED_S if in_a_row >= _LOOKS_BEFORE_TRUST else 0.0)
-    found = planner.own_data()
-    _last = new = Look(*found, not any(found), planner, home, now_s, until_s, in_a_row)
+    _last = new = Look(*planner.own_data(), planner, home, now_s, until_s, in_a_row)
     return new
 
 

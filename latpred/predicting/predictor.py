@@ -17,7 +17,6 @@ from latpred.core.locks import SETTING_UP
 from latpred.errors import MissError, ModelError, QueryError
 from latpred.measurements import lookup
 from latpred.models import bundle
-from latpred.models.engine import Engine
 from latpred.ops import resolve_op
 from latpred.ops.base import Op
 from latpred.ops.query import (
@@ -36,12 +35,13 @@ from latpred.predicting.miss_policy import MissPolicy, OnMiss
 from latpred.predicting.plan import Plan
 from latpred.predicting.planner import MAX_CACHED_PLANS, Planner
 from latpred.predicting.prediction import Prediction, bound_of
-from latpred.predicting.route import Route, route_of
+from latpred.predicting.route import Route, branching, route_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MAX_ROUTES = 32  # of one target; each new calibration brings plans of its own
+
+_NO_ROUTE = (None, None)
 
 
 @dataclasses.dataclass(slots=True)
@@ -56,9 +56,8 @@ class _Target:
     cache: str
     read: shape_reader.Reader  # for the fields that were given
     plans: dict[int, Plan] = dataclasses.field(default_factory=dict)  # by variant
-    routes: dict[Plan, Route] = dataclasses.field(default_factory=dict)
-    # By variant, where only a calibration could call for another plan.
-    usual_routes: dict[int, Route] = dataclasses.field(default_factory=dict)
+    # By variant, with the calibrations that each was made under.
+    routes: dict[int, tuple[object, Route]] = dataclasses.field(default_factory=dict)
 
     def query(self, values: tuple[ShapeValue, ...]) -> Query:
         return Query(self.op.name, self.gpu, self.dtype, values, self.backend, self.cache)
@@ -132,19 +131,18 @@ class Predictor:
             target = self._target(key)
         values, numbers, variant = target.read(*shape.values()) or target.checked(shape)
         own = own or look(self._planner, key[5])
-        if policy is None and own.is_empty and (route := target.usual_routes.get(variant)):
+        stored, spec = own.measurements, target.spec
+        may_have = stored and stored.may_have(target.op, target.gpu, target.dtype, values)
+        if may_have and (found := _measured(stored, target.query(values), spec)):
+            return found
+        if spec is None:
+            return _apply(policy or MissPolicy(), target.query(values), spec, None)
+        corrections, route = target.routes.get(variant, _NO_ROUTE)
+        if route is None or corrections is not own.corrections:
+            route = self._route(target, spec, numbers, variant, own.corrections)
+        if policy is None:
             return route(numbers)
-
-        stored, spec, prediction = own.measurements, target.spec, None
-        if stored and stored.may_have(target.op, target.gpu, target.dtype, values):
-            found = _measured(stored, target.query(values), spec)
-            if found:
-                return found
-        if spec:
-            prediction = self._route(target, spec, numbers, variant, own.corrections)(numbers)
-        if prediction and not policy:
-            return prediction
-        return _apply(policy or MissPolicy(), target.query(values), spec, prediction)
+        return _apply(policy, target.query(values), spec, route(numbers))
 
     def predict_many(
         self,
@@ -197,17 +195,11 @@ class Predictor:
             plan = target.plans[variant] = self._planner.plan(context)
         if plan.newer_fields and any(ignored := plan.ignores(shape)):
             plan = self._planner.ignoring(plan, ignored)
-        if corrections:
-            plan = calibrations.apply(corrections, self._planner.plan, plan, shape)
-        # Such a route is not kept, so that a quicker one takes its place.
-        if type(plan.engine) is Engine and not plan.engine.is_warm:
-            return route_of(plan)
-        if (route := target.routes.get(plan)) is None:
-            if len(target.routes) >= _MAX_ROUTES:
-                target.routes.clear()
-            route = target.routes[plan] = route_of(plan)
-        if plan is target.plans[variant] and not plan.newer_fields:
-            target.usual_routes[variant] = route
+        choose = calibrations.chooser(corrections, self._planner.plan, plan)
+        route = branching(choose) if choose else route_of(plan)
+        # Not kept if another shape may need another plan, or a compiled route is soon to come.
+        if plan.engine.is_warm and not plan.newer_fields:
+            target.routes[variant] = corrections, route
         return route
 
 

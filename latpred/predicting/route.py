@@ -13,6 +13,17 @@ from latpred.predicting.prediction import Prediction, bound_of
 Route = Callable[[Sequence[float]], Prediction]
 
 
+def branching(choose: Callable[[Sequence[float]], Plan]) -> Route:
+    """A route through the plan that `choose` gives for each shape."""
+    routes: dict[Plan, Route] = {}
+
+    def route(shape: Sequence[float]) -> Prediction:
+        plan = choose(shape)
+        return (routes.get(plan) or routes.setdefault(plan, route_of(plan)))(shape)
+
+    return route
+
+
 def route_of(plan: Plan) -> Route:
     engine, context, support, plan_notes = plan.engine, plan.context, plan.support, plan.notes
     op, gpu, dtype = context.op.name, context.spec.id, context.dtype

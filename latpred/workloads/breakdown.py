@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from latpred.core.dtypes import DTYPES
@@ -29,7 +30,12 @@ _ROOFLINE_SPREAD = 2.0  # a rule of thumb: nothing measures the ops that we do n
 _NOTED_SHARE = 0.05  # of the time, above which an op's note becomes the step's
 _TIGHT_SHARE = 0.9  # of the GPU's memory, above which activations may not fit
 _TIMES = ("gpu_time_ms", "low_ms", "high_ms")
-_COLUMN_TYPES = {"size": "Int64", "count": "Int64", "flag": "boolean"}
+# Columns of these kinds of field keep their type although some cells are empty.
+_COLUMN_TYPES = {
+    "size": (pd.arrays.IntegerArray, np.int64),
+    "count": (pd.arrays.IntegerArray, np.int64),
+    "flag": (pd.arrays.BooleanArray, np.bool_),
+}
 
 PredictorLike = Predictor | str | os.PathLike[str] | None
 Counts = Mapping[Kernel, int] | Iterable[tuple[Kernel, int]]
@@ -151,10 +157,9 @@ class PricedOps:
             return pd.DataFrame(columns=names.split())
         priced = zip(self._counts, self._answers, strict=True)
         rows = [_row(kernel, count, one) for (kernel, count), one in priced]
-        columns = dict.fromkeys(name for row in rows for name in row)
-        ops = pd.DataFrame({name: _column(name, rows) for name in columns})
-        ops["share"] = ops["gpu_time_ms"] / ops["gpu_time_ms"].sum()
-        return ops
+        in_order = dict.fromkeys(name for row in rows for name in row)
+        columns = {name: _column(name, rows) for name in in_order}
+        return pd.DataFrame(columns | {"share": self.summary()[1].share}, copy=False)
 
 
 def _row(kernel: Kernel, count: int, one: Prediction) -> dict[str, Any]:
@@ -177,9 +182,12 @@ def _row(kernel: Kernel, count: int, one: Prediction) -> dict[str, Any]:
 
 
 def _column(name: str, rows: list[dict[str, Any]]) -> Any:
-    if kind := name in FIELDS and _COLUMN_TYPES.get(FIELDS[name].kind):
-        return pd.array([row.get(name) for row in rows], dtype=kind)
-    return [row.get(name, math.nan) for row in rows]
+    kind = name in FIELDS and _COLUMN_TYPES.get(FIELDS[name].kind)
+    if not kind:
+        return [row.get(name, math.nan) for row in rows]
+    array, numbers = kind
+    values: Any = np.array([row.get(name, 0) for row in rows], numbers)
+    return array(values, mask=np.array([name not in row for row in rows]))
 
 
 def price(
