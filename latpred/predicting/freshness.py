@@ -15,8 +15,8 @@ from latpred.predicting.calibrations import Corrections
 from latpred.predicting.planner import Planner
 
 # Shorter than what latpred itself does between changing a home and its next prediction.
-TRUSTED_S = 250e-6
-# A loop is tight once this many looks in a row have each come within twice that of the last.
+TRUSTED_S = 500e-6
+# A loop is tight once this many looks in a row have each come within that of being due.
 _LOOKS_BEFORE_TRUST = 16
 
 
@@ -28,7 +28,6 @@ class Look:
     corrections: Corrections | None = None
     planner: Planner | None = None
     home: object = None
-    started_s: float = 0.0
     trusted_until_s: float = 0.0
     in_a_row: int = 0
 
@@ -42,9 +41,9 @@ def look(planner: Planner, home: object) -> Look:
     last, now_s = _last, perf_counter()
     if now_s < last.trusted_until_s and planner is last.planner and home == last.home:
         return last
-    in_a_row = last.in_a_row + 1 if now_s - last.started_s < 2 * TRUSTED_S else 0
+    in_a_row = last.in_a_row + 1 if now_s - last.trusted_until_s < TRUSTED_S else 0
     until_s = now_s + (TRUSTED_S if in_a_row >= _LOOKS_BEFORE_TRUST else 0.0)
-    _last = new = Look(*planner.own_data(), planner, home, now_s, until_s, in_a_row)
+    _last = new = Look(*planner.own_data(), planner, home, until_s, in_a_row)
     return new
 
 

@@ -27,13 +27,13 @@ def branching(choose: Callable[[Sequence[float]], Plan]) -> Route:
 def route_of(plan: Plan) -> Route:
     engine, context, support, plan_notes = plan.engine, plan.context, plan.support, plan.notes
     op, gpu, dtype = context.op.name, context.spec.id, context.dtype
-    direct = type(engine) is Engine and engine.is_warm
-    figures = engine.figures if direct else lambda *shape: engine.one(shape)
+    # A calibrated engine has only `one`, and a new one has not compiled yet.
+    figures = engine.figures if type(engine) is Engine and engine.is_warm else None
     hw, most_plain_bytes = engine.parameters.hw, notes.most_plain_bytes(context)
     bytes_per_us, flops_per_us = hw.dram_bytes_per_us, hw.flops_per_us
 
     def route(shape: Sequence[float]) -> Prediction:
-        answer = figures(*shape)
+        answer = figures(*shape) if figures else engine.one(shape)
         time_us, low_us, high_us, beyond, unaligned, flops, moved, _, tile_m, tile_n, _, slow = (
             answer
         )

@@ -83,11 +83,11 @@ def test_calls_that_are_few_or_far_apart_see_a_new_measurement_at_once(home, clo
     assert latpred.predict(**GEMM).gpu_time_ms == 0.5
 
 
-def test_a_tight_loop_sees_a_new_measurement_within_a_quarter_of_a_millisecond(home, clock):
+def test_a_tight_loop_sees_a_new_measurement_within_half_a_millisecond(home, clock):
     for _ in range(50):
         latpred.predict(**GEMM)
     store_gemm()
-    clock[0] += 0.000251
+    clock[0] += 0.000501
     assert latpred.predict(**GEMM).gpu_time_ms == 0.5
 
 
