@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 Keys = npt.NDArray[np.int64]  # signed, as SQLite's integers are
 
 _MASK = 2**64 - 1
+_MOST_TERMS = 1 << 14  # that are remembered for one field
 _DOUBLE = struct.Struct("<d")
 # Besides the query, what makes two rows the same measurement. Their file does not.
 _CONDITIONS = ("gpu", "backend", "timer", "cache", "model", "kernel", "status")
@@ -43,7 +45,6 @@ def _mixed(bits: Any) -> Any:
     return bits ^ bits >> 31
 
 
-@functools.lru_cache(maxsize=1 << 15)  # different shapes share most of their sizes
 def _term(name: str, value: Any) -> int:
     if isinstance(value, str):
         return _text_hash(f"{name}={value}")
@@ -52,21 +53,33 @@ def _term(name: str, value: Any) -> int:
     return int(_mixed(bits ^ _text_hash(name)))
 
 
+class _Terms(dict[ShapeValue, int]):
+    """A field's term for each of its values. Different shapes share most of their sizes."""
+
+    def __init__(self, name: str, default: object) -> None:
+        self._name, self._default = name, default
+
+    def __missing__(self, value: ShapeValue) -> int:
+        if len(self) >= _MOST_TERMS:
+            self.clear()
+        term = self[value] = 0 if value == self._default else _term(self._name, value)
+        return term
+
+
 @functools.lru_cache(maxsize=256)
 def function_of(op: Op, gpu: str, dtype: str) -> Callable[[Sequence[ShapeValue]], int]:
     """From the values of a shape to the key of that op, GPU, dtype and shape."""
-    names, fields = op.field_names, op.fields
     start = _term("op", op.name) + _term("gpu", gpu) + _term("dtype", dtype)
-    # A field's default is another field's value, or else a fixed one.
-    others = [names.index(field.same_as) if field.same_as in names else None for field in fields]
-    defaults = [dtype if field.same_as else field.default for field in fields]
-    steps = list(zip(range(len(names)), names, others, defaults, strict=True))
+    names = op.field_names
+    terms = [_Terms(f.name, dtype if f.same_as == "dtype" else f.default) for f in op.fields]
+    # The positions of each field whose default is another's value, and of that other.
+    pairs = [(at, names.index(f.same_as)) for at, f in enumerate(op.fields) if f.same_as in names]
 
     def key_of(values: Sequence[ShapeValue]) -> int:
-        total = start
-        for at, name, other, default in steps:
-            if values[at] != (default if other is None else values[other]):
-                total += _term(name, values[at])
+        total: int = sum(map(operator.getitem, terms, values), start)
+        for at, other in pairs:
+            if values[at] == values[other]:
+                total -= terms[at][values[at]]
         return (total + 2**63 & _MASK) - 2**63
 
     return key_of

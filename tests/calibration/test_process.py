@@ -70,9 +70,10 @@ def test_one_call_gives_what_a_table_does(monkeypatch, op, count, compiled):
     for plan, _, shapes in batch.plans(
         planner, schema.check_queries(random_queries(op, 60, 2, ["A10"]))
     ):
+        choose = calibrations.chooser(known, planner.plan, plan)
         for chosen, at in calibrations.split(known, planner.plan, plan, shapes):
             supports.add(chosen.support)
             for shape, *expected in zip(shapes[at], *chosen.engine.many(shapes[at]), strict=True):
-                assert calibrations.apply(known, planner.plan, plan, shape) is chosen
+                assert (choose(shape) if choose else plan) is chosen
                 assert chosen.engine.one(shape) == pytest.approx(tuple(expected), rel=1e-8)
     assert "calibrated" in supports
