@@ -82,7 +82,7 @@ def step(
 
     Example: latpred step bert --gpu H100 --gpu L40S --bs 32 --seq 512 --autocast bf16
     """
-    from latpred.workloads.breakdown import as_predictor
+    from latpred.workloads.priced_ops import as_predictor
     from latpred.workloads.torch_step.optimizers import check_optimizer
     from latpred.workloads.torch_step.prediction import check_groupings
     from latpred.workloads.torch_step.timeline import LAUNCH_US

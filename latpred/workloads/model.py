@@ -10,7 +10,8 @@ from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.predicting.notes import Note, has_code
-from latpred.workloads.breakdown import ModelPrediction, PredictorLike, PricedOps, total
+from latpred.workloads.breakdown import ModelPrediction, total
+from latpred.workloads.priced_ops import PredictorLike, PricedOps
 from latpred.workloads.serving.deployment import (
     USUAL_SKEW,
     Batch,

@@ -11,10 +11,11 @@ from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.ops import OPS
 from latpred.ops.query import check_dtype
-from latpred.workloads.breakdown import ModelPrediction, PredictorLike, price, total
+from latpred.workloads.breakdown import ModelPrediction, total
 from latpred.workloads.graph import Graph, TraceSettings
 from latpred.workloads.kernel import Kernel
 from latpred.workloads.lowering import bytes_of, kernels_of, tf32_choice
+from latpred.workloads.priced_ops import PredictorLike, price
 from latpred.workloads.tracing import trace
 
 

@@ -15,7 +15,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import DataError
 from latpred.ops import OPS
 from latpred.torch_ops.registry import Match
-from latpred.workloads.breakdown import PredictorLike, as_predictor
+from latpred.workloads.priced_ops import PredictorLike, as_predictor
 from latpred.workloads.replay.ratios import Carried, Ratios, runs_as
 from latpred.workloads.replay.recording import Recording, Shaped, record
 from latpred.workloads.replay.rules import COMMUNICATION, Rules

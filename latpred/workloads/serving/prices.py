@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latpred.core.gpu_spec import GpuSpec
-from latpred.workloads.breakdown import KernelPricer, PredictorLike
 from latpred.workloads.kernel import Kernel
+from latpred.workloads.priced_ops import KernelPricer, PredictorLike
 from latpred.workloads.serving.step import Stage, Step
 
 Times = NDArray[np.float64]  # in ms: the estimate, and the ends of its interval

@@ -9,9 +9,9 @@ import pandas as pd
 
 from latpred.core.gpu_spec import GpuSpec
 from latpred.predicting.predictor import Predictor
-from latpred.workloads.breakdown import price, price_one
 from latpred.workloads.kernel import Kernel
 from latpred.workloads.lowering import tf32_choice
+from latpred.workloads.priced_ops import price, price_one
 from latpred.workloads.torch_step import optimizers
 from latpred.workloads.torch_step.launches import HostCall
 from latpred.workloads.torch_step.passes import Passes

@@ -12,9 +12,10 @@ from latpred.core.dtypes import resolve_dtype
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.ops.query import check_dtype
-from latpred.workloads.breakdown import PredictorLike, as_predictor, op_notes, total
+from latpred.workloads.breakdown import op_notes, total
 from latpred.workloads.graph import Graph, TraceSettings
 from latpred.workloads.lowering import bytes_of
+from latpred.workloads.priced_ops import PredictorLike, as_predictor
 from latpred.workloads.torch_step.advice import advise
 from latpred.workloads.torch_step.launches import HostCall
 from latpred.workloads.torch_step.optimizers import check_optimizer
