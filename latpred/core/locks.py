@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 # Held while a model, a plan or a calibration is set up, and never while a query is answered.
 # Each may need the others, so one lock serves them all and there is no order to get wrong.
@@ -16,3 +20,20 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=SETTING_UP.release,
         after_in_child=SETTING_UP.release,
     )
+
+
+class cached_property(Generic[T]):
+    """As in Python 3.12. That of 3.11 holds a lock, which a forked child could inherit for good.
+
+    Threads that meet may each work the value out, and all get the one that was kept first.
+    """
+
+    def __init__(self, work_out: Callable[[Any], T]) -> None:
+        self._work_out = work_out
+        self.__doc__ = work_out.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        kept: T = vars(instance).setdefault(self._work_out.__name__, self._work_out(instance))
+        return kept

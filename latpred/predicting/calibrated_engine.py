@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from latpred.core.locks import cached_property
 from latpred.models import jit
 from latpred.models.engine import Array, Engine
 from latpred.models.formula import Answer
@@ -77,7 +78,7 @@ class CalibratedEngine(Engine):
         latest, shape = self._latest, tuple(shape)
         return latest[1] if latest and latest[0] == shape else self._work_out(shape)[1]
 
-    @functools.cached_property
+    @cached_property
     def _work_out(self) -> Callable[[_Shape], _Worked]:
         return self._compiled() if jit.is_available() else self._as_table
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_double, c_void_p
 
 from latpred.core.hardware import Hardware, Value
+from latpred.core.locks import cached_property
 from latpred.models import jit
 from latpred.models.codegen import Code
 from latpred.models.engine import Program
@@ -51,7 +51,7 @@ class Function:
         self._parameters = [name for name in inputs if name not in arguments]
         self._code = Code(graph, arguments, self._parameters)
 
-    @functools.cached_property
+    @cached_property
     def _module(self) -> jit.Module:
         module = jit.cached(self, self._code.single_source)
         assert module, "the caller checks that code can be compiled"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
@@ -13,6 +12,7 @@ from latpred.core.catalog import listed_gpus
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, UNSTATED_COPIES, Value, hardware
+from latpred.core.locks import cached_property
 from latpred.models import kinship
 from latpred.models.bundle import Model
 from latpred.models.engine import Engine, Program
@@ -48,7 +48,7 @@ class Plan:
     def notes_of(self, shape: list[float], answer: Answer) -> list[str]:
         return [*self.notes, *notes.of_shape(self.context, self.engine, shape, answer)]
 
-    @functools.cached_property
+    @cached_property
     def newer_fields(self) -> list[Field]:
         """The op's fields that the head's formula does not have."""
         known = self.engine.program.formula.fields
@@ -59,7 +59,7 @@ class Plan:
         s, dtype = self.context.op.named(shape), self.context.dtype
         return [getattr(s, f.name) != default_number(f, s, dtype) for f in self.newer_fields]
 
-    @functools.cached_property
+    @cached_property
     def peers(self) -> list[Engine]:
         """This GPU's answers if it had the kernels of each family's most measured member."""
         by_rows = sorted(self.head.specs().values(), key=lambda spec: self.head.gpus[spec.id].rows)

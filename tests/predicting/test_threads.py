@@ -1,12 +1,17 @@
-"""Threads that ask a new predictor at once set it up once."""
+"""Threads that ask a new predictor at once set it up once, and a fork meanwhile does no harm."""
 
+import multiprocessing
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pandas as pd
+import pytest
+
 import latpred
+from latpred.measurements import schema, store
 from latpred.models import bundle
-from latpred.predicting import planner, predictor
+from latpred.predicting import calibrated_engine, planner, predictor
 
 THREADS = 16
 
@@ -36,3 +41,37 @@ def test_the_model_is_loaded_and_its_plan_made_once(monkeypatch):
     with ThreadPoolExecutor(THREADS) as pool:
         answers = set(pool.map(ask, range(THREADS)))
     assert (len(loads), len(plans), len(answers)) == (1, 1, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_answers_although_a_thread_was_compiling_a_calibration(monkeypatch, cli):
+    query = {"op": "gemm", "gpu": "A10", "M": 64, "N": 4096, "K": 4096}
+    store.append(schema.check_measurements(pd.DataFrame([query | {"M": 65, "gpu_time_ms": 0.2}])))
+    assert cli("calibrate", "--gpu", "A10", "--force")[0] == 0
+    compiling, forked, compile_sums = (
+        threading.Event(),
+        threading.Event(),
+        calibrated_engine.compiled_sums,
+    )
+
+    def held_up(process):
+        if not compiling.is_set():
+            compiling.set()
+            forked.wait()
+        return compile_sums(process)
+
+    def ask():
+        assert latpred.predict(**query).support == "calibrated"
+
+    monkeypatch.setattr(calibrated_engine, "compiled_sums", held_up)
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    assert compiling.wait(60)
+    child = multiprocessing.get_context("fork").Process(target=ask, daemon=True)
+    child.start()
+    forked.set()
+    thread.join()
+    child.join(30)
+    exit_code = child.exitcode
+    child.kill()
+    assert exit_code == 0
