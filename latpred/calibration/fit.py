@@ -21,11 +21,13 @@ from latpred.predicting.planner import Planner
 from latpred.predicting.reach import share_of_correction
 from latpred.training import scoring
 
-_FEWEST_SHAPES = 4
-_FOLDS = 8
+_FEWEST_SHAPES = 4  # to cross-validate a correction on
+_FOLDS = 8  # of that cross-validation
 _LEAST_GAIN = 0.03  # of the error, so that noise does not pass for help
-_NARROWEST = 0.02
-_NORMAL_95TH = 1.645
+_NARROWEST = 0.02  # each end of an interval, in log time
+_NORMAL_95TH = 1.645  # the standard normal distribution's 95th percentile
+_ROWS_WITH_TAILS = 40  # with fewer errors, their 5th and 95th percentiles say little
+_SMALL_SAMPLE_ROWS = 4  # the spread of so few errors is doubled, and that of more widened less
 
 
 class Outcome(NamedTuple):
@@ -57,8 +59,10 @@ def _bounds(errors: Array) -> LogBounds:
     """The errors' 90% interval. A few rows have no tails to read, so their spread stands in."""
     count = len(errors)
     low, high = np.quantile(errors, [0.05, 0.95], method="weibull")
-    least = _NORMAL_95TH * np.sqrt(np.mean(errors**2)) * (1 + 4 / count) * (count < 40)
-    least = max(float(least), _NARROWEST)
+    least = _NARROWEST
+    if count < _ROWS_WITH_TAILS:
+        normal = _NORMAL_95TH * np.sqrt(np.mean(errors**2)) * (1 + _SMALL_SAMPLE_ROWS / count)
+        least = max(float(normal), least)
     return round(min(float(low), -least), 4), round(max(float(high), least), 4)
 
 

@@ -102,7 +102,8 @@ class CalibratedEngine(Engine):
         def work_out(shape: _Shape) -> _Worked:
             modelled, by_peers = model(*shape), peers(*shape)
             described = describe(*(shape + modelled + by_peers))
-            outputs = correct(by_peers[0], described[-1], *sums(*described[:-1]), *modelled)
+            floor_us, linear, own_features = by_peers[0], described[-1], described[:-1]
+            outputs = correct(floor_us, linear, *sums(*own_features), *modelled)
             # The first three fields of an answer are its time and the ends of its interval.
             return shape, tuple.__new__(Answer, outputs[:3] + modelled[3:]), outputs[3]
 

@@ -131,25 +131,25 @@ class Correction:
 
     def _make_plans(self, plan_of: PlanOf, plan: Plan) -> _Plans:
         contexts = {point.context for point in self.points}
-        doubts = []
+        warnings = []
         if self.forced:
-            doubts.append("The calibration was forced: it was not shown to help on other shapes.")
+            warnings.append("The calibration was forced: it was not shown to help on other shapes.")
         if self.fitted_to not in {plan_of(c).head.fingerprint for c in contexts}:
-            doubts.append("The calibration was checked on another model; run calibrate again.")
+            warnings.append("The calibration was checked on another model; run calibrate again.")
         kernels = {(plan_of(c).head.name, c.variant) for c in contexts}
         if not (checked := (plan.head.name, plan.context.variant) in kernels):
-            doubts.append("Its rows ran other kernels than this, so the interval is the model's.")
+            warnings.append("Its rows ran other kernels than this, so the interval is the model's.")
         engine = self._engine(plan_of, plan, self.log_bounds if checked else None)
 
         count = f"{len(self.points):,} of your measurements"
         assumed = [note for note in plan.notes if has_code(note, ASSUMED_FIGURE)]
-        near = (f"Calibrated on {count}.", *assumed, *doubts)
+        near = (f"Calibrated on {count}.", *assumed, *warnings)
         fringe = f"This shape is at the edge of the calibration on {count}, and takes part of it."
         far = f"This shape is too far from the {count} for their calibration to apply."
         return _Plans(
             engine=engine,
             near=dataclasses.replace(plan, engine=engine, support="calibrated", notes=near),
-            fringe=dataclasses.replace(plan, engine=engine, notes=(*plan.notes, fringe, *doubts)),
+            fringe=dataclasses.replace(plan, engine=engine, notes=(*plan.notes, fringe, *warnings)),
             far=dataclasses.replace(plan, notes=(*plan.notes, far)),
         )
 

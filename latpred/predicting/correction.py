@@ -18,11 +18,7 @@ from latpred.models.engine import Array
 from latpred.models.formula import Answer
 from latpred.ops.query import Context
 from latpred.predicting.features import Describer
-from latpred.predicting.gaussian_process import (
-    Features,
-    GaussianProcess,
-    Posterior,
-)
+from latpred.predicting.gaussian_process import Features, GaussianProcess, Posterior
 from latpred.predicting.peers import families_of
 from latpred.predicting.plan import Plan
 from latpred.predicting.reach import reach_of, share_of_correction, share_of_interval
@@ -30,7 +26,7 @@ from latpred.predicting.reach import reach_of, share_of_correction, share_of_int
 PlanOf = Callable[[Context], Plan]
 LogBounds = tuple[float, float]  # of log(measured / predicted)
 
-_SHORTEST_KERNEL_US = 1.0
+_SHORTEST_KERNEL_US = 1.0  # no correction goes below this, unless the model does
 _ROUNDING = 1 + 1e-9  # keeps a time at the physical floor above it in any unit
 
 
@@ -155,9 +151,8 @@ class Terms(NamedTuple):
 
     reach: Value
     best_speed: Value
-    log_bounds: (
-        tuple[Value, Value] | None
-    )  # at a spread of 1; with none, the interval is the model's
+    # At a spread of 1. With none, the interval is the model's.
+    log_bounds: tuple[Value, Value] | None
 
 
 def corrected(

@@ -32,8 +32,8 @@ _OFFSET, _SIGNAL, _NOISE = 0.3, 0.1, 0.07
 _PEER_WEIGHT_SD = 0.5
 # And of the offset between the op's plain use and another that shares its correction.
 _VARIANT_OFFSET = 0.15
-_OUTLIER_NOISES = 1.3
-_REWEIGHTINGS = 3
+_OUTLIER_NOISES = 1.3  # the residual beyond which a timing counts for less, as in Huber's loss
+_REWEIGHTINGS = 3  # rounds of iteratively reweighted least squares
 _CHUNK_ROWS = 2048  # queries at a time, so that their distances to the measurements stay small
 
 

@@ -32,7 +32,7 @@ _SIZE_LENGTH_SCALE, _TIME_LENGTH_SCALE, _INTENSITY_LENGTH_SCALE = 6.0, 3.0, 4.0
 _CHOICE_DISTANCE = 2.0
 # The same for the traits: the root mean square of the families' log ratios, and the trees' one.
 _PEER_LENGTH_SCALE, _TREES_LENGTH_SCALE = 1 / 6, 1 / 3
-_VARIANT_DISTANCE = 1.0
+_VARIANT_DISTANCE = 1.0  # from the op's plain use to each variant that shares its correction
 
 
 def pools_variants(op: Op) -> bool:

@@ -23,7 +23,7 @@ from latpred.models.engine import Array
 _OFFSET, _SIGNAL, NOISE = 0.3, 0.11, 0.03
 _SLOPE = 0.1  # and of the weight of a trait
 COORDINATE_LENGTH_SCALE = 2.0  # that of a trait is 1
-_REWEIGHTINGS = 4
+_REWEIGHTINGS = 4  # rounds of iteratively reweighted least squares
 # A timing's variance grows as this power of its residual. 1 is Huber's loss, and 2 is Cauchy's.
 _SPIKE_EXPONENT = 1.5
 ROUNDING = 1e-9  # added to a squared distance, which rounding could take below zero

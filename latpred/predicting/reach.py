@@ -17,7 +17,7 @@ from latpred.models.engine import Array
 # Rows that lie close together have not shown that their error holds anywhere else. So the reach is
 # their median distance from their centre, within these bounds.
 _SHORTEST_REACH, _LONGEST_REACH = 0.3, 0.9
-_FADING_DISTANCE = 0.45
+_FADING_DISTANCE = 0.45  # beyond the reach, at which none of the correction is left
 # From the first correlation to the nearest measurement down to the second, the interval reverts.
 _NEAR, _FAR = 0.7, 0.2
 
