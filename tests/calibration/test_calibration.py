@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import latpred
-from latpred.calibration import choose
+from latpred.calibration import choose, fit
 from latpred.collectors import misses
 from latpred.collectors.benchmarks import why_not
 from latpred.core.catalog import resolve_gpu
@@ -106,6 +106,20 @@ def test_a_correction_that_does_not_help_is_not_kept(calibrate):
     store.append(rows.assign(gpu_time_ms=latpred.predict_many(rows)["gpu_time_ms"] * noise))
     assert not calibrate()["corrections"][0]["kept"]
     assert latpred.predict(**ASKED) == before
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "unseen", "kept"),
+    [
+        (20, 19, False, True),
+        (20, 21, False, False),
+        (20, 21, True, True),
+        (20, 23, True, False),
+        (4, 4.1, True, False),
+    ],
+)
+def test_only_a_badly_missed_unseen_gpu_gets_the_benefit_of_the_doubt(before, after, unseen, kept):
+    assert fit._helps(before, after, unseen=unseen) == kept
 
 
 def test_repeats_of_three_shapes_are_too_few(cli):
