@@ -210,7 +210,7 @@ def test_one_correction_may_span_heads_with_different_peers(planner):
     assert outcome.before_mape == pytest.approx(33.3, abs=0.1) and outcome.after_mape < 8
     for point in points[:3]:
         known, plan = {outcome.key: outcome.correction}, plans[point.context]
-        calibrated = calibrations.apply(known, plans.get, plan, point.shape)
+        calibrated = calibrations.chooser(known, plans.get, plan)(point.shape)
         assert calibrated.engine.one(point.shape).time_us == pytest.approx(point.time_us, rel=0.05)
         assert "another model" not in calibrated.notes[-1]
 
