@@ -156,7 +156,8 @@ class Head:
 
     def unseen_constants(self, backend: str | None) -> dict[str, float]:
         """Those whose errors `unseen_forest` learned."""
-        return self.constants[self.unseen_forest(backend).replace(TRANSFER, SHARED)]
+        _, _, own_backend = self.unseen_forest(backend).partition("@")
+        return self.constants[backend_key(SHARED, own_backend)]
 
     def own_forests(self, gpu: str, backend: str | None) -> list[str]:
         """The forests that a seen GPU's rows were fitted through, in order."""
