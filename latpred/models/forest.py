@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from latpred.core.locks import cached_property
 from latpred.models.packed import PackedForest
 
 # A node's right child follows its left one. A leaf leads to itself.
@@ -98,6 +99,9 @@ class Forest:
         if nodes["feature"].min(initial=0) < 0:
             raise ValueError("a tree reads a feature that does not exist")
 
+        # The compiled walks rank the thresholds, and would read past the last rank.
+        if np.isnan(nodes["threshold"]).any():
+            raise ValueError("a tree has a threshold that is not a number")
         if not np.isfinite(values).all():
             raise ValueError("a tree has a leaf that is not a number")
         if np.bincount(split).max(initial=0) > 1:
@@ -143,11 +147,9 @@ class Forest:
         largest_sum = float(np.abs(self.values).max(initial=0.0)) * len(self.roots)
         return float(2.0 ** (math.frexp(largest_sum)[1] - _SUM_BITS))
 
-    @property
+    @cached_property
     def packed(self) -> PackedForest:
-        # In Python 3.11 `cached_property` holds a lock, which a forked child could inherit.
-        known: dict[str, PackedForest] = vars(self)
-        return known.get("_packed") or known.setdefault("_packed", PackedForest(self))
+        return PackedForest(self)
 
     def predict(self, features: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
         """The portable way to walk the trees; `walk_one` and `walk_many` are the fast ones."""

@@ -99,3 +99,12 @@ def test_a_process_with_one_question_compiles_nothing():
         "print('llvmlite' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_a_threshold_may_be_infinite_but_must_be_a_number():
+    tree = "tree\nTree=0\nsplit_feature=0 0\nthreshold=inf {}\nleft_child=1 -1\nright_child=-3 -2\n"
+    tree += "leaf_value=1 2 4\nend of trees"
+    rows = np.array([[0.0], [7.0], [np.inf]])
+    assert engine.walk(Forest.parse(tree.format(5)), rows).tolist() == [1, 2, 2]
+    with pytest.raises(ValueError, match="threshold that is not a number"):
+        Forest.parse(tree.format("nan"))
