@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
@@ -11,6 +10,7 @@ from latpred.architectures.architecture import Architecture, Layer
 from latpred.core.backends import backend_name
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
+from latpred.core.locks import cached_property
 from latpred.errors import QueryError
 from latpred.ops import FIELDS
 from latpred.ops.base import MAX_SIZE, Field
@@ -116,12 +116,12 @@ class Deployment:
     link_gbs: float = 0.0  # 0 for the GPU's own link
     skew: float = USUAL_SKEW
 
-    @functools.cached_property
+    @cached_property
     def kinds(self) -> list[tuple[Layer, LayerWeights]]:
         """The distinct layers."""
         return list(dict.fromkeys(zip(self.model.layers, self.precision.layers, strict=True)))
 
-    @functools.cached_property
+    @cached_property
     def stages(self) -> list[Counter[int]]:
         """How many of each of `kinds` each stage has. The last, with lm_head, gets no spare one."""
         pairs = zip(self.model.layers, self.precision.layers, strict=True)

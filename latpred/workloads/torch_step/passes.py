@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-
+from latpred.core.locks import cached_property
 from latpred.workloads.graph import Graph
 from latpred.workloads.torch_step import fusion
 from latpred.workloads.torch_step.compiled import compiled_calls
@@ -17,7 +16,7 @@ class Passes:
         self._nodes = [graph.nodes, graph.later_nodes][: min(2, micro_batches)]
         self._calls: dict[tuple[bool, bool | None], list[list[HostCall]]] = {}
 
-    @functools.cached_property
+    @cached_property
     def _plans(self) -> list[fusion.Plan]:
         return [fusion.plan(self.graph, nodes) for nodes in self._nodes]
 
