@@ -7,14 +7,13 @@ what precedes and follows the trees, on several rows in each instruction, and ro
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from latpred.models.graph import CONSTANT, INPUT, TREES, Graph
-from latpred.models.llvm_text import constants, each, load, loop, splat, store
+from latpred.models.llvm_text import constants, each, exactly, load, loop, splat, store
 from latpred.models.packed import INPUT_GROUP
 
-_ROWS_AT_A_TIME = 8
+_ROWS_AT_A_TIME = 8  # of a table: the doubles of an AVX-512 register
 
 # The C library's functions, with their numbers of arguments.
 _INTRINSICS = {"ceil": 1, "floor": 1, "sqrt": 1, "log": 1, "exp": 1, "pow": 2}
@@ -62,8 +61,7 @@ class _Lanes:
         )
 
     def constant(self, number: float) -> str:
-        # LLVM takes a decimal only if it is exact, so constants go as their bits.
-        bits = "0x" + struct.pack(">d", number).hex()
+        bits = exactly(number)
         return bits if self.count == 1 else constants("double", self.count, bits)
 
     def load_for_all(self, name: str, array: str, slot: int) -> str:

@@ -1,7 +1,7 @@
 """A formula as data: a list of arithmetic nodes, with named inputs and outputs.
 
 Running a branch-free function on a `Tracer`'s symbols records its graph. The graph can be stored
-as JSON, run on numpy columns, or compiled by `latpred.models.jit`.
+as JSON, run on numpy columns, or compiled by way of `latpred.models.codegen`.
 """
 
 from __future__ import annotations

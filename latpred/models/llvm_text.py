@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import Any, NamedTuple
 
 from latpred.models.packed import INPUT_GROUP
@@ -67,6 +68,11 @@ def splat(name: str, kind: str, lanes: int, value: str) -> str:
         f"%{name} = shufflevector {vector} %{name}.lane, {vector} undef, "
         f"<{lanes} x i32> zeroinitializer"
     )
+
+
+def exactly(number: float) -> str:
+    """A double, as its bits: LLVM takes a decimal only if it is exact."""
+    return "0x" + struct.pack(">d", number).hex()
 
 
 def constants(kind: str, lanes: int, value: object) -> str:

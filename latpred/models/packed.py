@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 INPUT_GROUP = 8  # inputs that are ranked together, so that their memory reads overlap
 TREE_GROUP = 32  # trees that `walk_one` takes together
 ROUND_SLOTS = 8  # how many splits of each tree it chooses among at a time
-MOST_FEATURES = 128
+MOST_FEATURES = 128  # that `walk_one` has room to rank
 MOST_LEAVES = 256  # of one tree, so that a byte numbers them
 
 _LEAST_FEATURE_BITS = 5  # AVX-512 reads this many to look a feature up
-_LINE_BYTES = 64
+_LINE_BYTES = 64  # of a cache line
 
 Integers = npt.NDArray[Any]
 

@@ -10,7 +10,7 @@ from latpred.models import llvm_text
 from latpred.models.llvm_text import Carried, constants, each, load, loop, store
 from latpred.models.packed import INPUT_GROUP, MOST_LEAVES, ByRow
 
-BLOCK_ROWS = 512
+BLOCK_ROWS = 512  # the bits of an AVX-512 register; a set of rows is one such vector
 _SET_BYTES = BLOCK_ROWS // 8
 
 _WORDS = BLOCK_ROWS // 64

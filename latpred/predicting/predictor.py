@@ -41,7 +41,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-_NO_ROUTE = (None, None)
+_NO_ROUTE = (None, None)  # in place of an entry of `_Target.routes`
+_HOME_IN_KEY = 5  # a key is a plain tuple, as a named one would slow every call
 
 
 @dataclasses.dataclass(slots=True)
@@ -130,7 +131,7 @@ class Predictor:
         except (KeyError, TypeError):
             target = self._target(key)
         values, numbers, variant = target.read(*shape.values()) or target.checked(shape)
-        own = own or look(self._planner, key[5])
+        own = own or look(self._planner, key[_HOME_IN_KEY])
         stored, spec = own.measurements, target.spec
         may_have = stored and stored.may_have(target.op, target.gpu, target.dtype, values)
         if may_have and (found := _measured(stored, target.query(values), spec)):
@@ -294,7 +295,7 @@ def load(
 
 
 _defaults: dict[object, Predictor] = {}  # by the fingerprint of LATPRED_MODEL
-_MAX_DEFAULTS = 4
+_MAX_DEFAULTS = 4  # models that stay loaded while LATPRED_MODEL changes
 
 
 def default_predictor() -> Predictor:

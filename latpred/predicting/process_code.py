@@ -12,7 +12,7 @@ import numpy as np
 
 from latpred.models import jit
 from latpred.models.codegen import for_python
-from latpred.models.llvm_text import Carried, constants, each, load, loop, splat, store
+from latpred.models.llvm_text import Carried, constants, each, exactly, load, loop, splat, store
 from latpred.predicting.derived import OnFloats
 from latpred.predicting.gaussian_process import COORDINATE_LENGTH_SCALE, ROUNDING, GaussianProcess
 
@@ -21,8 +21,7 @@ _VECTOR, _SUFFIX = f"<{_LANES} x double>", f"v{_LANES}f64"
 
 
 def _all(number: float) -> str:
-    # LLVM takes a decimal only if it is exact, so constants go as their bits.
-    return constants("double", _LANES, "0x" + struct.pack(">d", number).hex())
+    return constants("double", _LANES, exactly(number))
 
 
 def _squared_distance(name: str, columns: range) -> str:
