@@ -60,7 +60,7 @@ def slim(text: str, digits: int = 3) -> str:
     return "\n".join([*lines, "", "", "end of trees", ""])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Forest:
     """A sum of trees."""
 

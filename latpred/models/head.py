@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from latpred.core.gpu_spec import GpuSpec
+from latpred.core.locks import cached_property
 from latpred.models.forest import Forest
 from latpred.models.formula import KNOTS_US
 from latpred.ops.base import Op
@@ -143,6 +144,10 @@ class Head:
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def specs(self) -> dict[str, GpuSpec]:
+        return dict(self._specs)
+
+    @cached_property
+    def _specs(self) -> dict[str, GpuSpec]:
         return {gpu: GpuSpec.from_dict(seen.spec) for gpu, seen in self.gpus.items()}
 
     def key(self, level: str, backend: str | None) -> str:
@@ -161,7 +166,7 @@ class Head:
 
     def own_forests(self, gpu: str, backend: str | None) -> list[str]:
         """The forests that a seen GPU's rows were fitted through, in order."""
-        spec = GpuSpec.from_dict(self.gpus[gpu].spec)
+        spec = self._specs[gpu]
         # A GPU that was measured on one backend has no entry for that backend.
         own = backend if self.key(gpu_key(gpu), backend) != gpu_key(gpu) else None
         levels = (SHARED, family_key(spec.family or spec.id), gpu_key(gpu))

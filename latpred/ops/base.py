@@ -17,6 +17,7 @@ from latpred.core.backends import APART
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
+from latpred.core.locks import cached_property
 
 MAX_SIZE = 2**31
 MAX_NUMEL = 2**40
@@ -133,11 +134,11 @@ class Op(CostModel):
     # say more about an unseen GPU than those of the backend that is asked about.
     groups_with_one_library: ClassVar[tuple[str, ...]] = ()
 
-    @functools.cached_property
+    @cached_property
     def field_names(self) -> tuple[str, ...]:
         return tuple(field.name for field in self.fields)
 
-    @functools.cached_property
+    @cached_property
     def text_fields(self) -> list[tuple[int, Field]]:
         return [(at, field) for at, field in enumerate(self.fields) if field.is_text]
 

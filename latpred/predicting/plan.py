@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
@@ -111,6 +112,10 @@ def _mix(a: Mapping[str, float], b: Mapping[str, float], share_of_b: float) -> d
     return {name: a[name] ** (1 - share_of_b) * b[name] ** share_of_b for name in a}
 
 
+# What-if cards often take the same trees, which then need packing only once.
+_weighted_sum = functools.lru_cache(maxsize=32)(Forest.weighted_sum)
+
+
 def _remoteness(head: Head, spec: GpuSpec) -> float:
     """1 for a card as near to a measured one as the held-out families were, and more beyond."""
     if not head.held_out_distance:
@@ -140,7 +145,7 @@ def _blend_levels(
         if c.backend is None and c.cache == "cold":
             weights[in_model_key(sibling.id)] = likeness
     parts = [(head.forest(key), w) for key, w in weights.items() if w and key in head.texts]
-    return constants, Forest.weighted_sum(parts)
+    return constants, _weighted_sum(tuple(parts))
 
 
 def _floor_unmeasured(gpus: Iterable[SeenGpu], floor_us: float) -> float:
