@@ -127,6 +127,7 @@ class Head:
     # Whether a user's spec takes the trees of the real card nearest in SMs and clock too.
     anchors_by_sms: bool = False
     other_vendor_factor: float = 2.0  # the least that the interval spans on such a card, each way
+    reads_usual_floor: bool = True  # `Op.usual_floor_us`, which version 1 of the format predates
     # Read only when a query needs them: LightGBM's text by key, and the JSON of the formula for
     # this op and for each that may borrow from it.
     texts: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)

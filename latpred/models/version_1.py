@@ -36,5 +36,9 @@ def formulas(head_op: str) -> dict[str, Callable[[], str]]:
 def upgrade(described: dict[str, Any]) -> None:
     """Bring a head's description to today's layout."""
     described.update(
-        kernels=described.pop("lane"), formulas=[], anchors_by_sms=True, other_vendor_factor=1.0
+        kernels=described.pop("lane"),
+        formulas=[],
+        anchors_by_sms=True,
+        other_vendor_factor=1.0,
+        reads_usual_floor=False,
     )

@@ -180,6 +180,7 @@ class Attention(Op):
     aligned_fields = ("head_dim",)
     hidden_from_trees = ("seq", "n_heads", "kv_heads", "backward")
     differs_by_gpu_class = True
+    usual_floor_us = 7.0
     constants = {
         "floor_us": Constant(7.0, 1.0, 60.0, "Time of the smallest kernel"),
         "generation_floor": Constant(1.05, 0.8, 1.6, "Floor of each older generation", sd=0.1),

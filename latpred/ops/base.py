@@ -133,6 +133,8 @@ class Op(CostModel):
     # Groups of dtypes for which every backend calls one library, so that all their rows together
     # say more about an unseen GPU than those of the backend that is asked about.
     groups_with_one_library: ClassVar[tuple[str, ...]] = ()
+    # Where `floor_us` is only one factor of the floor: about what the smallest kernel takes.
+    usual_floor_us: ClassVar[float] = 0.0
 
     @cached_property
     def field_names(self) -> tuple[str, ...]:

@@ -222,6 +222,7 @@ def make_plan(head: Head, asked: Context) -> Plan:
     # Only a name tells whether a card has ECC on, and a user's name for one must not matter.
     hw = hw._replace(inline_ecc=trees_hw.inline_ecc)
     nearest = [head.gpus[sibling.id]] if sibling else head.gpus.values()
+    floor_us = max(constants["floor_us"], c.op.usual_floor_us if head.reads_usual_floor else 0.0)
     parameters = Parameters(
         hw=hw,
         trees_hw=trees_hw,
@@ -234,7 +235,7 @@ def make_plan(head: Head, asked: Context) -> Plan:
         unaligned_log_high=unaligned_spread.high,
         log_unaligned_slack=slack if DTYPES[c.dtype].tensor_cores else 0.0,
         weaker_card=kinship.weaker(hw, trees_hw),
-        floor_unmeasured=_floor_unmeasured(nearest, constants["floor_us"]),
+        floor_unmeasured=_floor_unmeasured(nearest, floor_us),
     )
     if asked.backend not in (c.backend, "torch"):
         warnings.append(f"{asked.backend} has no kernel of its own for this; {c.backend} runs it.")
