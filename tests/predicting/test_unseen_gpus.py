@@ -1,0 +1,104 @@
+"""What carries an answer to a card without rows, and how far its interval reaches."""
+
+import dataclasses
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import latpred
+from latpred.core.catalog import listed_gpus, resolve_gpu
+from latpred.core.hardware import COLD_COPIES, hardware
+from latpred.fitting.model import fit_model
+from latpred.fitting.settings import Settings
+from latpred.measurements import schema
+from latpred.models import kinship
+from latpred.ops import OPS, physics
+from latpred.ops.query import Context
+from latpred.predicting.predictor import planner_of
+from made_up import gemms
+
+POWER = SimpleNamespace(**{name: c.start for name, c in physics.POWER_CONSTANTS.items()})
+LARGE = {"M": 8192, "N": 8192, "K": 8192, "dtype": "fp16"}
+
+
+def stretch(gpu, **changes):
+    """Of a kernel that would run for ten seconds at the peak rate."""
+    hw = hardware(dataclasses.replace(resolve_gpu(gpu), **changes), "fp16", COLD_COPIES)
+    return physics.throttle(np, 1e7, 1e7, hw, POWER)
+
+
+def log_width(p):
+    return math.log(p.high_ms / p.low_ms)
+
+
+def test_a_starved_card_slows_with_its_power_and_one_near_its_boost_by_less():
+    assert stretch("H100", tdp_w=1e5) == pytest.approx(1, abs=1e-3)
+    assert stretch("H100", tdp_w=100) / stretch("H100", tdp_w=200) == pytest.approx(2, rel=0.01)
+    assert 1.05 < stretch("H100", tdp_w=600) / stretch("H100", tdp_w=700) < 700 / 600 - 0.05
+
+
+@pytest.mark.parametrize(("gpu", "tflops"), [("T4", 23), ("L4", 77)])
+def test_the_small_cards_sustain_the_rates_that_were_measured(gpu, tflops):
+    time_ms = latpred.predict("gemm", gpu=gpu, **LARGE).gpu_time_ms
+    assert 2 * 8192**3 / time_ms / 1e9 == pytest.approx(tflops, rel=0.15)
+
+
+def test_only_data_centre_cards_with_gddr_before_version_7_have_inline_ecc():
+    cards = listed_gpus().values()
+    with_ecc = {c.id for c in cards if hardware(c, c.default_dtype, COLD_COPIES).inline_ecc}
+    assert with_ecc == {"P4", "T4", "A40", "A10", "A10G", "L4", "L40", "L40S"}
+
+
+@pytest.mark.parametrize("gpu", ["RTX4090", "L40S"])
+def test_a_cards_name_does_not_decide_its_memory_rate(gpu):
+    copy = dataclasses.replace(resolve_gpu(gpu), id="mine", device_names=())
+    real, mine = (latpred.predict("gemm", M=1, N=28672, K=8192, gpu=g) for g in (gpu, copy))
+    assert mine.gpu_time_ms == pytest.approx(real.gpu_time_ms, rel=1e-6)
+
+
+def test_the_distance_between_families_by_hand():
+    a100 = resolve_gpu("A100-SXM4-40GB")
+    sibling = dataclasses.replace(a100, id="sibling", tdp_w=200)
+    other = dataclasses.replace(a100, id="other", compute_capability="9.0", sms=216)
+    # The three cards lie one, two and one doubling from the nearest of another family.
+    assert kinship.distance_between_families([a100, sibling, other]) == pytest.approx(math.log(2))
+
+
+def test_the_interval_widens_with_distance_and_with_want_of_power():
+    near = dataclasses.replace(resolve_gpu("H100"), id="next", compute_capability="15.0")
+    starved = dataclasses.replace(near, tdp_w=150)
+    far = dataclasses.replace(near, sms=1320, mem_bw_gbs=33520, l2_mb=500, tdp_w=7000)
+    widths = [
+        log_width(latpred.predict("gemm", M=16, N=32768, K=32768, gpu=spec))
+        for spec in (near, starved, far)
+    ]
+    assert min(widths[1:]) > 1.15 * widths[0]
+
+
+def test_amds_block_scaled_gemms_are_aiters():
+    shape = {"M": 16384, "N": 5120, "K": 5120, "dtype": "fp8_block"}
+    default, named = (
+        latpred.predict("gemm", gpu="MI300X", backend=b, **shape) for b in (None, "aiter")
+    )
+    assert default.support == "seen" and default.gpu_time_ms == named.gpu_time_ms
+
+
+def test_the_default_interval_spans_an_older_library_and_a_named_backends_does_not():
+    labels = {"sizes": range(64, 4097, 128), "backend": "torch", "cache": "cold"}
+    current, old = (gemms(origin=origin, **labels) for origin in ("collect", "vidur"))
+    old["gpu_time_ms"] *= 1.6
+    rows = schema.check_measurements(pd.concat([current, old], ignore_index=True))
+    predictor = latpred.Predictor(fit_model({"gemm": rows}, Settings()))
+    shape = {"M": 2112, "N": 5376, "K": 4608, "gpu": "A40", "dtype": "fp16"}
+    default, named = (predictor.predict("gemm", backend=b, **shape) for b in (None, "torch"))
+    assert default.high_ms > 1.55 * default.gpu_time_ms
+    assert named.high_ms < 1.2 * named.gpu_time_ms
+
+
+@pytest.mark.parametrize("gpu", ["A100-SXM4-80GB", "L40S", "B200"])
+def test_attentions_trees_count_in_full_where_the_shortest_kernels_were_measured(gpu):
+    asked = Context(OPS["attention"], resolve_gpu(gpu), "bf16", "sglang", "warm", 0)
+    assert planner_of(latpred.load()).plan(asked).engine.parameters.floor_unmeasured == 0
