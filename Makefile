@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 LOWEST ?= build/lowest
 # The tests that need none of the optional dependencies.
 LOWEST_TESTS ?= $(addprefix tests/,calibration cli core importing measurements models predicting tables)
+# The tests start hundreds of processes, each of which would compile latpred again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-lowest lint wheel
 
@@ -40,5 +42,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -e '.[dev]'
+	@# On every core, where pip uses one. As in pip, a file that does not compile is no error.
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@ $(VENV)/.installed
