@@ -27,7 +27,7 @@ from latpred.predicting.planner import Planner
 _MAX_CLUSTERED = 20_000  # shapes that k-means sees; of more, a seeded sample
 _MAX_COMPARED = 2_000  # each choice costs the square of this
 # Spikes make a timing say less than the process's own noise, which is that of the usual one.
-_PLANNING_NOISE = 2 * NOISE
+_PLANNING_NOISE = 1.5 * NOISE
 
 
 class Candidates(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,13 +25,11 @@ from latpred.training import scoring
 _FEWEST_SHAPES = 4  # to cross-validate a correction on
 _FOLDS = 8  # of that cross-validation
 _LEAST_GAIN = 0.03  # of the error, so that noise does not pass for help
-# On an unseen GPU that the model misses by more than noise, a correction nearly always helps.
-# A few far-apart shapes predict each other worse than they predict the rest, so it may seem not to.
-_BEYOND_NOISE_MAPE, _TOLERATED_LOSS = 8.0, 0.1
+_BEYOND_NOISE_MAPE = 4.0
 _NARROWEST = 0.02  # each end of an interval, in log time
-_NORMAL_95TH = 1.645  # the standard normal distribution's 95th percentile
+_LAPLACE_95TH = math.log(10)  # that distribution's 95th percentile, over its mean absolute value
 _ROWS_WITH_TAILS = 40  # with fewer errors, their 5th and 95th percentiles say little
-_SMALL_SAMPLE_ROWS = 4  # the spread of so few errors is doubled, and that of more widened less
+_SMALL_SAMPLE_ROWS = 2  # the spread of so few errors is doubled, and that of more widened less
 
 
 class Outcome(NamedTuple):
@@ -59,14 +58,17 @@ def _mape(errors: Array) -> float:
 
 
 def _bounds(errors: Array) -> LogBounds:
-    """The errors' 90% interval. A few rows have no tails to read, so their spread stands in."""
-    count = len(errors)
-    low, high = np.quantile(errors, [0.05, 0.95], method="weibull")
-    least = _NARROWEST
-    if count < _ROWS_WITH_TAILS:
-        normal = _NORMAL_95TH * np.sqrt(np.mean(errors**2)) * (1 + _SMALL_SAMPLE_ROWS / count)
-        least = max(float(normal), least)
-    return round(min(float(low), -least), 4), round(max(float(high), least), 4)
+    """The errors' 90% interval.
+
+    A few rows have no tails to read, and one spike would be taken for one. Their mean absolute
+    error stands in, as the scale of a Laplace distribution.
+    """
+    if len(errors) < _ROWS_WITH_TAILS:
+        high = _LAPLACE_95TH * np.abs(errors).mean() * (1 + _SMALL_SAMPLE_ROWS / len(errors))
+        low = -high
+    else:
+        low, high = np.quantile(errors, [0.05, 0.95], method="weibull")
+    return round(min(float(low), -_NARROWEST), 4), round(max(float(high), _NARROWEST), 4)
 
 
 def _thinned(points: list[Point], plan_of: PlanOf) -> list[Point]:
@@ -117,9 +119,14 @@ def _main_head(points: Sequence[Point], plan_of: PlanOf) -> str:
     return counts.most_common(1)[0][0]
 
 
-def _helps(before_mape: float, after_mape: float, *, unseen: bool) -> bool:
+def _helps(before_mape: float, after_mape: float, shapes: int, *, unseen: bool) -> bool:
+    """On an unseen GPU that the model misses by more than noise, a correction nearly always helps.
+
+    A few far-apart shapes predict each other worse than they predict the rest, so there it must
+    seem to harm by more than a mean of so few errors is uncertain: 1 / sqrt(shapes) of itself.
+    """
     if unseen and before_mape > _BEYOND_NOISE_MAPE:
-        return after_mape < (1 + _TOLERATED_LOSS) * before_mape
+        return after_mape < (1 + shapes**-0.5) * before_mape
     return after_mape < (1 - _LEAST_GAIN) * before_mape
 
 
@@ -132,7 +139,8 @@ def fit_points(key: Key, measured: list[Point], plan_of: PlanOf, *, force: bool 
         before, after = _mape(evidence.log_errors), _mape(errors)
         outcome = outcome._replace(before_mape=before, after_mape=after)
         unseen = all(plan_of(context).support == "unseen" for context, _, _ in by_context(points))
-        helps, log_bounds = _helps(before, after, unseen=unseen), _bounds(errors / spreads)
+        helps = _helps(before, after, len(points), unseen=unseen)
+        log_bounds = _bounds(errors / spreads)
     if not (helps or force):
         return outcome
     correction = Correction(points, _main_head(points, plan_of), log_bounds, forced=not helps)

@@ -31,7 +31,7 @@ _SIZE_LENGTH_SCALE, _TIME_LENGTH_SCALE, _INTENSITY_LENGTH_SCALE = 6.0, 3.0, 4.0
 # Each value of a choice, such as a pattern of access, is another kernel, and lies this far away.
 _CHOICE_DISTANCE = 2.0
 # The same for the traits: the root mean square of the families' log ratios, and the trees' one.
-_PEER_LENGTH_SCALE, _TREES_LENGTH_SCALE = 1 / 6, 1 / 3
+_PEER_LENGTH_SCALE, _TREES_LENGTH_SCALE = 0.24, 0.48
 _VARIANT_DISTANCE = 1.0  # from the op's plain use to each variant that shares its correction
 
 

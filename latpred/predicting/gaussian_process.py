@@ -20,7 +20,7 @@ from latpred.core.hardware import Value
 from latpred.models.engine import Array
 
 # Standard deviations in log time: of a GPU-wide offset, of local structure, and of a lone timing.
-_OFFSET, _SIGNAL, NOISE = 0.3, 0.11, 0.03
+_OFFSET, _SIGNAL, NOISE = 0.3, 0.11, 0.04
 _SLOPE = 0.1  # and of the weight of a trait
 COORDINATE_LENGTH_SCALE = 2.0  # that of a trait is 1
 _REWEIGHTINGS = 4  # rounds of iteratively reweighted least squares

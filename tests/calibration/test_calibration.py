@@ -109,17 +109,32 @@ def test_a_correction_that_does_not_help_is_not_kept(calibrate):
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "unseen", "kept"),
+    ("before", "after", "shapes", "unseen", "kept"),
     [
-        (20, 19, False, True),
-        (20, 21, False, False),
-        (20, 21, True, True),
-        (20, 23, True, False),
-        (4, 4.1, True, False),
+        (20, 19, 16, False, True),
+        (20, 21, 16, False, False),
+        (20, 24, 16, True, True),
+        (20, 26, 16, True, False),
+        (20, 24, 100, True, False),
+        (3, 3.1, 16, True, False),
     ],
 )
-def test_only_a_badly_missed_unseen_gpu_gets_the_benefit_of_the_doubt(before, after, unseen, kept):
-    assert fit._helps(before, after, unseen=unseen) == kept
+def test_an_unseen_gpu_gets_the_benefit_of_a_doubt_that_shrinks_with_more_shapes(
+    before, after, shapes, unseen, kept
+):
+    assert fit._helps(before, after, shapes, unseen=unseen) == kept
+
+
+@pytest.mark.parametrize("count", [8, 16, 32, 200])
+def test_the_interval_of_so_many_errors_holds_nine_in_ten_new_ones(count):
+    rng = np.random.default_rng(0)
+    bounds = np.array([fit._bounds(rng.laplace(0, 0.1, count)) for _ in range(300)])
+    new = rng.laplace(0, 0.1, (200, len(bounds)))
+    assert ((bounds[:, 0] <= new) & (new <= bounds[:, 1])).mean() == pytest.approx(0.91, abs=0.02)
+
+
+def test_one_spike_among_a_few_rows_does_not_become_the_end_of_the_interval():
+    assert np.abs(fit._bounds(np.array([*[0.05, -0.05] * 10, 1.5]))).max() < 0.35
 
 
 def test_repeats_of_three_shapes_are_too_few(cli):

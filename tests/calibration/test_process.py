@@ -29,7 +29,7 @@ def test_without_spikes_the_mean_is_the_textbook_one():
     measured, asked = random_features(30, 0), random_features(2000, 1)
     errors = 0.2 + 0.05 * np.sin(measured.coordinates.sum(axis=1))
     weights = np.linalg.solve(
-        textbook_covariance(measured, measured) + 0.03**2 * np.eye(30), errors
+        textbook_covariance(measured, measured) + 0.04**2 * np.eye(30), errors
     )
     shift, _, distance = GaussianProcess(measured, errors).many(asked)
     assert shift == pytest.approx(textbook_covariance(asked, measured) @ weights, abs=1e-5)
