@@ -126,7 +126,7 @@ def _helps(before_mape: float, after_mape: float, shapes: int, *, unseen: bool) 
     seem to harm by more than a mean of so few errors is uncertain: 1 / sqrt(shapes) of itself.
     """
     if unseen and before_mape > _BEYOND_NOISE_MAPE:
-        return after_mape < (1 + shapes**-0.5) * before_mape
+        return after_mape < (1 + 1 / math.sqrt(shapes)) * before_mape
     return after_mape < (1 - _LEAST_GAIN) * before_mape
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from latpred.evaluation.replay import replay
 from latpred.fitting.model import fit_model, worker_count
 from latpred.fitting.settings import Settings
 from latpred.fitting.subjects import by_head
+from latpred.models.head import without_backend
 from latpred.ops import OPS
 from latpred.sources import own
 from latpred.training import scoring
@@ -40,7 +40,6 @@ _FAMILY = "the GPU and all of its compute capability"
 _BEYOND = "every GEMM with M >= 8192"
 _PLAIN = "; trained on the plain columns of SGLang's tables alone"
 
-_BACKEND_TAG = re.compile(r"\+\w+")  # in a head's name
 _GEMM = ("gemm",)
 
 SPLITS = {
@@ -145,7 +144,7 @@ def score_fold(
     parts = [part for rows in tables for part in by_head(OPS[fold.op], rows)]
     # Where the fold leaves a backend's own head no rows, the typical one answers.
     left = {subject.name for subject, _ in by_head(OPS[fold.op], fold.train)}
-    heads = {s.name if s.name in left else _BACKEND_TAG.sub("", s.name) for s, _ in parts}
+    heads = {s.name if s.name in left else without_backend(s.name) for s, _ in parts}
     entries = pd.concat([rows[["gpu", "backend"]].astype(object).fillna("") for _, rows in parts])
     asked = tuple(entries.drop_duplicates().itertuples(index=False, name=None))
     settings = dataclasses.replace(settings, asked=asked, **fold.settings)

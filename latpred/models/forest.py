@@ -121,6 +121,11 @@ class Forest:
         return cls(nodes, values, np.arange(len(trees), dtype=np.int32), depths, width)
 
     @classmethod
+    def of_one_leaf(cls, value: float) -> Forest:
+        nodes = np.array([(np.inf, 0, 0)], NODE)
+        return cls(nodes, np.array([value]), np.zeros(1, np.int32), np.zeros(1, np.int32), width=0)
+
+    @classmethod
     def weighted_sum(cls, parts: Sequence[tuple[Forest, float]]) -> Forest:
         nodes, values = [np.zeros(0, NODE)], [np.zeros(0)]
         roots, depths = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,11 @@ def kernels_of(op: Op, dtype: str, backend: object, variant: int) -> str:
 def tagged(kernels: str, tag: str) -> str:
     """The second half of a head's name, with the tag of its cost model."""
     return f"{kernels}.{tag}" if tag else kernels
+
+
+def without_backend(head_name: str) -> str:
+    """The name of the typical head beside one whose backend stands apart."""
+    return re.sub(r"\+\w+", "", head_name)
 
 
 def family_key(family: str) -> str:
@@ -127,6 +133,9 @@ class Head:
     # Whether a user's spec takes the trees of the real card nearest in SMs and clock too.
     anchors_by_sms: bool = False
     other_vendor_factor: float = 2.0  # the least that the interval spans on such a card, each way
+    # By vendor and family, for vendors that it has no rows of: how much slower their other ops were
+    # than heads like this one predicted.
+    slowdowns: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     reads_usual_floor: bool = True  # `Op.usual_floor_us`, which version 1 of the format predates
     # Read only when a query needs them: LightGBM's text by key, and the JSON of the formula for
     # this op and for each that may borrow from it.
@@ -150,6 +159,16 @@ class Head:
     @cached_property
     def _specs(self) -> dict[str, GpuSpec]:
         return {gpu: GpuSpec.from_dict(seen.spec) for gpu, seen in self.gpus.items()}
+
+    @property
+    def vendors(self) -> set[str]:
+        return {spec.vendor for spec in self._specs.values()}
+
+    def log_slowdown(self, spec: GpuSpec) -> float:
+        """That of the card's family, or else the mean of its vendor's families; 0 with none."""
+        families = self.slowdowns.get(spec.vendor, {})
+        factors = [families[spec.family]] if spec.family in families else list(families.values())
+        return sum(map(math.log, factors)) / max(len(factors), 1)
 
     def key(self, level: str, backend: str | None) -> str:
         """`backend`'s own entry at a level, or failing that the one for all backends."""

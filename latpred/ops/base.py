@@ -136,6 +136,11 @@ class Op(CostModel):
     # Where `floor_us` is only one factor of the floor: about what the smallest kernel takes.
     usual_floor_us: ClassVar[float] = 0.0
 
+    @property
+    def is_library_kernel(self) -> bool:
+        """Whether each vendor tunes a kernel of its own, and does not just stream memory."""
+        return self.kind not in ("elementwise", "collective")
+
     @cached_property
     def field_names(self) -> tuple[str, ...]:
         return tuple(field.name for field in self.fields)

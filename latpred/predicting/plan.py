@@ -114,6 +114,7 @@ def _mix(a: Mapping[str, float], b: Mapping[str, float], share_of_b: float) -> d
 
 # What-if cards often take the same trees, which then need packing only once.
 _weighted_sum = functools.lru_cache(maxsize=32)(Forest.weighted_sum)
+_ONE = Forest.of_one_leaf(1.0)
 
 
 def _remoteness(head: Head, spec: GpuSpec) -> float:
@@ -145,6 +146,8 @@ def _blend_levels(
         if c.backend is None and c.cache == "cold":
             weights[in_model_key(sibling.id)] = likeness
     parts = [(head.forest(key), w) for key, w in weights.items() if w and key in head.texts]
+    if log_slowdown := head.log_slowdown(c.spec):
+        parts.append((_ONE, log_slowdown))
     return constants, _weighted_sum(tuple(parts))
 
 
@@ -179,9 +182,14 @@ def _interval(
         spread = spread.widened(unseen_spread, max(unlikeness, _LEAST_WIDENING))
         if sibling.id == spec.id:
             borrowed = [f"This spec differs from the {sibling.id} that was measured; it borrows."]
-    if spec.vendor not in {card.vendor for card in head.specs().values()}:
+    if spec.vendor not in head.vendors:
         # Families that are held out in turn say nothing of another vendor's libraries.
         spread = spread.widest(Spread.of_factor(head.other_vendor_factor))
+    if log_slowdown := head.log_slowdown(spec):
+        borrowed.append(
+            f"This vendor's measured kernels take {math.exp(log_slowdown):.2f} times as long as "
+            "other vendors' rows predict, and this answer is scaled alike."
+        )
     if lacking := list(notes.no_data(head, seen, c)):
         spread = spread.widest(unseen_spread).widest(_BORROWED)
     if partial := list(notes.partial_data(head, seen, c)):

@@ -31,7 +31,7 @@ from latpred.ops import OPS, with_neighbours
 from latpred.readers import plain
 from latpred.sources import corpus
 from latpred.sources.base import Rows
-from latpred.training import scoring
+from latpred.training import scoring, slowdowns
 
 Note = Callable[[str], object]
 
@@ -206,6 +206,7 @@ def train(
         raise DataError("The hold-outs remove every row. Hold out less, or add data.")
 
     model = fit_model(kept, settings, report, only=ops)
+    slowdowns.carry_to_other_heads(model, kept)
     model.training |= _provenance(kept, settings) | {
         "held_out": holdout.describe() | {"rows": sum(map(len, held.values()))},
         "set_aside": dict(gathered.set_aside),

@@ -60,7 +60,7 @@ def test_a_large_square_gemm_is_compute_bound():
 @given(data=st.data(), gpu=st.sampled_from(["H100", "MI300X"]))
 def test_any_valid_query_gets_an_ordered_finite_answer(op, data, gpu):
     sizes = {
-        field.name: data.draw(st.integers(2, 4096) | st.just(field.maximum), field.name)
+        field.name: data.draw(st.integers(2, 4096) | st.just(field.maximum), label=field.name)
         for field in op.fields
         if field.required
     }
