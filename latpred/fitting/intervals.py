@@ -31,6 +31,8 @@ _FOLDS = 4
 _ENOUGH_OWN_ROWS = 100  # of a GPU, to leave out its neighbours' errors
 # Sources that time the same GEMMs on the same GPU differ by 3 to 15%.
 _OTHER_SOURCE = Spread.of_factor(1.15)
+# Two or three families can agree by chance, or all err to one side.
+_FAMILIES_WITH_TAILS, _FEW_FAMILIES = 4, Spread.of_factor(1.5)
 _SCORED_ROWS = 6_000  # for each GPU and backend
 _NARROWEST = 0.01  # each way, in log time
 
@@ -73,6 +75,13 @@ def _part(analytic: Array, learned: Array, residual: Array, weight: float = 1.0)
     return analytic + weight * learned, residual - weight * learned
 
 
+def _least_unseen_spread(families: int) -> Spread:
+    """A card without rows is never better known than a measured one."""
+    if families < _FAMILIES_WITH_TAILS:
+        return _FEW_FAMILIES
+    return _OTHER_SOURCE.times(_NEXT_FAMILY_WIDENING)
+
+
 def hold_out_families(fit: HeadFit) -> None:
     """Find how far the shared trees carry to an unseen family, and the errors that remain."""
     common = np.flatnonzero(fit.sample.backend == ALL_BACKENDS)
@@ -90,7 +99,8 @@ def hold_out_families(fit: HeadFit) -> None:
 
     fit.head.carry_over = weight = min(_CARRY_OVERS, key=error)
     spread = _spread([_part(*fold, weight) for fold in folds])
-    fit.head.unseen_spread = spread and spread.times(_NEXT_FAMILY_WIDENING)
+    least = _least_unseen_spread(len(families))
+    fit.head.unseen_spread = spread and spread.times(_NEXT_FAMILY_WIDENING).widest(least)
     specs = [resolve_gpu(gpu) for gpu in sorted(set(fit.sample.gpu))]
     fit.head.held_out_distance = round(kinship.distance_between_families(specs), 3)
 

@@ -78,6 +78,22 @@ def test_the_interval_widens_with_distance_and_with_want_of_power():
     assert min(widths[1:]) > 1.15 * widths[0]
 
 
+@pytest.mark.parametrize(
+    ("gpus", "factor"), [(["A40", "H100"], 1.5), (["T4", "A100", "A40", "L4", "H100"], 1.199)]
+)
+def test_families_that_agree_do_not_make_an_unseen_one_certain(gpus, factor):
+    rows = schema.check_measurements(gemms(gpus, sizes=(1, 2, 4, 8, 16)))
+    predictor = latpred.Predictor(fit_model({"gemm": rows}, Settings()))
+    p = predictor.predict("gemm", M=4, N=9984, K=4608, gpu="RTX5090", dtype="fp16")
+    assert min(p.high_ms / p.gpu_time_ms, p.gpu_time_ms / p.low_ms) > factor - 1e-6
+
+
+def test_no_bundled_head_is_surer_of_an_unseen_family_than_of_a_measured_card():
+    heads = planner_of(latpred.load()).model.heads.values()
+    spreads = [head.unseen_spread for head in heads if head.unseen_spread]
+    assert min(abs(end) for s in spreads for end in (*s.low, *s.high)) > math.log(1.15)
+
+
 def test_amds_block_scaled_gemms_are_aiters():
     shape = {"M": 16384, "N": 5120, "K": 5120, "dtype": "fp8_block"}
     default, named = (
