@@ -67,7 +67,7 @@ def built(run):
         channels_last=run.get("channels_last", False),
     )
     if decodes:  # each measured step began with a cache that was cut back, and so not contiguous
-        made.inputs["past_key_values"].crop(-1)
+        next(x for x in made.inputs.values() if isinstance(x, transformers.Cache)).crop(-1)
     return made
 
 

@@ -38,6 +38,7 @@ def test_json_has_the_steps_fields_and_checkpointing_repeats_the_layers(step):
     assert result["wall_ms"] > result["gpu_time_ms"] > 0 and result["fits"] is True
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")  # a retired name would be ignored in silence
 def test_a_decode_step_reads_its_cache(step):
     result = json.loads(step(LLAMA, "--mode", "decode", "--seq", "99", "--dtype", "bf16", "--json"))
     (attention,) = (x for x in result["ops"] if x["op"] == "attention")

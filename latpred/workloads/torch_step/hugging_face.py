@@ -29,6 +29,8 @@ _HEADS = (
     "CAUSAL_LM",
     "IMAGE_CLASSIFICATION",
 )
+# transformers renamed it within version 5. A model takes it under the name that it returns it by.
+_CACHE_KEYS = ("cache", "past_key_values")
 _LABEL_FOR_EACH_SAMPLE = re.compile("(Sequence|Image|Audio)Classification")
 _LABEL_FOR_EACH_TOKEN = re.compile("LM|ConditionalGeneration|TokenClassification")
 
@@ -166,11 +168,11 @@ def _inputs(model: Any, mode: str, bs: int, seq: int) -> dict[str, Any]:
             raise QueryError(
                 "A decode step needs a decoder-only language model, and seq of 2 or more."
             )
-        prompt = {"input_ids": ids(bs, seq - 1), "use_cache": True}
-        cache = getattr(meta_output(model, prompt), "past_key_values", None)
-        if cache is None:
-            raise QueryError(f"{name} returns no past_key_values to decode from.")
-        return {"input_ids": ids(bs, 1), "past_key_values": cache, "use_cache": True}
+        output = meta_output(model, {"input_ids": ids(bs, seq - 1), "use_cache": True})
+        for key in _CACHE_KEYS:
+            if (cache := getattr(output, key, None)) is not None:
+                return {"input_ids": ids(bs, 1), key: cache, "use_cache": True}
+        raise QueryError(f"{name} returns no cache to decode from.")
     inputs: dict[str, Any]
     if main == "input_ids":
         inputs = {main: ids(bs, seq)}
