@@ -25,7 +25,7 @@ from latpred.training import scoring
 _FEWEST_SHAPES = 4  # to cross-validate a correction on
 _FOLDS = 8  # of that cross-validation
 _LEAST_GAIN = 0.03  # of the error, so that noise does not pass for help
-_BEYOND_NOISE_MAPE = 4.0
+_BEYOND_NOISE_MAPE = 4.0  # a smaller error may be the timings' own
 _NARROWEST = 0.02  # each end of an interval, in log time
 _LAPLACE_95TH = math.log(10)  # that distribution's 95th percentile, over its mean absolute value
 _ROWS_WITH_TAILS = 40  # with fewer errors, their 5th and 95th percentiles say little

@@ -93,6 +93,11 @@ class GpuSpec:
                 f"GPU {self.id}: compute_capability={self.compute_capability!r} must be like "
                 "'9.0', 'sm_90' or 'gfx942'. Leave it out for a new architecture."
             )
+        # The vendor decides whose libraries run, so its spelling must not, nor its default.
+        vendor = self.vendor.lower()
+        if vendor == "nvidia" and self.compute_capability.startswith("gfx"):
+            vendor = "amd"
+        object.__setattr__(self, "vendor", vendor)
 
     def _names(self, value: Any) -> tuple[str, ...]:
         names = value.split("|") if isinstance(value, str) else () if value is None else value

@@ -74,7 +74,8 @@ def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
     # Narrower formats do more work for the same power, so 16-bit stands for all of them.
     traits = DTYPES[dtype]
     tensor_cores = traits.tensor_cores
-    effort_tflops = spec.peak_tflops(spec.default_dtype if tensor_cores else dtype)
+    stands_in = tensor_cores and dtype != "fp16"  # an MI100 does fp16 at twice its bf16 rate
+    effort_tflops = spec.peak_tflops(spec.default_dtype if stands_in else dtype)
     clock_ghz = (spec.boost_mhz or ASSUMED["boost_mhz"]) / 1e3
     width = effort_tflops * 1e3 / (spec.sms * clock_ghz) / _A100_FLOPS_PER_CLOCK
     if not tensor_cores or spec.family.startswith("6."):

@@ -32,7 +32,8 @@ _ENOUGH_OWN_ROWS = 100  # of a GPU, to leave out its neighbours' errors
 # Sources that time the same GEMMs on the same GPU differ by 3 to 15%.
 _OTHER_SOURCE = Spread.of_factor(1.15)
 # Two or three families can agree by chance, or all err to one side.
-_FAMILIES_WITH_TAILS, _FEW_FAMILIES = 4, Spread.of_factor(1.5)
+_FAMILIES_WITH_TAILS = 4
+_SPREAD_OF_FEW_FAMILIES = Spread.of_factor(1.5)
 _SCORED_ROWS = 6_000  # for each GPU and backend
 _NARROWEST = 0.01  # each way, in log time
 
@@ -75,11 +76,12 @@ def _part(analytic: Array, learned: Array, residual: Array, weight: float = 1.0)
     return analytic + weight * learned, residual - weight * learned
 
 
-def _least_unseen_spread(families: int) -> Spread:
-    """A card without rows is never better known than a measured one."""
-    if families < _FAMILIES_WITH_TAILS:
-        return _FEW_FAMILIES
-    return _OTHER_SOURCE.times(_NEXT_FAMILY_WIDENING)
+def _unseen_spread(families: list[Part]) -> Spread | None:
+    """From each held-out family's errors, and wider than the least that a measured card gets."""
+    few = len(families) < _FAMILIES_WITH_TAILS
+    least = _SPREAD_OF_FEW_FAMILIES if few else _OTHER_SOURCE.times(_NEXT_FAMILY_WIDENING)
+    spread = _spread(families)
+    return spread and spread.times(_NEXT_FAMILY_WIDENING).widest(least)
 
 
 def hold_out_families(fit: HeadFit) -> None:
@@ -88,19 +90,23 @@ def hold_out_families(fit: HeadFit) -> None:
     families = list(groups(fit.sample.family, common))
     if len(families) < 2:
         return
-    folds = []
+    folds, classes = [], []
     for family, members in families:
         scored = fit.sample[fit.sample.some(members, _SCORED_ROWS, fit.rng)]
         trial = fit.without_family(family)
         folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest(None)]))
+        classes.append({fit.sample.subject.op.gpu_class(resolve_gpu(g)) for g in set(scored.gpu)})
 
     def error(weight: float) -> float:
         return float(np.mean([np.abs(_part(*fold, weight)[1]).mean() for fold in folds]))
 
     fit.head.carry_over = weight = min(_CARRY_OVERS, key=error)
-    spread = _spread([_part(*fold, weight) for fold in folds])
-    least = _least_unseen_spread(len(families))
-    fit.head.unseen_spread = spread and spread.times(_NEXT_FAMILY_WIDENING).widest(least)
+    parts = [_part(*fold, weight) for fold in folds]
+    fit.head.unseen_spread = _unseen_spread(parts)
+    for name in sorted(set.union(*classes) - {""}):
+        own = [part for part, among in zip(parts, classes, strict=True) if name in among]
+        if len(own) > 1 and (spread := _unseen_spread(own)):
+            fit.head.class_spreads[name] = spread
     specs = [resolve_gpu(gpu) for gpu in sorted(set(fit.sample.gpu))]
     fit.head.held_out_distance = round(kinship.distance_between_families(specs), 3)
 

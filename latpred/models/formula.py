@@ -142,7 +142,8 @@ def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Tr
     for half in op.halvings(xp, s):
         _, half_us = _corrected(xp, op, model, half, p, trees)
         time_us = xp.maximum(time_us, _LEAST_AFTER_DOUBLING * half_us)
-    floor_us = least_us(xp, op, s, p.hw)
+    # The audit allows for overclocked memory and warm weights. An answer counts on neither.
+    floor_us = xp.maximum(least_us(xp, op, s, p.hw), op.transfer_us(xp, s, p.hw))
     time_us = xp.maximum(time_us, xp.maximum(_ABOVE_FLOOR * floor_us, _SHORTEST_ANSWER_US))
 
     sizes = extents(xp, op, s, p.hw.element_bytes)

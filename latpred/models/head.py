@@ -124,6 +124,8 @@ class Head:
     sampled_rows: int = 0
     carry_over: float = 1.0  # how much of `unseen_forest` holds on an unseen family
     unseen_spread: Spread | None = None  # on held-out GPU families
+    # The same on those of each `Op.gpu_class`, for an op that has classes.
+    class_spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)
     # A card takes at least this share of its family's constants and trees, however unlike its
     # sibling it is.
     least_family_weight: float = 0.5

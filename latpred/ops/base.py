@@ -206,6 +206,15 @@ class Op(CostModel):
         """What no implementation can avoid, where the data or a trick can save some."""
         return self.work(xp, s, element_bytes)
 
+    def transfer_us(self, xp: Any, s: Shape, hw: Hardware) -> Value:
+        """The time at the datasheet's rates of the bytes that no cache can serve."""
+        moved = self.least_work(xp, s, hw.element_bytes).bytes
+        return (moved - hw.l2_bytes) / hw.dram_bytes_per_us
+
+    def gpu_class(self, spec: GpuSpec) -> str:
+        """A name for cards whose errors are unlike the rest, and size an interval of their own."""
+        return ""
+
 
 def changed(s: Shape, **fields: Value) -> Shape:
     return SimpleNamespace(**vars(s) | fields)

@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.hardware import Hardware, Value
+from latpred.core.hardware import ASSUMED, Hardware, Value
 from latpred.ops import physics
 from latpred.ops.base import MAX_NUMEL, Constant, Constants, Cost, Field, Op, Shape, Work
 
 # Below this a link is PCIe or a network, where latency and efficiency are far worse than NVLink's.
 _FABRIC_BYTES_PER_US = 100e3
+
+
+def _link_rate(xp: Any, s: Shape, hw: Hardware) -> Value:
+    return xp.where(s.link_gbs > 0, s.link_gbs * 1e3, hw.link_bytes_per_us)
 
 
 class Collective(Op):
@@ -59,8 +63,17 @@ class Collective(Op):
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         return Work(s.numel * (s.gpus - 1) / s.gpus, self.sends * s.numel * element_bytes)
 
+    def transfer_us(self, xp: Any, s: Shape, hw: Hardware) -> Value:
+        """Even where the switch reduces, a GPU sends the others' shares once."""
+        return (s.gpus - 1) / s.gpus * s.numel * hw.element_bytes / _link_rate(xp, s, hw)
+
+    def gpu_class(self, spec: GpuSpec) -> str:
+        """Over PCIe, the host's topology can change the time tenfold."""
+        link_bytes_per_us = (spec.link_gbs or ASSUMED["link_gbs"]) * 1e3
+        return "bus" if link_bytes_per_us < _FABRIC_BYTES_PER_US else "fabric"
+
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        link_rate = xp.where(s.link_gbs > 0, s.link_gbs * 1e3, hw.link_bytes_per_us)
+        link_rate = _link_rate(xp, s, hw)
         bus = link_rate < _FABRIC_BYTES_PER_US
         message = s.numel * hw.element_bytes
         wire_us = self.sends * (s.gpus - 1) / s.gpus * message / link_rate

@@ -1,7 +1,8 @@
 """The least time that physics allows a kernel.
 
 The limits are generous on purpose: no clock or cache state beats them. The audit sets aside rows
-that do, and no prediction's interval reaches below them.
+that do, and no prediction's interval reaches below them. `Op.transfer_us` is a stricter floor for
+the model's own answers.
 """
 
 from __future__ import annotations

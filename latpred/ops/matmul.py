@@ -6,7 +6,7 @@ from abc import abstractmethod
 from typing import Any, NamedTuple
 
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.hardware import Hardware, Value
+from latpred.core.hardware import COLD_COPIES, Hardware, Value
 from latpred.ops import physics, tiling
 from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
 from latpred.ops.tiling import Product
@@ -103,6 +103,11 @@ class _Matmul(Op):
         outputs = (p.M + getattr(s, "bias", 0.0)) * p.N * activation_bytes(xp, element_bytes)
         moved = inputs + p.N * p.K * element_bytes + outputs
         return Work(p.batch * 2 * p.M * p.N * p.K, p.batch * moved)
+
+    def transfer_us(self, xp: Any, s: Shape, hw: Hardware) -> Value:
+        p = self.product(xp, s)
+        cold = xp.where(hw.copies < COLD_COPIES, 0.0, p.batch * p.N * p.K * hw.element_bytes)
+        return xp.maximum(super().transfer_us(xp, s, hw), cold / hw.dram_bytes_per_us)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         p = self.product(xp, s)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from latpred.core.dtypes import DTYPES
+from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
 from latpred.models.engine import Engine
 from latpred.models.formula import Answer, Parameters
@@ -72,6 +73,16 @@ def partial_data(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
         and c.op.dispatch(c.backend, c.variant, c.dtype, c.spec) not in head.backends
     ):
         yield f"Only {head.backends[0]} has {head.op} data; tuned kernels may be much faster."
+
+
+def other_vendor(head: Head, spec: GpuSpec) -> str:
+    note = "The rows behind this are all of another vendor's libraries, so the interval is wide."
+    if log_slowdown := head.log_slowdown(spec):
+        note += (
+            f" The time is scaled by {math.exp(log_slowdown):.2f}, an estimate from this vendor's "
+            "other kernels."
+        )
+    return note
 
 
 def assumptions(head: Head, c: Context, states_cache: bool) -> Iterator[str]:

@@ -169,8 +169,9 @@ def _interval(
     """The interval, the notes on why it is that wide, and whether the answer counts as seen."""
     seen = head.gpus[sibling.id] if sibling else None
     unseen_spread = spread = _UNSIZED
-    if head.unseen_spread:
-        unseen_spread = spread = head.unseen_spread.times(_remoteness(head, spec))
+    gpu_class = c.op.gpu_class(spec)
+    if held_out := head.class_spreads.get(gpu_class, head.unseen_spread):
+        unseen_spread = spread = held_out.times(_remoteness(head, spec))
     if seen:
         spread = seen.named_spreads.get(c.backend or "") or seen.spread or _UNSIZED
     borrowed = []
@@ -179,23 +180,21 @@ def _interval(
         borrowed = [f"{spec.id} has no {c.dtype} {c.op.name} data; this borrows from {basis}."]
     if sibling and sibling != spec:
         unlikeness = 1 - kinship.likeness(spec, sibling)
+        if gpu_class in head.class_spreads and gpu_class != c.op.gpu_class(sibling):
+            unlikeness = 1.0
         spread = spread.widened(unseen_spread, max(unlikeness, _LEAST_WIDENING))
         if sibling.id == spec.id:
             borrowed = [f"This spec differs from the {sibling.id} that was measured; it borrows."]
-    if spec.vendor not in head.vendors:
-        # Families that are held out in turn say nothing of another vendor's libraries.
-        spread = spread.widest(Spread.of_factor(head.other_vendor_factor))
-    if log_slowdown := head.log_slowdown(spec):
-        borrowed.append(
-            f"This vendor's measured kernels take {math.exp(log_slowdown):.2f} times as long as "
-            "other vendors' rows predict, and this answer is scaled alike."
-        )
     if lacking := list(notes.no_data(head, seen, c)):
         spread = spread.widest(unseen_spread).widest(_BORROWED)
     if partial := list(notes.partial_data(head, seen, c)):
         spread = spread.widened(unseen_spread, _LEAST_WIDENING)
     if spread == _UNSIZED:
         partial.append("Too little data to size the interval; it spans a factor of 2 each way.")
+    if spec.vendor not in head.vendors:
+        # Families that are held out in turn say nothing of another vendor's libraries.
+        spread = spread.widest(Spread.of_factor(head.other_vendor_factor))
+        partial.append(notes.other_vendor(head, spec))
     return spread, [*borrowed, *lacking, *partial], not (borrowed or lacking)
 
 

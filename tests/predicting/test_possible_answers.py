@@ -61,6 +61,34 @@ def test_no_interval_reaches_below_what_physics_allows(op):
     assert audit.impossible(schema.check_measurements(rows.assign(gpu_time_ms=low_ms))).isna().all()
 
 
+@pytest.mark.parametrize(
+    ("query", "dram_bytes"),
+    [
+        # Cold weights come from DRAM even where they would fit L2.
+        ({"op": "gemm", "M": 1, "N": 28672, "K": 8192, "dtype": "int4"}, 28672 * 8192 / 2),
+        ({"op": "gemm", "M": 1, "N": 6144, "K": 4096, "dtype": "fp16"}, 6144 * 4096 * 2),
+        ({"op": "rms_norm", "rows": 2**20, "hidden": 4096, "dtype": "fp32"}, 0.99 * 2**35),
+        (
+            {"op": "attention", "bs": 512, "seq": 1, "kv_len": 16384, "n_heads": 32, "kv_heads": 8}
+            | {"head_dim": 128, "dtype": "fp16", "kv_dtype": "int8"},
+            0.99 * 2**34,
+        ),
+    ],
+)
+def test_no_card_is_said_to_beat_its_memory(query, dram_bytes):
+    cards = [c for c in listed_gpus().values() if c.supports(query["dtype"])]
+    answers = latpred.predict_many(pd.DataFrame([query | {"gpu": card.id} for card in cards]))
+    assert (answers["low_ms"] >= [dram_bytes / card.mem_bw_gbs / 1e6 for card in cards]).all()
+
+
+@pytest.mark.parametrize("op", ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"])
+def test_no_collective_is_said_to_beat_its_link(op):
+    sent_bytes = 3 / 4 * 2**26
+    for gpu, link_gbs in (("T4", 16), ("H100-PCIE", 64), ("H100", 450)):
+        p = latpred.predict(op, numel=2**25, gpus=4, dtype="fp16", gpu=gpu)
+        assert p.low_ms >= sent_bytes / link_gbs / 1e6
+
+
 @pytest.mark.parametrize("op", ["gemm", "attention", "layer_norm", "softmax", "conv2d", "moe"])
 @pytest.mark.parametrize("figure", ["sms", "boost_mhz"])
 def test_fewer_sms_or_a_lower_clock_is_never_faster(op, figure):

@@ -94,6 +94,32 @@ def test_no_bundled_head_is_surer_of_an_unseen_family_than_of_a_measured_card():
     assert min(abs(end) for s in spreads for end in (*s.low, *s.high)) > math.log(1.15)
 
 
+@pytest.mark.parametrize("op", ["all_reduce", "all_gather"])
+def test_the_doubt_about_pcie_does_not_widen_an_nvlink_cards_interval(op):
+    nvlink, pcie = (latpred.predict(op, numel=2**25, gpus=4, gpu=g) for g in ("H20", "H100-PCIE"))
+    assert nvlink.high_ms < 2.5 * nvlink.gpu_time_ms and pcie.high_ms > 5 * pcie.gpu_time_ms
+
+
+@pytest.mark.parametrize(
+    ("gpu", "vendor"), [("MI300X", "AMD"), ("MI300X", "nvidia"), ("H100", "NVIDIA")]
+)
+def test_the_vendors_spelling_or_default_changes_no_answer(gpu, vendor):
+    real = dataclasses.replace(resolve_gpu(gpu), id="mine")
+    spelt = dataclasses.replace(real, vendor=vendor)
+    assert latpred.predict("gemm", gpu=spelt, **LARGE) == latpred.predict("gemm", gpu=real, **LARGE)
+
+
+def test_a_slow_bf16_rate_does_not_speed_a_cards_fp16():
+    half = resolve_gpu("MI100")
+    full = dataclasses.replace(half, bf16_tflops=half.fp16_tflops)
+    assert hardware(half, "fp16", COLD_COPIES) == hardware(full, "fp16", COLD_COPIES)
+
+
+def test_another_vendors_wide_interval_gives_that_as_its_reason():
+    notes = " ".join(latpred.predict("gemm", gpu="MI300X", **LARGE).notes)
+    assert "another vendor" in notes and "Too little data" not in notes
+
+
 def test_amds_block_scaled_gemms_are_aiters():
     shape = {"M": 16384, "N": 5120, "K": 5120, "dtype": "fp8_block"}
     default, named = (

@@ -71,7 +71,7 @@ def test_a_gap_in_one_dtype_carries_to_another(model, before, tmp_path, gpu, fac
     after = latpred.load(tmp_path / "model")
     old, new = (p.predict("gemm", gpu=gpu, dtype="fp16", **SHAPE) for p in (before, after))
     assert new.gpu_time_ms / old.gpu_time_ms == pytest.approx(factor, rel=5e-3)
-    assert any(f"{factor:.2f} times as long" in note for note in new.notes) == (factor != 1)
+    assert any(f"scaled by {factor:.2f}" in note for note in new.notes) == (factor != 1)
     assert new.support == "unseen"
     table = pd.DataFrame([SHAPE] * 3).assign(op="gemm", dtype="fp16", gpu=[gpu] * 3)
     assert list(after.predict_many(table)["gpu_time_ms"]) == [new.gpu_time_ms] * 3
@@ -101,4 +101,4 @@ def test_a_few_rows_show_no_gap(model, before):
 )
 def test_the_bundled_model_scales_only_amds_unmeasured_library_kernels(op, shape, scaled):
     notes = latpred.predict(op, gpu="MI300X", **shape).notes
-    assert any("scaled alike" in note for note in notes) == scaled
+    assert any("is scaled by" in note for note in notes) == scaled
