@@ -23,6 +23,8 @@ _REMARKS = ("checked_against", "notes", "ops_with_data", "catalog_edition")
 # As compilers write a compute capability: sm_90a, or just 90.
 _SM_NAME = re.compile(r"(?:sm_?)?([3-9]|1\d)(\d)[af]?", re.IGNORECASE)
 _CAPABILITY = re.compile(r"|\d+(?:\.\d+)?|gfx\w+")
+# As drivers and lspci begin them: "NVIDIA Corporation", "Advanced Micro Devices, Inc. [AMD/ATI]".
+_VENDORS = {"nvidia": re.compile(r"nvidia\b"), "amd": re.compile(r"(amd|advanced micro devices)\b")}
 
 
 def read_figures(path: Path) -> dict[str, Any]:
@@ -94,7 +96,8 @@ class GpuSpec:
                 "'9.0', 'sm_90' or 'gfx942'. Leave it out for a new architecture."
             )
         # The vendor decides whose libraries run, so its spelling must not, nor its default.
-        vendor = self.vendor.lower()
+        vendor = self.vendor.lower() or "nvidia"
+        vendor = next((name for name, spelt in _VENDORS.items() if spelt.match(vendor)), vendor)
         if vendor == "nvidia" and self.compute_capability.startswith("gfx"):
             vendor = "amd"
         object.__setattr__(self, "vendor", vendor)

@@ -101,7 +101,12 @@ def test_the_doubt_about_pcie_does_not_widen_an_nvlink_cards_interval(op):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "vendor"), [("MI300X", "AMD"), ("MI300X", "nvidia"), ("H100", "NVIDIA")]
+    ("gpu", "vendor"),
+    [
+        *(("MI300X", name) for name in ("AMD", "AMD Inc.", "nvidia", "", None)),
+        ("MI300X", "Advanced Micro Devices, Inc. [AMD/ATI]"),
+        *(("H100", name) for name in ("NVIDIA", "NVIDIA Corporation", "", None)),
+    ],
 )
 def test_the_vendors_spelling_or_default_changes_no_answer(gpu, vendor):
     real = dataclasses.replace(resolve_gpu(gpu), id="mine")
