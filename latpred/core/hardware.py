@@ -69,12 +69,16 @@ class Hardware(NamedTuple):
     split_l2: Value  # whether L2 is in two halves, each of which keeps its own copy of a line
 
 
-def hardware(spec: GpuSpec, dtype: str, copies: float) -> Hardware:
-    """The numbers for one GPU and dtype, with `copies` of the weights competing for L2."""
+def hardware(spec: GpuSpec, dtype: str, copies: float, *, fp16_apart: bool = True) -> Hardware:
+    """The numbers for one GPU and dtype, with `copies` of the weights competing for L2.
+
+    An MI100 does fp16 at twice its bf16 rate. Without `fp16_apart`, the bf16 rate gives the SM's
+    width and power in fp16 too, as the oldest stored formulas expect.
+    """
     # Narrower formats do more work for the same power, so 16-bit stands for all of them.
     traits = DTYPES[dtype]
     tensor_cores = traits.tensor_cores
-    stands_in = tensor_cores and dtype != "fp16"  # an MI100 does fp16 at twice its bf16 rate
+    stands_in = tensor_cores and not (fp16_apart and dtype == "fp16")
     effort_tflops = spec.peak_tflops(spec.default_dtype if stands_in else dtype)
     clock_ghz = (spec.boost_mhz or ASSUMED["boost_mhz"]) / 1e3
     width = effort_tflops * 1e3 / (spec.sms * clock_ghz) / _A100_FLOPS_PER_CLOCK

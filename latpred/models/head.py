@@ -139,6 +139,7 @@ class Head:
     # than heads like this one predicted.
     slowdowns: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     reads_usual_floor: bool = True  # `Op.usual_floor_us`, which version 1 of the format predates
+    fp16_apart: bool = True  # as `hardware` takes it, which version 1 predates too
     # Read only when a query needs them: LightGBM's text by key, and the JSON of the formula for
     # this op and for each that may borrow from it.
     texts: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)

@@ -41,4 +41,5 @@ def upgrade(described: dict[str, Any]) -> None:
         anchors_by_sms=True,
         other_vendor_factor=1.0,
         reads_usual_floor=False,
+        fp16_apart=False,
     )

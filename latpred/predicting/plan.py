@@ -225,7 +225,10 @@ def make_plan(head: Head, asked: Context) -> Plan:
     states_cache = any(gpu.caches for gpu in ([own] if own else head.gpus.values()))
     copies = 1.0 if c.cache == "warm" else COLD_COPIES if states_cache else UNSTATED_COPIES
     unaligned_spread, slack = _unaligned_interval(head, own, spread)
-    hw, trees_hw = (hardware(card, c.dtype, c.copies or copies) for card in (spec, anchor))
+    hw, trees_hw = (
+        hardware(card, c.dtype, c.copies or copies, fp16_apart=head.fp16_apart)
+        for card in (spec, anchor)
+    )
     # Only a name tells whether a card has ECC on, and a user's name for one must not matter.
     hw = hw._replace(inline_ecc=trees_hw.inline_ecc)
     nearest = [head.gpus[sibling.id]] if sibling else head.gpus.values()
