@@ -95,7 +95,8 @@ def hold_out_families(fit: HeadFit) -> None:
         scored = fit.sample[fit.sample.some(members, _SCORED_ROWS, fit.rng)]
         trial = fit.without_family(family)
         folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest(None)]))
-        classes.append({fit.sample.subject.op.gpu_class(resolve_gpu(g)) for g in set(scored.gpu)})
+        cards = map(resolve_gpu, set(scored.gpu))
+        classes.append(set(map(fit.sample.subject.op.interval_class, cards)))
 
     def error(weight: float) -> float:
         return float(np.mean([np.abs(_part(*fold, weight)[1]).mean() for fold in folds]))

@@ -11,6 +11,7 @@ import dataclasses
 import hashlib
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from latpred.ops.base import Op
 
 SHARED = "shared"
 TRANSFER = "transfer"  # a forest on what the shared constants leave; see `Op.differs_by_gpu_class`
+FEWEST_LIBRARY_ROWS = 100  # of one op, to say how fast a vendor's library is
 
 
 def kernels_of(op: Op, dtype: str, backend: object, variant: int) -> str:
@@ -124,7 +126,7 @@ class Head:
     sampled_rows: int = 0
     carry_over: float = 1.0  # how much of `unseen_forest` holds on an unseen family
     unseen_spread: Spread | None = None  # on held-out GPU families
-    # The same on those of each `Op.gpu_class`, for an op that has classes.
+    # The same on those of each `Op.interval_class`, for an op that has classes.
     class_spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)
     # A card takes at least this share of its family's constants and trees, however unlike its
     # sibling it is.
@@ -135,7 +137,7 @@ class Head:
     # Whether a user's spec takes the trees of the real card nearest in SMs and clock too.
     anchors_by_sms: bool = False
     other_vendor_factor: float = 2.0  # the least that the interval spans on such a card, each way
-    # By vendor and family, for vendors that it has no rows of: how much slower their other ops were
+    # By vendor and family, for those outside `vendors`: how much slower their other ops were
     # than heads like this one predicted.
     slowdowns: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     reads_usual_floor: bool = True  # `Op.usual_floor_us`, which version 1 of the format predates
@@ -165,11 +167,21 @@ class Head:
 
     @property
     def vendors(self) -> set[str]:
-        return {spec.vendor for spec in self._specs.values()}
+        """Those whose libraries it has learned. A few rows beside another's many teach nothing."""
+        rows: Counter[str] = Counter()
+        for gpu, spec in self._specs.items():
+            rows[spec.vendor] += self.gpus[gpu].rows
+        enough = min(FEWEST_LIBRARY_ROWS, max(rows.values()))
+        return {vendor for vendor in rows if rows[vendor] >= enough}
+
+    def knows_libraries_of(self, spec: GpuSpec) -> bool:
+        """Whether it has learned the vendor's, or has a level for the card's own family."""
+        kin = ((card.vendor, card.family or card.id) for card in self._specs.values())
+        return spec.vendor in self.vendors or (spec.vendor, spec.family or spec.id) in kin
 
     def log_slowdown(self, spec: GpuSpec) -> float:
         """That of the card's family, or else the mean of its vendor's families; 0 with none."""
-        families = self.slowdowns.get(spec.vendor, {})
+        families = {} if self.knows_libraries_of(spec) else self.slowdowns.get(spec.vendor, {})
         factors = [families[spec.family]] if spec.family in families else list(families.values())
         return sum(map(math.log, factors)) / max(len(factors), 1)
 

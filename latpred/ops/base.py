@@ -211,9 +211,16 @@ class Op(CostModel):
         moved = self.least_work(xp, s, hw.element_bytes).bytes
         return (moved - hw.l2_bytes) / hw.dram_bytes_per_us
 
-    def gpu_class(self, spec: GpuSpec) -> str:
-        """A name for cards whose errors are unlike the rest, and size an interval of their own."""
+    def interval_class(self, spec: GpuSpec, *, crossed: bool = False) -> str:
+        """A name for cards whose errors are unlike the rest, and size an interval of their own.
+
+        With `crossed`, the class that a shape takes the card to: see `crosses_class`.
+        """
         return ""
+
+    def crosses_class(self, s: Shape, spec: GpuSpec) -> Value:
+        """Where the shape's own fields take the card out of its `interval_class`."""
+        return False
 
 
 def changed(s: Shape, **fields: Value) -> Shape:

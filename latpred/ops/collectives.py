@@ -18,6 +18,10 @@ def _link_rate(xp: Any, s: Shape, hw: Hardware) -> Value:
     return xp.where(s.link_gbs > 0, s.link_gbs * 1e3, hw.link_bytes_per_us)
 
 
+def _has_bus(spec: GpuSpec) -> bool:
+    return (spec.link_gbs or ASSUMED["link_gbs"]) * 1e3 < _FABRIC_BYTES_PER_US
+
+
 class Collective(Op):
     """`numel` is that of the whole buffer.
 
@@ -67,10 +71,12 @@ class Collective(Op):
         """Even where the switch reduces, a GPU sends the others' shares once."""
         return (s.gpus - 1) / s.gpus * s.numel * hw.element_bytes / _link_rate(xp, s, hw)
 
-    def gpu_class(self, spec: GpuSpec) -> str:
+    def interval_class(self, spec: GpuSpec, *, crossed: bool = False) -> str:
         """Over PCIe, the host's topology can change the time tenfold."""
-        link_bytes_per_us = (spec.link_gbs or ASSUMED["link_gbs"]) * 1e3
-        return "bus" if link_bytes_per_us < _FABRIC_BYTES_PER_US else "fabric"
+        return "bus" if _has_bus(spec) != crossed else "fabric"
+
+    def crosses_class(self, s: Shape, spec: GpuSpec) -> Value:
+        return (s.link_gbs > 0) & ((s.link_gbs * 1e3 < _FABRIC_BYTES_PER_US) != _has_bus(spec))
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         link_rate = _link_rate(xp, s, hw)

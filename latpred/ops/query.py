@@ -58,6 +58,7 @@ class Context(NamedTuple):
     variant: int = 0
     copies: float = 0.0  # sets of weights that take turns in L2, where a measured row states it
     ignored_fields: tuple[str, ...] = ()  # those that the query sets and the model predates
+    crossed: bool = False  # whether the query takes the card out of its `Op.interval_class`
 
 
 def query_work(query: Query) -> Work:

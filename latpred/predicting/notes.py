@@ -53,6 +53,8 @@ def no_data(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
         yield f"{head.op} has no {c.dtype} data {where}; this borrows from {', '.join(dtypes)}."
     for name in c.ignored_fields:
         yield f"This model is older than the field {name}, and answers as if it had its default."
+    if c.crossed:
+        yield f"There is no {head.op} data for {c.spec.id} over this kind of link."
     variant = c.op.variants[c.variant]
     if head.op == c.op.name and not _has_variant(head.gpus.values(), variant):
         yield f"There is no data for {variant} on any GPU; this borrows from the op's other uses."
@@ -76,11 +78,13 @@ def partial_data(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
 
 
 def other_vendor(head: Head, spec: GpuSpec) -> str:
-    note = "The rows behind this are all of another vendor's libraries, so the interval is wide."
+    note = f"This card's vendor is {spec.vendor!r}, and the rows behind this are another vendor's"
+    note += ", so the interval is wide." if head.other_vendor_factor > 1 else "."
     if log_slowdown := head.log_slowdown(spec):
         note += (
             f" The time is scaled by {math.exp(log_slowdown):.2f}, an estimate from this vendor's "
-            "other kernels."
+            "other kernels. That may be too much for one that only reads weights or a cache, as in "
+            "decoding."
         )
     return note
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
@@ -55,10 +56,24 @@ class Plan:
         known = self.engine.program.formula.fields
         return [field for field in self.context.op.fields if field.name not in known]
 
-    def ignores(self, shape: Sequence[Value]) -> list[Value]:
-        """For each of `newer_fields`, where it is not at its default."""
-        s, dtype = self.context.op.named(shape), self.context.dtype
-        return [getattr(s, f.name) != default_number(f, s, dtype) for f in self.newer_fields]
+    @cached_property
+    def has_exceptions(self) -> bool:
+        """Whether some shapes of its variant need another plan."""
+        return bool(self.newer_fields or self.head.class_spreads)
+
+    def exceptions(self, shape: Sequence[Value]) -> list[Value]:
+        """Where the shape crosses the card's class, and then where it sets each newer field."""
+        c = self.context
+        s = c.op.named(shape)
+        crossed = c.op.crosses_class(s, c.spec) if self.head.class_spreads else False
+        sets = (getattr(s, f.name) != default_number(f, s, c.dtype) for f in self.newer_fields)
+        return [crossed, *sets]
+
+    def excepted(self, exceptions: Sequence[bool]) -> Context:
+        """The context of a shape for which `exceptions` gave these."""
+        crossed, *sets = exceptions
+        names = tuple(field.name for field in itertools.compress(self.newer_fields, sets))
+        return self.context._replace(crossed=bool(crossed), ignored_fields=names)
 
     @cached_property
     def peers(self) -> list[Engine]:
@@ -169,18 +184,19 @@ def _interval(
     """The interval, the notes on why it is that wide, and whether the answer counts as seen."""
     seen = head.gpus[sibling.id] if sibling else None
     unseen_spread = spread = _UNSIZED
-    gpu_class = c.op.gpu_class(spec)
-    if held_out := head.class_spreads.get(gpu_class, head.unseen_spread):
+    own_class = c.op.interval_class(spec, crossed=c.crossed)
+    if held_out := head.class_spreads.get(own_class, head.unseen_spread):
         unseen_spread = spread = held_out.times(_remoteness(head, spec))
     if seen:
         spread = seen.named_spreads.get(c.backend or "") or seen.spread or _UNSIZED
     borrowed = []
     if sibling != spec:
         basis = f"{sibling.id} and other GPUs" if sibling else "GPUs of other families"
-        borrowed = [f"{spec.id} has no {c.dtype} {c.op.name} data; this borrows from {basis}."]
+        data = f"{c.dtype} {c.op.name} data" + (f" from {c.backend}" if c.backend else "")
+        borrowed = [f"{spec.id} has no {data}; this borrows from {basis}."]
     if sibling and sibling != spec:
         unlikeness = 1 - kinship.likeness(spec, sibling)
-        if gpu_class in head.class_spreads and gpu_class != c.op.gpu_class(sibling):
+        if own_class in head.class_spreads and own_class != c.op.interval_class(sibling):
             unlikeness = 1.0
         spread = spread.widened(unseen_spread, max(unlikeness, _LEAST_WIDENING))
         if sibling.id == spec.id:
@@ -191,7 +207,7 @@ def _interval(
         spread = spread.widened(unseen_spread, _LEAST_WIDENING)
     if spread == _UNSIZED:
         partial.append("Too little data to size the interval; it spans a factor of 2 each way.")
-    if spec.vendor not in head.vendors:
+    if not head.knows_libraries_of(spec):
         # Families that are held out in turn say nothing of another vendor's libraries.
         spread = spread.widest(Spread.of_factor(head.other_vendor_factor))
         partial.append(notes.other_vendor(head, spec))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -111,10 +110,10 @@ class Planner:
         note = f"Your model has no data for {op.name}; this is the bundled model's answer."
         return dataclasses.replace(plan, notes=(note, *plan.notes))
 
-    def ignoring(self, plan: Plan, ignored: list[bool]) -> Plan:
-        """`plan`, for a shape that sets the marked ones of its `newer_fields`."""
-        names = tuple(field.name for field in itertools.compress(plan.newer_fields, ignored))
-        return self.plan(plan.context._replace(ignored_fields=names))
+    def plan_for(self, plan: Plan, shape: Sequence[float]) -> Plan:
+        """`plan`, unless the shape is one of its exceptions."""
+        exceptions = plan.exceptions(shape)
+        return self.plan(plan.excepted(exceptions)) if any(exceptions) else plan
 
     def plans(self, context: Context, shapes: Array) -> Iterator[tuple[Plan, npt.NDArray[np.intp]]]:
         """Each plan that the shapes need, with the positions of its own among them."""
@@ -123,9 +122,9 @@ class Planner:
         for variant in np.unique(variants).tolist():
             at = np.flatnonzero(variants == variant)
             plan = self.plan(context._replace(variant=int(variant)))
-            if not plan.newer_fields:
+            if not plan.has_exceptions:
                 yield plan, at
                 continue
-            ignored = np.column_stack(plan.ignores(list(shapes[at].T)))
-            for pattern in np.unique(ignored, axis=0):
-                yield self.ignoring(plan, pattern), at[(ignored == pattern).all(axis=1)]
+            exceptions = np.column_stack(np.broadcast_arrays(*plan.exceptions(list(shapes[at].T))))
+            for pattern in np.unique(exceptions, axis=0):
+                yield self.plan(plan.excepted(pattern)), at[(exceptions == pattern).all(axis=1)]

@@ -194,12 +194,18 @@ class Predictor:
         if (plan := target.plans.get(variant)) is None:
             context = Context(op, spec, target.dtype, target.backend, target.cache, variant)
             plan = target.plans[variant] = self._planner.plan(context)
-        if plan.newer_fields and any(ignored := plan.ignores(shape)):
-            plan = self._planner.ignoring(plan, ignored)
-        choose = calibrations.chooser(corrections, self._planner.plan, plan)
-        route = branching(choose) if choose else route_of(plan)
-        # Not kept if another shape may need another plan, or a compiled route is soon to come.
-        if plan.engine.is_warm and not plan.newer_fields:
+
+        def corrected(plan: Plan) -> Route:
+            choose = calibrations.chooser(corrections, self._planner.plan, plan)
+            return branching(choose, route_of) if choose else route_of(plan)
+
+        if plan.has_exceptions:
+            choose = functools.partial(self._planner.plan_for, plan)
+            route, plan = branching(choose, corrected), choose(shape)
+        else:
+            route = corrected(plan)
+        # Not kept while a compiled route is soon to come.
+        if plan.engine.is_warm:
             target.routes[variant] = corrections, route
         return route
 

@@ -13,13 +13,13 @@ from latpred.predicting.prediction import Prediction, bound_of
 Route = Callable[[Sequence[float]], Prediction]
 
 
-def branching(choose: Callable[[Sequence[float]], Plan]) -> Route:
-    """A route through the plan that `choose` gives for each shape."""
+def branching(choose: Callable[[Sequence[float]], Plan], onward: Callable[[Plan], Route]) -> Route:
+    """A route through the plan that `choose` gives for each shape, and then by `onward`'s."""
     routes: dict[Plan, Route] = {}
 
     def route(shape: Sequence[float]) -> Prediction:
         plan = choose(shape)
-        return (routes.get(plan) or routes.setdefault(plan, route_of(plan)))(shape)
+        return (routes.get(plan) or routes.setdefault(plan, onward(plan)))(shape)
 
     return route
 

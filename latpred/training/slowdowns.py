@@ -17,15 +17,13 @@ from latpred.core.catalog import resolve_gpu
 from latpred.fitting.sample import without_host_time
 from latpred.fitting.subjects import by_head
 from latpred.models.bundle import Model
-from latpred.models.head import without_backend
+from latpred.models.head import FEWEST_LIBRARY_ROWS, without_backend
 from latpred.ops import OPS
 from latpred.training import scoring
 
-_FEWEST_ROWS = 100  # of one GPU and op, to say how slow its library is
-
 
 def _ratios(model: Model, op: str, rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """Measured over predicted times, where the op's typical head has no rows of the vendor."""
+    """Measured over predicted times, where the op's typical head has not learned the vendor."""
     for subject, part in by_head(OPS[op], rows):
         typical = model.heads.get(without_backend(subject.name))
         if typical is None or subject.name == typical.name:
@@ -47,7 +45,7 @@ def measure(model: Model, rows: Mapping[str, pd.DataFrame]) -> dict[str, dict[st
     for op in rows:
         if OPS[op].is_library_kernel and (parts := list(_ratios(model, op, rows[op]))):
             for gpu, ratios in pd.concat(parts).groupby("gpu", observed=True)["ratio"]:
-                if len(ratios) >= _FEWEST_ROWS:
+                if len(ratios) >= FEWEST_LIBRARY_ROWS:
                     spec = resolve_gpu(str(gpu))
                     medians[spec.vendor][spec.family].append(float(ratios.median()))
     found = {}
@@ -58,7 +56,7 @@ def measure(model: Model, rows: Mapping[str, pd.DataFrame]) -> dict[str, dict[st
 
 
 def carry_to_other_heads(model: Model, rows: Mapping[str, pd.DataFrame]) -> None:
-    """Give each head of a library's kernels the slowdowns of the vendors that it has no rows of."""
+    """Give each head of a library's kernels the slowdowns of vendors that it has not learned."""
     slowdowns = measure(model, rows)
     for head in model.heads.values():
         if OPS[head.op].is_library_kernel:

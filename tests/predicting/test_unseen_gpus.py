@@ -100,6 +100,27 @@ def test_the_doubt_about_pcie_does_not_widen_an_nvlink_cards_interval(op):
     assert nvlink.high_ms < 2.5 * nvlink.gpu_time_ms and pcie.high_ms > 5 * pcie.gpu_time_ms
 
 
+@pytest.mark.parametrize("op", ["all_reduce", "all_gather"])
+@pytest.mark.parametrize("gpu", ["H100", "H20", "L40S", "H100-PCIE"])
+def test_the_link_that_is_asked_about_sizes_the_interval(op, gpu):
+    has_bus = gpu in ("L40S", "H100-PCIE")
+    asked = {"op": op, "numel": 2**25, "gpus": 4, "gpu": gpu}
+    # Often enough, and in turn, to pass from plain Python to a route that is kept.
+    links_gbs = [0.0, 32.0, 300.0] * 20
+    answers = [latpred.predict(**asked, link_gbs=link_gbs) for link_gbs in links_gbs]
+    assert answers == answers[:3] * 20
+    own, bus, fabric = answers[:3]
+    same, other = (bus, fabric) if has_bus else (fabric, bus)
+    assert same.support == own.support and other.support == "unseen"
+    assert [any("kind of link" in note for note in p.notes) for p in (same, other)] == [False, True]
+    assert fabric.high_ms < 2.5 * fabric.gpu_time_ms
+    assert (bus.high_ms > 5 * bus.gpu_time_ms) == (bus.support == "unseen")
+
+    table = latpred.predict_many(pd.DataFrame(asked | {"link_gbs": links_gbs}))
+    assert list(table["support"]) == [p.support for p in answers]
+    assert list(table["high_ms"]) == pytest.approx([p.high_ms for p in answers], rel=1e-9)
+
+
 @pytest.mark.parametrize(
     ("gpu", "vendor"),
     [
@@ -123,6 +144,17 @@ def test_a_slow_bf16_rate_does_not_speed_a_cards_fp16():
 def test_another_vendors_wide_interval_gives_that_as_its_reason():
     notes = " ".join(latpred.predict("gemm", gpu="MI300X", **LARGE).notes)
     assert "another vendor" in notes and "Too little data" not in notes
+
+
+def test_a_misspelt_vendor_is_named_in_the_note():
+    spec = dataclasses.replace(resolve_gpu("H100"), id="mine", vendor="nvida")
+    assert any("'nvida'" in note for note in latpred.predict("gemm", gpu=spec, **LARGE).notes)
+
+
+@pytest.mark.parametrize(("gpu", "backend"), [("MI300X", "torch"), ("H100", "aiter")])
+def test_a_card_that_lacks_only_a_backends_rows_is_not_said_to_have_none(gpu, backend):
+    p = latpred.predict("gemm", gpu=gpu, backend=backend, **LARGE | {"dtype": "fp8_block"})
+    assert f"has no fp8_block gemm data from {backend};" in p.notes[0]
 
 
 def test_amds_block_scaled_gemms_are_aiters():

@@ -19,6 +19,7 @@ from made_up import gemms
 
 SHAPE = {"M": 32768, "N": 5376, "K": 4608}
 SIZES = range(64, 2049, 128)
+AMD_FAMILIES = ("MI300X", "MI355X")
 
 
 def checked(*tables):
@@ -83,6 +84,14 @@ def test_the_vendors_own_head_is_not_scaled_again(model, before):
         for p in (before, latpred.Predictor(model))
     )
     assert new.gpu_time_ms / old.gpu_time_ms == pytest.approx(1.4, rel=0.05)
+
+
+def test_a_few_rows_of_one_family_leave_the_vendors_others_scaled(nvidia, before):
+    few = slower(before, "MI300X", 1.4, sizes=[64, 128]).assign(dtype="fp16", backend=None)
+    after = latpred.Predictor(train(nvidia, slower(before, "MI355X", 3.0), few))
+    measured, other = (after.predict("gemm", gpu=g, dtype="fp16", **SHAPE) for g in AMD_FAMILIES)
+    assert not any("another vendor" in note for note in measured.notes)
+    assert any("scaled by 3.00" in note for note in other.notes)
 
 
 def test_a_few_rows_show_no_gap(model, before):
