@@ -19,6 +19,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import cached_property
 from latpred.models.forest import Forest
 from latpred.models.formula import KNOTS_US
+from latpred.models.kinship import nearest_sibling
 from latpred.ops.base import Op
 
 SHARED = "shared"
@@ -176,8 +177,8 @@ class Head:
 
     def knows_libraries_of(self, spec: GpuSpec) -> bool:
         """Whether it has learned the vendor's, or has a level for the card's own family."""
-        kin = ((card.vendor, card.family or card.id) for card in self._specs.values())
-        return spec.vendor in self.vendors or (spec.vendor, spec.family or spec.id) in kin
+        cards = (card for card in self._specs.values() if card.vendor == spec.vendor)
+        return spec.vendor in self.vendors or nearest_sibling(spec, cards) is not None
 
     def log_slowdown(self, spec: GpuSpec) -> float:
         """That of the card's family, or else the mean of its vendor's families; 0 with none."""

@@ -122,9 +122,11 @@ class Planner:
         for variant in np.unique(variants).tolist():
             at = np.flatnonzero(variants == variant)
             plan = self.plan(context._replace(variant=int(variant)))
-            if not plan.has_exceptions:
+            columns = plan.exceptions(list(shapes[at].T)) if plan.has_exceptions else []
+            # Most tables have none, and need not pay for the sort below.
+            if not any(map(np.any, columns)):
                 yield plan, at
                 continue
-            exceptions = np.column_stack(np.broadcast_arrays(*plan.exceptions(list(shapes[at].T))))
+            exceptions = np.column_stack(np.broadcast_arrays(*columns))
             for pattern in np.unique(exceptions, axis=0):
                 yield self.plan(plan.excepted(pattern)), at[(exceptions == pattern).all(axis=1)]
