@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST ?= build/lowest
 # The tests that need none of the optional dependencies.
-LOWEST_TESTS ?= $(addprefix tests/,calibration cli core importing measurements models predicting tables)
+LOWEST_TESTS ?= $(addprefix tests/,fitting/calibration cli core measurements predicting)
 # The tests start hundreds of processes, each of which would compile latpred again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 from pages import replace_section
 
-from latpred.evaluation import kernel_sets
+from latpred.fitting.evaluation import kernel_sets
 
 ROOT = Path(__file__).parents[1]
 FIGURES = ["Rows", "Error", "Baseline", "Coverage", "Width"]

@@ -16,19 +16,19 @@ import pandas as pd
 from accuracy import ROOT, markdown
 from pages import replace_section
 
-from latpred.calibration import choose, fit
 from latpred.core.catalog import resolve_gpu
 from latpred.core.progress import silent
-from latpred.evaluation import folds
-from latpred.fitting import splits
-from latpred.fitting.model import fit_model
-from latpred.fitting.settings import Settings
+from latpred.fitting import scoring
+from latpred.fitting.calibration import choose, fit
+from latpred.fitting.evaluation import folds
+from latpred.fitting.training import splits
+from latpred.fitting.training.model import fit_model
+from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
-from latpred.models import bundle
+from latpred.measurements.sources import corpus
 from latpred.predicting import batch, calibrations
+from latpred.predicting.model import bundle
 from latpred.predicting.planner import Planner
-from latpred.sources import corpus
-from latpred.training import scoring
 
 OPS = ("gemm", "attention", "moe", "mla", "rms_norm", "silu_mul")
 REPORTED = (*folds.FOUR_GPUS, "L4", "T4")

@@ -21,8 +21,8 @@ import latpred
 from latpred.core.catalog import resolve_gpu
 from latpred.exporting import export
 from latpred.exporting.grids import Limits
-from latpred.sources import downloads
-from latpred.sources.vidur import FOLDER_GPUS
+from latpred.measurements.sources import downloads
+from latpred.measurements.sources.vidur import FOLDER_GPUS
 
 # What Vidur adds up for a block, but for attention and the all-reduces, which are other files.
 BLOCK = ["input_layernorm", "attn_pre_proj", "attn_rope", "attn_post_proj"]

@@ -11,9 +11,9 @@ from collections import Counter
 import pandas as pd
 
 from latpred.core.progress import silent
-from latpred.importing import rules
-from latpred.kineto import kernel_names
-from latpred.sources import corpus, downloads, neusight
+from latpred.measurements.importing import rules
+from latpred.measurements.profiler import kernel_names
+from latpred.measurements.sources import corpus, downloads, neusight
 
 
 def flagged(rows):

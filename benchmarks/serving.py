@@ -18,8 +18,8 @@ from pages import replace_section
 import latpred
 from latpred.architectures.builtin import find_builtin, load_architecture
 from latpred.core.catalog import resolve_gpu
-from latpred.sources import downloads
-from latpred.workloads.priced_ops import price_one
+from latpred.measurements.sources import downloads
+from latpred.schedule.priced_ops import price_one
 from latpred.workloads.serving.deployment import Batch, Layout, deploy
 from latpred.workloads.serving.precision import choose_precision
 from latpred.workloads.serving.prices import Prices

@@ -23,7 +23,7 @@ import latpred
 from latpred.core.catalog import resolve_gpu
 from latpred.core.dtypes import DTYPES
 from latpred.ops import OPS
-from latpred.workloads.torch_step.hugging_face import build
+from latpred.workloads.torch.hugging_face import build
 
 MEASURED = Path(__file__).parent / "measured"
 MEASURED_TRANSFORMERS = "5.17"

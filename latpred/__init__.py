@@ -11,15 +11,15 @@ from latpred.errors import LatpredError, MissError
 from latpred.predicting.prediction import Prediction
 
 if TYPE_CHECKING:
-    from latpred.importing import read
+    from latpred.measurements.importing import read
     from latpred.predicting.predictor import Predictor, featurize, load, predict, predict_many
     from latpred.workloads import ModelPrediction, predict_model, predict_module
     from latpred.workloads.replay.totals import Replay, replay
     from latpred.workloads.serving.plan import DeploymentPlan, plan_deployment
     from latpred.workloads.serving.predict import predict_serving
     from latpred.workloads.serving.traffic import ServingPrediction
-    from latpred.workloads.torch_step.prediction import StepPrediction
-    from latpred.workloads.torch_step.traced import predict_step, trace_step
+    from latpred.workloads.torch.prediction import StepPrediction
+    from latpred.workloads.torch.traced import predict_step, trace_step
 
 __version__ = VERSION
 
@@ -54,7 +54,7 @@ _LAZY = {
     "ModelPrediction": "workloads",
     "Predictor": "predicting.predictor",
     "Replay": "workloads.replay.totals",
-    "StepPrediction": "workloads.torch_step.prediction",
+    "StepPrediction": "workloads.torch.prediction",
     "ServingPrediction": "workloads.serving.traffic",
     "featurize": "predicting.predictor",
     "load": "predicting.predictor",
@@ -63,11 +63,11 @@ _LAZY = {
     "predict_many": "predicting.predictor",
     "predict_model": "workloads",
     "predict_module": "workloads",
-    "predict_step": "workloads.torch_step.traced",
+    "predict_step": "workloads.torch.traced",
     "predict_serving": "workloads.serving.predict",
-    "read": "importing",
+    "read": "measurements.importing",
     "replay": "workloads.replay.totals",
-    "trace_step": "workloads.torch_step.traced",
+    "trace_step": "workloads.torch.traced",
 }
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import latpred
 from latpred import plotting
-from latpred.sources import downloads, vidur
+from latpred.measurements.sources import downloads, vidur
 
 HERE = Path(__file__).parent
 UP_PROJ = {"N": 28672, "K": 8192}

@@ -10,7 +10,7 @@ import typer
 from latpred.cli.output import JsonFlag, print_json, print_table, progress, say, warn
 
 if TYPE_CHECKING:
-    from latpred.calibration.fit import Outcome
+    from latpred.fitting.calibration.fit import Outcome
 
 _DEFAULT_SHAPES = 64
 
@@ -60,9 +60,9 @@ def calibrate(
     as_json: JsonFlag = False,
 ) -> None:
     """Correct the predictions for one GPU from your measurements of it."""
-    from latpred.calibration import command
     from latpred.core import catalog
     from latpred.errors import QueryError
+    from latpred.fitting.calibration import command
     from latpred.ops import resolve_op
     from latpred.ops.query import check_dtype
     from latpred.predicting import predictor

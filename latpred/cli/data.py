@@ -29,7 +29,7 @@ def fetch(
     (default: GitHub), and AIConfigurator's wheel through pip. A host that is silent for
     LATPRED_TIMEOUT_S (default: 5) is reported, and the other sources go on.
     """
-    from latpred.sources import downloads
+    from latpred.measurements.sources import downloads
 
     with progress() as report:
         fetched = downloads.fetch(report, only=source or ())
@@ -66,8 +66,8 @@ def fetch(
 
 
 def _public() -> Json:
-    from latpred.importing.summary import coverage
-    from latpred.sources import corpus
+    from latpred.measurements.importing.summary import coverage
+    from latpred.measurements.sources import corpus
 
     with progress() as report:
         public = corpus.load_public(report)
@@ -153,7 +153,7 @@ def summary(
     ] = True,
 ) -> None:
     """Coverage by op, GPU and dtype; rows set aside and why; and your runs and imports."""
-    from latpred.importing.summary import of_store
+    from latpred.measurements.importing.summary import of_store
 
     own, sources = of_store(), _public() if public else None
     if as_json:
@@ -187,8 +187,7 @@ def export(
 
     The names of your hosts and the ids of your devices are left out.
     """
-    from latpred import tables
-    from latpred.measurements import schema, sharing, store
+    from latpred.measurements import schema, sharing, store, tables
 
     tables.check_suffix(out)
     rows = sharing.anonymous(store.load())

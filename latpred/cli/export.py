@@ -79,7 +79,7 @@ def export(
 
 
 def _print_export(result: Export, out: Path) -> None:
-    from latpred.workloads.own_data import percent
+    from latpred.schedule.own_data import percent
 
     rows = [count for count in result.files.values() if count]
     say(

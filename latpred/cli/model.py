@@ -92,8 +92,8 @@ def register(app: typer.Typer) -> None:
 
 def predict_on(flags: dict[str, Any]) -> list[ModelPrediction]:
     """A prediction for each --gpu, from the flags of `model` or of `plot model`."""
-    from latpred.workloads.model import predict_model
-    from latpred.workloads.priced_ops import as_predictor
+    from latpred.schedule.priced_ops import as_predictor
+    from latpred.workloads.serving.model import predict_model
 
     predictor = as_predictor(flags["folder"])
     run = {name: flags[name] for name in _RUN_FLAGS + _DEPLOYMENT_FLAGS if name in flags}

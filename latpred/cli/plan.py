@@ -81,7 +81,7 @@ def plan(
     Example: latpred plan llama70b --gpu H100=2.5 --gpu B200=5 --input-tokens 2048
     --output-tokens 512 --ttft-ms 1000 --tpot-ms 30
     """
-    from latpred.tables import check_suffix
+    from latpred.measurements.tables import check_suffix
     from latpred.workloads.serving.plan import plan_deployment
 
     if out:
@@ -114,7 +114,7 @@ def _prices(words: list[str]) -> dict[str, Any]:
 
 def _write(result: DeploymentPlan, out: Path | None, plot: Path | None) -> None:
     if out:
-        from latpred.tables import write_table
+        from latpred.measurements.tables import write_table
 
         write_table(result.options, out)
         warn(f"Wrote {len(result.options):,} options to {out}")

@@ -101,8 +101,8 @@ def sweep(
 
     Example: latpred plot sweep gemm M=1:8192 N=28672 K=8192 --gpu A100 --gpu H100
     """
+    from latpred.measurements.tables import read_table
     from latpred.plotting import plot_sweep
-    from latpred.tables import read_table
 
     known = {field.name: field for field in resolve_op(op).fields}
     shape = {name: _values(known[name], text) for name, text in _fields(op, fields).items()}
@@ -138,8 +138,8 @@ def roofline(
     """
     import pandas as pd
 
+    from latpred.measurements.tables import read_table
     from latpred.plotting import plot_roofline
-    from latpred.tables import read_table
 
     if bool(kernels) == bool(file):
         raise QueryError("Give either kernels, such as gemm M=1 N=4096 K=4096, or --file.")
@@ -210,8 +210,8 @@ def evaluation(
     out: Out = Path("evaluation.png"),
 ) -> None:
     """Predicted against measured, for each split of an evaluation."""
+    from latpred.measurements.tables import read_table
     from latpred.plotting import plot_evaluation
-    from latpred.tables import read_table
 
     if path.is_dir():
         path /= "predictions.parquet"

@@ -84,8 +84,7 @@ def _predict_file(
     policy: tuple[OnMiss, float | None],
     as_json: bool,
 ) -> None:
-    from latpred import tables
-    from latpred.measurements import columns
+    from latpred.measurements import columns, tables
     from latpred.predicting import batch
     from latpred.predicting.miss_policy import MissPolicy
     from latpred.predicting.predictor import planner_of

@@ -24,7 +24,7 @@ _SHARE_HEADERS = {
 
 
 def _kernel(names: str) -> str:
-    from latpred.kineto.symbols import short_name
+    from latpred.measurements.profiler.symbols import short_name
 
     return " + ".join(map(short_name, names.split(" + ")))[:_NAME_CHARS]
 

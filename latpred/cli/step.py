@@ -13,7 +13,7 @@ from latpred.core.catalog import resolve_gpu
 from latpred.errors import LatpredError, QueryError
 
 if TYPE_CHECKING:
-    from latpred.workloads.torch_step.prediction import StepPrediction
+    from latpred.workloads.torch.prediction import StepPrediction
 
 _YES = {True: "yes", False: "no", None: "unknown"}
 
@@ -82,11 +82,11 @@ def step(
 
     Example: latpred step bert --gpu H100 --gpu L40S --bs 32 --seq 512 --autocast bf16
     """
-    from latpred.workloads.priced_ops import as_predictor
-    from latpred.workloads.torch_step.optimizers import check_optimizer
-    from latpred.workloads.torch_step.prediction import check_groupings
-    from latpred.workloads.torch_step.timeline import LAUNCH_US
-    from latpred.workloads.torch_step.traced import trace_step, with_stored_weights
+    from latpred.schedule.priced_ops import as_predictor
+    from latpred.workloads.torch.optimizers import check_optimizer
+    from latpred.workloads.torch.prediction import check_groupings
+    from latpred.workloads.torch.timeline import LAUNCH_US
+    from latpred.workloads.torch.traced import trace_step, with_stored_weights
 
     specs, predictor = [resolve_gpu(name) for name in gpu], as_predictor(folder)
     chosen = None if optimizer.lower() == "none" else optimizer
@@ -97,7 +97,7 @@ def step(
     try:
         import transformers
 
-        from latpred.workloads.torch_step.hugging_face import build, offline
+        from latpred.workloads.torch.hugging_face import build, offline
     except ModuleNotFoundError as error:
         raise LatpredError(f"{error}. Run: pip install 'latpred[step]'") from error
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]

@@ -13,7 +13,7 @@ from latpred.cli.output import JsonFlag, print_json, print_table, progress, say,
 from latpred.errors import QueryError
 
 if TYPE_CHECKING:
-    from latpred.sources.corpus import Corpus
+    from latpred.measurements.sources.corpus import Corpus
 
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 2, help="Seeds sampling, splits and trees.")]
 Ops = Annotated[
@@ -39,7 +39,7 @@ def _announce(gathered: Corpus) -> None:
 
 
 def _print_errors(figures: list[dict[str, Any]], keys: list[str], title: str) -> None:
-    from latpred.training.scoring import FIGURE_HEADERS, figure_cells
+    from latpred.fitting.scoring import FIGURE_HEADERS, figure_cells
 
     rows = [[*(line[key] for key in keys), *figure_cells(line)] for line in figures]
     print_table([*keys, *FIGURE_HEADERS], rows, title)
@@ -73,11 +73,12 @@ def train(
     import json
 
     from latpred.core import paths
-    from latpred.fitting.model import ops_of
-    from latpred.fitting.settings import Settings
+    from latpred.fitting import scoring
+    from latpred.fitting.training import run
+    from latpred.fitting.training.model import ops_of
+    from latpred.fitting.training.settings import Settings
     from latpred.measurements import store
-    from latpred.models import bundle
-    from latpred.training import run, scoring
+    from latpred.predicting.model import bundle
 
     ops = _op_names(op)
     own = run.own_tables(data or [], not no_public, output.note)
@@ -123,11 +124,11 @@ def evaluate(
 ) -> None:
     """Retrain on each held-out split of the public sources, and report the errors."""
     from latpred.core import paths
-    from latpred.evaluation import report as reports
-    from latpred.evaluation import splits
+    from latpred.fitting.evaluation import report as reports
+    from latpred.fitting.evaluation import splits
+    from latpred.fitting.training import run
+    from latpred.measurements.sources import corpus
     from latpred.ops import resolve_op, with_neighbours
-    from latpred.sources import corpus
-    from latpred.training import run
 
     ops = [resolve_op(name).name for name in op or []]
     chosen = splits.select(split or [], ops)

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from latpred.collectors.sampling import Batch
-from latpred.kineto import events as kineto
-from latpred.kineto.events import KernelEvent
+from latpred.measurements.profiler import events as kineto
+from latpred.measurements.profiler.events import KernelEvent
 
 Event = Mapping[str, Any]
 

@@ -17,8 +17,8 @@ from latpred.exporting import aiconfigurator, folder, llmservingsim, vidur
 from latpred.exporting.grids import Limits
 from latpred.exporting.job import Job, Profile, check_name, file_name
 from latpred.exporting.prices import Prices
-from latpred.tables.table import EXPORT_MARK
-from latpred.workloads.priced_ops import PredictorLike, as_predictor
+from latpred.measurements.tables.table import EXPORT_MARK
+from latpred.schedule.priced_ops import PredictorLike, as_predictor
 from latpred.workloads.serving.deployment import Layout, check_size, deploy, layout_notes
 from latpred.workloads.serving.precision import choose_precision
 

@@ -14,7 +14,7 @@ from latpred.errors import QueryError
 from latpred.exporting.job import Job
 from latpred.measurements.features import Array
 from latpred.ops import OPS
-from latpred.workloads.kernel import Kernel
+from latpred.schedule.kernel import Kernel
 from latpred.workloads.serving.deployment import Batch
 
 

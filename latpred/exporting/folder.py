@@ -12,7 +12,7 @@ import pandas as pd
 from latpred.core import paths
 from latpred.core.version import VERSION
 from latpred.errors import DataError
-from latpred.tables.table import EXPORT_MARK
+from latpred.measurements.tables.table import EXPORT_MARK
 
 _TIME_FORMAT = "%.6g"
 

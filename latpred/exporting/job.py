@@ -16,7 +16,7 @@ from latpred.core.memory import GIB, device_bytes
 from latpred.errors import QueryError
 from latpred.exporting.grids import Limits
 from latpred.exporting.prices import Prices
-from latpred.workloads.kernel import Kernel, as_op
+from latpred.schedule.kernel import Kernel, as_op
 from latpred.workloads.serving.deployment import Batch, Deployment, Layout
 from latpred.workloads.serving.memory import USUAL_BATCH_TOKENS, Footprint
 from latpred.workloads.serving.step import Step

@@ -17,8 +17,8 @@ from latpred.exporting import blocks
 from latpred.exporting.blocks import Part
 from latpred.exporting.grids import product, sizes
 from latpred.exporting.job import Job, Profile, check_name, file_name
-from latpred.tables.table import EXPORT_MARK
-from latpred.workloads.kernel import Kernel, as_op
+from latpred.measurements.tables.table import EXPORT_MARK
+from latpred.schedule.kernel import Kernel, as_op
 from latpred.workloads.serving.deployment import Batch
 
 _NORMS = "attention_norm attention_output_norm mlp_norm mlp_output_norm residual_add"

@@ -13,9 +13,9 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.measurements.features import Array
 from latpred.predicting.prediction import Prediction
 from latpred.predicting.predictor import Predictor
-from latpred.workloads.kernel import Kernel, with_shape
-from latpred.workloads.own_data import OwnShares
-from latpred.workloads.priced_ops import KernelPricer
+from latpred.schedule.kernel import Kernel, with_shape
+from latpred.schedule.own_data import OwnShares
+from latpred.schedule.priced_ops import KernelPricer
 
 
 class Prices:

@@ -14,7 +14,7 @@ from latpred.exporting import blocks
 from latpred.exporting.blocks import Part
 from latpred.exporting.grids import product, sizes
 from latpred.exporting.job import Job, Profile
-from latpred.workloads.kernel import Kernel, as_op, with_shape
+from latpred.schedule.kernel import Kernel, as_op, with_shape
 from latpred.workloads.serving.deployment import NETWORK_GBS
 
 _PARTS = {

@@ -1,1 +1,1 @@
-"""Fitting a model to measurements: constants, forests and intervals."""
+"""Learning from measurements: training a model, evaluating it, and calibrating it to a GPU."""

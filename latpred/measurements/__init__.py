@@ -1,1 +1,1 @@
-"""The measurement table: its schema, the user's store of rows, and the audit."""
+"""Measured times: their table, the store, and the files and public sources that they come from."""

@@ -15,8 +15,8 @@ import pandas as pd
 from latpred.core import paths
 from latpred.core.backends import TUNED, own_backend_name
 from latpred.core.catalog import CPU
-from latpred.kineto import kernel_names
 from latpred.measurements import audit, batch_files, features, keys, suspects, units
+from latpred.measurements.profiler import kernel_names
 
 _LAST_VERSION = 2
 _PROFILERS = ("ncu_long", "ncu_wide", "ncu_summary", "nsys")

@@ -10,8 +10,8 @@ import pandas as pd
 from latpred.core.backends import TUNED, backend_name
 from latpred.core.catalog import CPU
 from latpred.core.gpu_spec import GpuSpec
-from latpred.kineto import kernel_names
 from latpred.measurements import features, schema
+from latpred.measurements.profiler import kernel_names
 from latpred.ops import OPS
 
 SLOW = 1.5  # times the usual time, from which a row may be of other work

@@ -1,7 +1,7 @@
 """What every op declares: its fields, its work and its cost formula.
 
 Formulas use arithmetic and the functions of `xp` alone. With numpy as `xp` they run on columns;
-with `latpred.models.graph`'s tracer they become the graph that a model stores and predicts from.
+with the tracer of `graph.py` they become the graph that a model stores and predicts from.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from latpred.errors import QueryError
 from latpred.plotting import canvas
 from latpred.workloads.breakdown import ModelPrediction
-from latpred.workloads.model import further_settings
+from latpred.workloads.serving.model import further_settings
 
 _MOST_PARTS = 7  # kernels with a colour of their own
 _LEAST_SHARE = 0.025  # of some bar's time, for a kernel to be one of them

@@ -11,8 +11,8 @@ from matplotlib.patches import Patch
 
 from latpred.errors import QueryError
 from latpred.plotting import canvas
-from latpred.workloads.graph import BACKWARD, FORWARD, OPTIMIZER
-from latpred.workloads.torch_step.prediction import StepPrediction
+from latpred.workloads.torch.graph import BACKWARD, FORWARD, OPTIMIZER
+from latpred.workloads.torch.prediction import StepPrediction
 
 _PHASES = (FORWARD, BACKWARD, OPTIMIZER)
 _IDLE, _IDLE_COLOUR = "GPU idle", "#dddddd"

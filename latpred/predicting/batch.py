@@ -15,11 +15,11 @@ from latpred.errors import LatpredError, MissError, QueryError
 from latpred.measurements import columns as own_columns
 from latpred.measurements import features, keys, lookup, schema
 from latpred.measurements.features import Array
-from latpred.models.formula import Answer
 from latpred.ops import OPS
 from latpred.ops.query import Context, Query
 from latpred.predicting import calibrations, miss_policy
 from latpred.predicting.miss_policy import MissPolicy
+from latpred.predicting.model.formula import Answer
 from latpred.predicting.plan import Plan
 from latpred.predicting.planner import OwnData, Planner
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from latpred.core.hardware import Hardware, Value
 from latpred.core.locks import cached_property
-from latpred.models.engine import Array, Engine, Program
-from latpred.models.formula import Answer, Formula
-from latpred.models.graph import Tracer
 from latpred.ops.base import Op
 from latpred.predicting import correction
 from latpred.predicting.correction import Curve, Neighbour
 from latpred.predicting.correction_fit import LogBounds
+from latpred.predicting.model.engine import Array, Engine, Program
+from latpred.predicting.model.formula import Answer, Formula
+from latpred.predicting.model.graph import Tracer
 
 # What the correction reads of the model's answer. These follow the shape among its arguments.
 _MODELLED = ("time_us", "low_us", "high_us", "unaligned")

@@ -23,8 +23,6 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import SETTING_UP, cached_property
 from latpred.errors import DataError, LatpredError
 from latpred.measurements.lookup import Watched
-from latpred.models.engine import Array
-from latpred.models.head import kernels_of
 from latpred.ops import OPS
 from latpred.ops.base import Op
 from latpred.ops.query import Context, as_numbers, as_values, check_cache, check_dtype, check_shape
@@ -32,6 +30,8 @@ from latpred.predicting import calibration_migrations
 from latpred.predicting.calibrated_engine import CalibratedEngine
 from latpred.predicting.correction import Neighbour, pools_variants
 from latpred.predicting.correction_fit import Evidence, Fit, PlanOf, Point, fit, unchanged
+from latpred.predicting.model.engine import Array
+from latpred.predicting.model.head import kernels_of
 from latpred.predicting.notes import ASSUMED_FIGURE, PARTLY_CALIBRATED, Note, has_code
 from latpred.predicting.plan import Plan
 

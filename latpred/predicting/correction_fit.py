@@ -16,11 +16,11 @@ import numpy as np
 import numpy.typing as npt
 
 from latpred.core.hardware import Hardware
-from latpred.models.engine import Array
 from latpred.ops.base import Op, changed
 from latpred.ops.query import Context, Query, as_values
 from latpred.predicting import correction
 from latpred.predicting.correction import RAMPS, WORK_SCALES, Basis, Confines, Curve, Place
+from latpred.predicting.model.engine import Array
 from latpred.predicting.plan import Plan
 
 PlanOf = Callable[[Context], Plan]

@@ -10,11 +10,11 @@ from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
 from latpred.core.memory import torch_fit
-from latpred.models.engine import Engine
-from latpred.models.formula import Answer, Parameters
-from latpred.models.head import Head, SeenGpu
 from latpred.ops import FIELDS
 from latpred.ops.query import Context
+from latpred.predicting.model.engine import Engine
+from latpred.predicting.model.formula import Answer, Parameters
+from latpred.predicting.model.head import Head, SeenGpu
 
 # The codes of the notes that other code looks for.
 ALIGNMENT = "alignment"

@@ -15,15 +15,15 @@ from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, UNSTATED_COPIES, Value, hardware
 from latpred.core.locks import cached_property
-from latpred.models import kinship
-from latpred.models.bundle import Model
-from latpred.models.engine import Engine, Program
-from latpred.models.forest import Forest
-from latpred.models.formula import Answer, Parameters
-from latpred.models.head import Head, SeenGpu, Spread, in_model_key, kernels_of, tagged
 from latpred.ops.base import Field
 from latpred.ops.query import Context, default_number
 from latpred.predicting import notes
+from latpred.predicting.model import kinship
+from latpred.predicting.model.bundle import Model
+from latpred.predicting.model.engine import Engine, Program
+from latpred.predicting.model.forest import Forest
+from latpred.predicting.model.formula import Answer, Parameters
+from latpred.predicting.model.head import Head, SeenGpu, Spread, in_model_key, kernels_of, tagged
 
 # However alike the sibling, an unmeasured card goes this far towards the unseen-family interval.
 _LEAST_WIDENING = 0.45

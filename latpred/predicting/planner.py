@@ -16,11 +16,11 @@ from latpred.core.dtypes import DTYPES
 from latpred.core.locks import SETTING_UP
 from latpred.errors import LatpredError, ModelError, QueryError, suggest
 from latpred.measurements import lookup
-from latpred.models import bundle
-from latpred.models.bundle import Model
-from latpred.models.engine import Array
 from latpred.ops.query import Context
 from latpred.predicting import calibrations
+from latpred.predicting.model import bundle
+from latpred.predicting.model.bundle import Model
+from latpred.predicting.model.engine import Array
 from latpred.predicting.plan import Plan, choose_head, make_plan
 
 MAX_CACHED_PLANS = 256

@@ -16,7 +16,6 @@ from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.core.locks import SETTING_UP
 from latpred.errors import MissError, ModelError, QueryError
 from latpred.measurements import lookup
-from latpred.models import bundle
 from latpred.ops import resolve_op
 from latpred.ops.base import Op
 from latpred.ops.query import (
@@ -29,13 +28,15 @@ from latpred.ops.query import (
     check_shape,
     query_work,
 )
-from latpred.predicting import calibrations, miss_policy, shape_reader
+from latpred.predicting import calibrations, miss_policy
+from latpred.predicting.fast import shape_reader
+from latpred.predicting.fast.route import Route, branching, route_of
 from latpred.predicting.freshness import Look, forget, look
 from latpred.predicting.miss_policy import MissPolicy, OnMiss
+from latpred.predicting.model import bundle
 from latpred.predicting.plan import Plan
 from latpred.predicting.planner import MAX_CACHED_PLANS, Planner
 from latpred.predicting.prediction import Prediction, bound_of
-from latpred.predicting.route import Route, branching, route_of
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,8 +12,8 @@ import pandas as pd
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.memory import device_gb, torch_fit
 from latpred.predicting.notes import INTERCONNECT, has_code
-from latpred.workloads.own_data import OwnShares
-from latpred.workloads.priced_ops import TIMES, Columns, PricedOps
+from latpred.schedule.own_data import OwnShares
+from latpred.schedule.priced_ops import TIMES, Columns, PricedOps
 from latpred.workloads.serving.memory import Memory
 
 SCOPE = "This is the sum of kernel times, without scheduler or host overhead."

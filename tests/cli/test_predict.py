@@ -7,8 +7,7 @@ import pandas as pd
 import pytest
 
 import latpred
-from latpred import tables
-from latpred.measurements import store
+from latpred.measurements import store, tables
 from latpred.ops import OPS
 
 EXAMPLE = ["predict", "gemm", "M=1", "N=28672", "K=8192"]

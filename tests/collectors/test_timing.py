@@ -9,7 +9,7 @@ import pytest
 
 from latpred.collectors import sampling, trace
 from latpred.collectors.sampling import Batch, Clock
-from latpred.kineto import events as kineto
+from latpred.measurements.profiler import events as kineto
 
 
 def real_events(shared, name):

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import latpred
-from latpred.evaluation.folds import REVEALED
-from latpred.evaluation.splits import SPLITS
+from latpred.fitting.evaluation.folds import REVEALED
+from latpred.fitting.evaluation.splits import SPLITS
 from latpred.measurements import store
 
 pytest.importorskip("matplotlib")

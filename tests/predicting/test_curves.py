@@ -7,8 +7,8 @@ import pytest
 
 import latpred
 from latpred.core.catalog import listed_gpus
-from latpred.models import bundle
 from latpred.ops import OPS
+from latpred.predicting.model import bundle
 from random_queries import random_queries
 
 ARITHMETIC = ("fp32_tflops", "fp16_tflops", "bf16_tflops")

@@ -11,7 +11,8 @@ from latpred.errors import QueryError
 from latpred.measurements import schema, store
 from latpred.ops import OPS
 from latpred.ops.query import as_numbers, check_shape
-from latpred.predicting import freshness, shape_reader
+from latpred.predicting import freshness
+from latpred.predicting.fast import shape_reader
 from random_queries import random_queries
 
 ODD_VALUES = [0, -1, 1, 2**31, 2**41, 10**400, 1.0, 2.5, float("nan"), True, None, "8", "x", [1]]

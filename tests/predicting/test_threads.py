@@ -10,8 +10,8 @@ import pytest
 
 import latpred
 from latpred.measurements import schema, store
-from latpred.models import bundle
 from latpred.predicting import calibrated_engine, planner, predictor
+from latpred.predicting.model import bundle
 
 THREADS = 16
 

@@ -11,12 +11,12 @@ import pytest
 import latpred
 from latpred.core.catalog import listed_gpus, resolve_gpu
 from latpred.core.hardware import COLD_COPIES, hardware
-from latpred.fitting.model import fit_model
-from latpred.fitting.settings import Settings
+from latpred.fitting.training.model import fit_model
+from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
-from latpred.models import kinship
 from latpred.ops import OPS, physics
 from latpred.ops.query import Context
+from latpred.predicting.model import kinship
 from latpred.predicting.predictor import planner_of
 from made_up import gemms
 

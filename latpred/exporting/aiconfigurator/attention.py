@@ -20,7 +20,7 @@ from latpred.exporting.aiconfigurator.rows import (
 from latpred.exporting.grids import product, sizes
 from latpred.exporting.job import Job
 from latpred.ops import OPS
-from latpred.workloads.kernel import Kernel, as_op
+from latpred.schedule.kernel import Kernel, as_op
 from latpred.workloads.serving.attention import attention
 from latpred.workloads.serving.deployment import Batch, Layout
 from latpred.workloads.serving.launches import Launches

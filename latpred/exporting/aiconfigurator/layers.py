@@ -15,7 +15,7 @@ from latpred.exporting.aiconfigurator.rows import (
 )
 from latpred.exporting.grids import product, sizes
 from latpred.exporting.job import Job
-from latpred.workloads.kernel import as_op, with_shape
+from latpred.schedule.kernel import as_op, with_shape
 from latpred.workloads.serving.deployment import NODE_GPUS
 
 _MOE_DTYPES = {"int4": "int4_wo", "mxfp4": "w4a16_mxfp4"}

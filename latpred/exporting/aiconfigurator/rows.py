@@ -10,7 +10,7 @@ from latpred.core.dtypes import DTYPES
 from latpred.exporting import blocks
 from latpred.exporting.grids import sizes
 from latpred.exporting.job import Job
-from latpred.workloads.kernel import Kernel
+from latpred.schedule.kernel import Kernel
 
 GEMM_DTYPES = {"int4": "int4_wo", "mxfp4": "int4_wo", "int8": "sq"}  # where its name differs
 

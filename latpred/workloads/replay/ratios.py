@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.ops import OPS
+from latpred.ops.aten.registry import Match
 from latpred.ops.query import make_query, variant_of
 from latpred.ops.sdpa import torch_choice
 from latpred.predicting.prediction import Prediction
 from latpred.predicting.predictor import Predictor, planner_of
-from latpred.torch_ops.registry import Match
-from latpred.workloads.own_data import OwnShares
+from latpred.schedule.own_data import OwnShares
 
 # In log units: how far a call may be from the op that only stands in for it, on any GPU alike.
 _STAND_IN_WIDTH = math.log(1.25)

@@ -12,15 +12,15 @@ from typing import NamedTuple
 from latpred.core.device_properties import DeviceProperties, listed_like
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
-from latpred.kineto import kernel_names, symbols
-from latpred.kineto.events import KernelEvent
-from latpred.kineto.trace import Inputs, Trace
+from latpred.measurements.profiler import kernel_names, symbols
+from latpred.measurements.profiler.events import KernelEvent
+from latpred.measurements.profiler.trace import Inputs, Trace
+from latpred.measurements.readers import recorded_calls, trace_calls, trace_file, trace_gpus
+from latpred.measurements.readers.found import Options, known_gpu
+from latpred.measurements.tables import files
 from latpred.ops import OPS
+from latpred.ops.aten.registry import Match, Unusable
 from latpred.ops.query import check_shape
-from latpred.readers import recorded_calls, trace_calls, trace_file, trace_gpus
-from latpred.readers.found import Options, known_gpu
-from latpred.tables import files
-from latpred.torch_ops.registry import Match, Unusable
 
 # Before torch fused it, this ran as several elementwise kernels, which a trace shows one by one.
 _OPENED = ("aten::rms_norm",)

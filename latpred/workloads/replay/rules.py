@@ -18,7 +18,7 @@ import numpy.typing as npt
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
-from latpred.kineto import kernel_names, symbols
+from latpred.measurements.profiler import kernel_names, symbols
 from latpred.ops import OPS
 from latpred.ops.sdpa import torch_choice
 from latpred.predicting.predictor import Predictor

@@ -15,10 +15,9 @@ from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import DataError
 from latpred.ops import OPS
-from latpred.torch_ops.registry import Match
-from latpred.workloads.doubts import NOTED_SHARE, share_and_ops
-from latpred.workloads.own_data import OwnShares
-from latpred.workloads.priced_ops import PredictorLike, as_predictor
+from latpred.ops.aten.registry import Match
+from latpred.schedule.own_data import OwnShares
+from latpred.schedule.priced_ops import PredictorLike, as_predictor
 from latpred.workloads.replay.ratios import (
     Carried,
     Ratios,
@@ -28,6 +27,7 @@ from latpred.workloads.replay.ratios import (
 )
 from latpred.workloads.replay.recording import Recording, Shaped, record
 from latpred.workloads.replay.rules import COMMUNICATION, Rules
+from latpred.workloads.torch.doubts import NOTED_SHARE, share_and_ops
 
 # How a kernel gets its time on the target.
 BY_MODEL, BY_STORE, BY_RULE = "model", "measured", "rule"

@@ -8,7 +8,7 @@ from latpred.architectures.checkpoint import Part
 from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
 from latpred.ops.query import ShapeValue
-from latpred.workloads.kernel import TYPICAL, Kernel, as_op
+from latpred.schedule.kernel import TYPICAL, Kernel, as_op
 from latpred.workloads.serving.deployment import Batch, Deployment
 from latpred.workloads.serving.precision import LayerWeights, Weights, plain
 

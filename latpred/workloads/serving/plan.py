@@ -15,8 +15,8 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
-from latpred.workloads.own_data import OwnShares
-from latpred.workloads.priced_ops import PredictorLike, as_predictor
+from latpred.schedule.own_data import OwnShares
+from latpred.schedule.priced_ops import PredictorLike, as_predictor
 from latpred.workloads.serving.deployment import (
     NETWORK_GBS,
     NODE_GPUS,

@@ -11,7 +11,7 @@ from latpred.architectures.checkpoint import Checkpoint, Format, Part
 from latpred.core.dtypes import DTYPES, resolve_dtype
 from latpred.core.gpu_spec import GpuSpec
 from latpred.ops.query import check_dtype
-from latpred.workloads.kernel import WIDENED_LIKE
+from latpred.schedule.kernel import WIDENED_LIKE
 
 _PARTS: tuple[Part, ...] = get_args(Part)
 # Published 4-bit checkpoints leave these in 16 bits, since they lose too much in 4.

@@ -7,8 +7,8 @@ import dataclasses
 from latpred.architectures.builtin import load_architecture
 from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
-from latpred.workloads.own_data import OwnShares
-from latpred.workloads.priced_ops import PredictorLike
+from latpred.schedule.own_data import OwnShares
+from latpred.schedule.priced_ops import PredictorLike
 from latpred.workloads.serving.deployment import (
     USUAL_SKEW,
     Deployment,

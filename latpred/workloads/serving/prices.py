@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latpred.core.gpu_spec import GpuSpec
-from latpred.workloads.kernel import Kernel
-from latpred.workloads.own_data import OwnShares
-from latpred.workloads.priced_ops import KernelPricer, PredictorLike
+from latpred.schedule.kernel import Kernel
+from latpred.schedule.own_data import OwnShares
+from latpred.schedule.priced_ops import KernelPricer, PredictorLike
 from latpred.workloads.serving.step import Stage, Step
 
 Times = NDArray[np.float64]  # in ms: the estimate, and the ends of its interval

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from latpred.architectures.architecture import Layer
 from latpred.errors import QueryError
 from latpred.ops.base import MAX_SIZE
-from latpred.workloads.kernel import Kernel
+from latpred.schedule.kernel import Kernel
 from latpred.workloads.serving.attention import attention
 from latpred.workloads.serving.deployment import Batch, Deployment
 from latpred.workloads.serving.feed_forward import activation, feed_forward

@@ -15,7 +15,7 @@ import numpy as np
 from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
-from latpred.workloads.own_data import OwnShares
+from latpred.schedule.own_data import OwnShares
 from latpred.workloads.serving.deployment import Batch, Deployment, ceil_div, check_size
 from latpred.workloads.serving.drafts import Drafts
 from latpred.workloads.serving.engines import HOST_SPREAD, REQUEST_MS, launch_ms_of

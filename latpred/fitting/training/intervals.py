@@ -1,0 +1,237 @@
+"""Size a head's intervals from the errors of the matching kind of hold-out."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+
+from latpred.core.catalog import resolve_gpu
+from latpred.fitting.training.head import HeadFit, groups, input_matrix
+from latpred.fitting.training.sample import ALL_BACKENDS, Positions, Sample, Subject, draw
+from latpred.fitting.training.settings import SPARSE_ROWS, Settings
+from latpred.fitting.training.splits import held_out_shapes, shape_folds
+from latpred.measurements import features
+from latpred.measurements.features import Array
+from latpred.measurements.schema import Mask
+from latpred.predicting.model import kinship
+from latpred.predicting.model.engine import walk
+from latpred.predicting.model.formula import KNOTS_US
+from latpred.predicting.model.head import SHARED, Head, Spread, gpu_key
+
+_TAIL = 0.05  # of the errors, beyond each end of the interval
+_FEWEST_ROWS = 40  # to size an interval from
+_FEWEST_ROWS_AT_KNOT = 150  # for a knot to have a width of its own
+_CARRY_OVERS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25)  # weights to try on the shared trees
+# A handful of families, which the formulas were written for, understate how the next one differs.
+_NEXT_FAMILY_WIDENING = 1.3
+_HELD_OUT_SHARE, _UNALIGNED_HELD_OUT_SHARE = 0.15, 0.33
+_FOLDS = 4
+_ENOUGH_OWN_ROWS = 100  # of a GPU, to leave out its neighbours' errors
+# Sources that time the same GEMMs on the same GPU differ by 3 to 15%.
+_OTHER_SOURCE = Spread.of_factor(1.15)
+# Two or three families can agree by chance, or all err to one side.
+_FAMILIES_WITH_TAILS = 4
+_SPREAD_OF_FEW_FAMILIES = Spread.of_factor(1.5)
+_SCORED_ROWS = 6_000  # for each GPU and backend
+_NARROWEST = 0.01  # each way, in log time
+
+# Log predicted times, and their log errors.
+Part = tuple[Array, Array]
+Asked = tuple[tuple[str, str], ...]  # as in `Settings`
+
+
+def _quantiles(errors: Array, weights: Array) -> Array:
+    order = np.argsort(errors)
+    reached = (np.cumsum(weights[order]) - weights[order] / 2) / weights.sum()
+    return np.interp([_TAIL, 1 - _TAIL], reached, errors[order])
+
+
+def _spread(parts: list[Part]) -> Spread | None:
+    """The errors' tails by time, each part weighing the same."""
+    if sum(len(errors) for _, errors in parts) < _FEWEST_ROWS:
+        return None
+    log_us, errors = (np.concatenate(column) for column in zip(*parts, strict=True))
+    weights = np.concatenate([np.ones(len(part)) / max(len(part), 1) for _, part in parts])
+    bounds = []
+    for knot in np.eye(len(KNOTS_US)):
+        near = np.interp(log_us, np.log(KNOTS_US), knot)
+        enough = near.sum() >= _FEWEST_ROWS_AT_KNOT
+        bounds.append(_quantiles(errors, weights * near if enough else weights))
+    low, high = np.round(bounds, 4).T
+    return Spread(np.minimum(low, -_NARROWEST).tolist(), np.maximum(high, _NARROWEST).tolist())
+
+
+def _errors(
+    head: Head, sample: Sample, level: str, forests: list[str]
+) -> tuple[Array, Array, Array]:
+    """The log of the analytic time, the trees' correction to it, and the true one."""
+    _, inputs, residual = input_matrix(sample, head.constants[level])
+    learned = sum(walk(head.forest(key), inputs) for key in forests if key in head.texts)
+    return sample.log_us - residual, learned + np.zeros(len(sample)), residual
+
+
+def _part(analytic: Array, learned: Array, residual: Array, weight: float = 1.0) -> Part:
+    return analytic + weight * learned, residual - weight * learned
+
+
+def _unseen_spread(families: list[Part]) -> Spread | None:
+    """From each held-out family's errors, and wider than the least that a measured card gets."""
+    few = len(families) < _FAMILIES_WITH_TAILS
+    least = _SPREAD_OF_FEW_FAMILIES if few else _OTHER_SOURCE.times(_NEXT_FAMILY_WIDENING)
+    spread = _spread(families)
+    return spread and spread.times(_NEXT_FAMILY_WIDENING).widest(least)
+
+
+def hold_out_families(fit: HeadFit) -> None:
+    """Find how far the shared trees carry to an unseen family, and the errors that remain."""
+    common = np.flatnonzero(fit.sample.backend == ALL_BACKENDS)
+    families = list(groups(fit.sample.family, common))
+    if len(families) < 2:
+        return
+    folds, classes = [], []
+    for family, members in families:
+        scored = fit.sample[fit.sample.some(members, _SCORED_ROWS, fit.rng)]
+        trial = fit.without_family(family)
+        folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest(None)]))
+        cards = map(resolve_gpu, set(scored.gpu))
+        classes.append(set(map(fit.sample.subject.op.interval_class, cards)))
+
+    def error(weight: float) -> float:
+        return float(np.mean([np.abs(_part(*fold, weight)[1]).mean() for fold in folds]))
+
+    fit.head.carry_over = weight = min(_CARRY_OVERS, key=error)
+    parts = [_part(*fold, weight) for fold in folds]
+    fit.head.unseen_spread = _unseen_spread(parts)
+    for name in sorted(set.union(*classes) - {""}):
+        own = [part for part, among in zip(parts, classes, strict=True) if name in among]
+        if len(own) > 1 and (spread := _unseen_spread(own)):
+            fit.head.class_spreads[name] = spread
+    specs = [resolve_gpu(gpu) for gpu in sorted(set(fit.sample.gpu))]
+    fit.head.held_out_distance = round(kinship.distance_between_families(specs), 3)
+
+
+def _held_out(subject: Subject, rows: pd.DataFrame, seed: int) -> list[Mask]:
+    """Few rows, or lent ones, are each held out in turn. Of many, one share is enough."""
+    if len(rows) < SPARSE_ROWS or len(subject.models) > 1:
+        return shape_folds(rows, _FOLDS, seed)
+    held, odd = held_out_shapes(subject.op, rows, _HELD_OUT_SHARE, seed), features.unaligned(rows)
+    # Unaligned shapes have an interval of their own, and are few.
+    held[odd] = held_out_shapes(subject.op, rows[odd], _UNALIGNED_HELD_OUT_SHARE, seed)
+    return [held]
+
+
+@dataclasses.dataclass
+class _Errors:
+    """On held-out shapes."""
+
+    bench_backends: dict[str, str]
+    by_entry: dict[tuple[str, str], list[Part]] = dataclasses.field(default_factory=dict)
+    unaligned: list[Part] = dataclasses.field(default_factory=list)
+    # Of one source's rows, asked of what was learned from another source on the same GPU.
+    across_sources: list[Part] = dataclasses.field(default_factory=list)
+
+    def of(self, gpu: str, backend: str) -> list[Part]:
+        return _joined(self.by_entry.get((gpu, backend), []))
+
+
+def _joined(parts: list[Part]) -> list[Part]:
+    """As one part, so that every row weighs the same."""
+    log_us, errors = ([part[column] for part in parts] for column in range(2))
+    return [(np.concatenate(log_us), np.concatenate(errors))] if parts else []
+
+
+def _score(trial: Head, scored: Sample, asked: Asked, errors: _Errors) -> None:
+    def part(gpu: str, backend: str, at: Positions) -> Part:
+        level, forests = trial.key(gpu_key(gpu), backend), trial.own_forests(gpu, backend)
+        return _part(*_errors(trial, scored[at], level, forests))
+
+    for gpu, mine in groups(scored.gpu, np.arange(len(scored))):
+        entries = dict(groups(scored.backend, mine)) if gpu in trial.gpus else {}
+        for backend, at in entries.items():
+            if asked and (gpu, backend) not in asked:
+                continue
+            odd = scored.unaligned[at]
+            # A few such rows on a GPU are vocabularies that the engine probably padded.
+            knows_unaligned = trial.gpus[gpu].unaligned_shapes >= _FEWEST_ROWS
+            if odd.any() and knows_unaligned and (backend or len(entries) == 1):
+                errors.unaligned.append(part(gpu, backend, at[odd]))
+            if not odd.all():
+                errors.by_entry.setdefault((gpu, backend), []).append(part(gpu, backend, at[~odd]))
+        common = entries.get(ALL_BACKENDS, mine[:0])
+        in_model = common[scored.in_model[common] & ~scored.unaligned[common]]
+        if len(in_model) and gpu in errors.bench_backends:
+            errors.across_sources.append(part(gpu, errors.bench_backends[gpu], in_model))
+
+
+def _bench_backends(rows: pd.DataFrame) -> dict[str, str]:
+    """For each GPU with rows from inside a model, a backend that only a bench measured on it."""
+    cold = (rows["cache"] == "cold").groupby([rows["gpu"], rows["backend"]], observed=True).any()
+    both = {gpu for gpu, _ in cold.index[cold]}
+    return {gpu: backend for gpu, backend in sorted(cold.index[~cold], reverse=True) if gpu in both}
+
+
+def _trial_entries(head: Head, asked: Asked, sources: list[tuple[str, str]]) -> Asked:
+    """The entries whose errors the intervals of what is `asked` are sized from."""
+    families = {resolve_gpu(gpu).family for gpu, _ in asked if gpu not in head.gpus}
+    siblings = [gpu for gpu, spec in head.specs().items() if spec.family in families]
+    entries = {(gpu, backend) for _, backend in asked for gpu in siblings}
+    for gpu, backend in [*asked, *entries]:
+        alone = gpu in head.gpus and len(head.gpus[gpu].backends) < 2
+        entries.add((gpu, ALL_BACKENDS if alone else backend))
+    if any(backend == ALL_BACKENDS for _, backend in asked):
+        entries.update(sources)
+    return tuple(sorted(entry for entry in entries if entry[0] in head.gpus))
+
+
+def _scored(subject: Subject, rows: pd.DataFrame) -> Mask:
+    """The op's own rows and, on a GPU where those are too few, its nearest neighbours'."""
+    scored = pd.Series(False, rows.index)
+    for op in subject.models:
+        too_few = scored.groupby(rows["gpu"], observed=True).transform("sum") < _ENOUGH_OWN_ROWS
+        scored |= too_few & (rows["op"] == op)
+    mask: Mask = scored.to_numpy()
+    return mask
+
+
+def _older_library_errors(trial: Head, older: Sample) -> list[Part]:
+    """For each GPU, those of the default answer on rows that no level learns from."""
+    return [
+        _part(*_errors(trial, older[at], gpu_key(gpu), trial.own_forests(gpu, ALL_BACKENDS)))
+        for gpu, at in groups(older.gpu, np.flatnonzero(~older.unaligned))
+        if gpu in trial.gpus
+    ]
+
+
+def size_seen_spreads(
+    head: Head, subject: Subject, rows: pd.DataFrame, outdated: pd.DataFrame, settings: Settings
+) -> None:
+    """Size each seen GPU's intervals from trial fits that leave some shapes out.
+
+    Users run older libraries too, so the default's interval also spans those of the `outdated`
+    rows that were timed inside a model.
+    """
+    errors, older = _Errors(_bench_backends(rows)), outdated[outdated["cache"] == "cold"]
+    sources = [*errors.bench_backends.items(), *((gpu, ALL_BACKENDS) for gpu in set(older["gpu"]))]
+    asked = settings.asked and _trial_entries(head, settings.asked, sources)
+    trial_settings = dataclasses.replace(settings.scaled(rows=0.5, trees=0.75), asked=asked)
+    own, scored = (rows["op"] == head.op).to_numpy(), _scored(subject, rows)
+    for held in _held_out(subject, rows, settings.seed + 1):
+        if (held & scored).any() and own[~held].any():
+            fit = HeadFit(subject, rows[~held], trial_settings)
+            trial = fit.fit_forests()
+            _score(trial, draw(subject, rows[held & scored], _SCORED_ROWS, fit.rng), asked, errors)
+            if len(older):
+                some = draw(subject, older, _SCORED_ROWS, fit.rng)
+                errors.across_sources += _older_library_errors(trial, some)
+    head.unaligned_spread = _spread(_joined(errors.unaligned))
+    other_source = (_spread(errors.across_sources) or _OTHER_SOURCE).widest(_OTHER_SOURCE)
+    for gpu, seen in head.gpus.items():
+        # A GPU with too few rows to test on is little better known than an unseen one.
+        spread = _spread(errors.of(gpu, ALL_BACKENDS)) or head.unseen_spread
+        for backend in seen.backends:
+            if named := _spread(errors.of(gpu, backend)) or spread:
+                seen.named_spreads[backend] = named
+        # One source agrees with itself better than with whatever the user will run.
+        seen.spread = spread and spread.widest(other_source)

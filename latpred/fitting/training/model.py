@@ -1,0 +1,104 @@
+"""Fit every head that a set of rows has data for, side by side."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+import joblib
+import pandas as pd
+
+from latpred.core.progress import Report, silent
+from latpred.errors import DataError
+from latpred.fitting.training import intervals, subjects
+from latpred.fitting.training.head import HeadFit
+from latpred.fitting.training.sample import Subject, without_host_time
+from latpred.fitting.training.settings import Settings
+from latpred.ops import OPS
+from latpred.predicting.model.bundle import Model
+from latpred.predicting.model.formula import trace
+from latpred.predicting.model.head import Head
+
+# Most users ask about 16-bit GEMMs and attention, so those get most of the time and the size.
+_MAIN_HEADS = ("gemm.16bit", "attention.16bit")
+_MINOR_ROWS, _MINOR_TREES = 0.3, 0.375
+_EFFORT_OF_ANY_HEAD = 10_000  # in rows
+_MAX_JOBS = 4  # each job holds a copy of its rows
+
+
+def worker_count() -> int:
+    return int(min(joblib.cpu_count(), _MAX_JOBS))
+
+
+def train_head(subject: Subject, rows: pd.DataFrame, settings: Settings) -> Head:
+    """A fitted head with its intervals and its formulas."""
+    rows, outdated = subjects.split_outdated(rows)
+    fit = HeadFit(subject, rows, settings)
+    if settings.intervals and fit.asks_unseen_gpu:
+        intervals.hold_out_families(fit)
+    head = fit.fit_forests()
+    del fit
+    if settings.intervals and settings.own_levels:
+        intervals.size_seen_spreads(head, subject, rows, outdated, settings)
+    head.parsed.clear()
+    askers = {head.op: subject.model} | {
+        name: model
+        for name, op in OPS.items()
+        if head.op in op.neighbours and (model := op.cost_model_like(subject.model, None))
+    }
+    for name, model in askers.items():
+        head.formulas[name] = functools.partial(str, trace(OPS[name], model, subject.op).to_json())
+    return head
+
+
+def ops_of(names: Collection[str]) -> list[str]:
+    """The ops among the names of ops and of heads, such as `gemm.fp8`."""
+    return list(dict.fromkeys(name.partition(".")[0] for name in names))
+
+
+def fit_model(
+    rows: Mapping[str, pd.DataFrame],
+    settings: Settings,
+    report: Report = silent,
+    jobs: int = 0,
+    only: Collection[str] = (),
+) -> Model:
+    """`rows` holds each op's audited rows, and `only` names any ops or heads to fit alone.
+
+    `jobs=0` uses the cores that there are.
+    """
+    work = []
+    overhead: Counter[str] = Counter()
+    for name in filter(rows.__contains__, ops_of(only) or rows):
+        for subject, timed in subjects.by_head(OPS[name], rows[name]):
+            if only and name not in only and subject.name not in only:
+                continue
+            part = without_host_time(timed)
+            shortened = part["gpu_time_ms"] < timed["gpu_time_ms"].loc[part.index]
+            overhead.update(subtracted=int(shortened.sum()), left_out=len(timed) - len(part))
+            if part.empty:
+                continue
+            subject, part = subjects.with_lent_rows(subject, part, rows)
+            main = subject.name in _MAIN_HEADS
+            own = settings if main else settings.scaled(_MINOR_ROWS, _MINOR_TREES)
+            effort = min(len(part), own.gpu.rows * part["gpu"].nunique()) * (1 + main)
+            work.append((effort + _EFFORT_OF_ANY_HEAD, (subject, part, own)))
+    if not work and not overhead:
+        raise DataError(f"No rows belong to {' or '.join(only)}.")
+    if not work:
+        raise DataError("Launch overhead dominates every row, so none is left to train on.")
+    work.sort(key=lambda item: -item[0])
+    total = sum(effort for effort, _ in work)
+    # Starting workers takes longer than fitting a small table.
+    jobs = jobs or (min(worker_count(), len(work)) if total > 100_000 else 1)
+    run = joblib.Parallel(jobs, return_as="generator", max_nbytes=None, batch_size=1)
+    heads, done = {}, 0
+    report("Training", 0, total)
+    for head, (effort, _) in zip(
+        run(joblib.delayed(train_head)(*task) for _, task in work), work, strict=True
+    ):
+        done += effort
+        report("Training", done, total)
+        heads[head.name] = head
+    return Model(heads, {"rows_with_launch_overhead": dict(overhead)})

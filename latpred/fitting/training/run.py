@@ -1,0 +1,238 @@
+"""`latpred train`: gather rows, hold some out, fit, and score on what was held out."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latpred.architectures.builtin import name_key
+from latpred.architectures.holdout import HeldOutModel, holdout_model
+from latpred.core import paths
+from latpred.core.catalog import resolve_gpu
+from latpred.core.gpu_spec import GpuSpec
+from latpred.core.progress import Report, silent
+from latpred.core.version import VERSION
+from latpred.errors import DataError, LatpredError, QueryError
+from latpred.fitting import scoring
+from latpred.fitting.training import slowdowns, splits
+from latpred.fitting.training.model import fit_model, ops_of
+from latpred.fitting.training.settings import Settings
+from latpred.measurements import schema, sharing, store, tables, units
+from latpred.measurements.readers import plain
+from latpred.measurements.readers.found import Options
+from latpred.measurements.schema import Mask
+from latpred.measurements.sources import corpus
+from latpred.measurements.sources.base import Rows
+from latpred.ops import OPS, with_neighbours
+from latpred.predicting.model.bundle import Model
+
+Note = Callable[[str], object]
+
+# The ops whose shapes tell a model, in the order of HeldOutModel's.
+_SHAPE_FIELDS = {
+    "gemm": ["N", "K"],
+    "attention": ["n_heads", "kv_heads", "head_dim"],
+    "moe": ["hidden", "inter", "experts", "top_k"],
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class HoldOut:
+    models: tuple[HeldOutModel, ...] = ()
+    gpus: tuple[GpuSpec, ...] = ()
+    families: tuple[GpuSpec, ...] = ()
+
+    @classmethod
+    def named(
+        cls,
+        models: Sequence[str] = (),
+        gpus: Sequence[str] = (),
+        families: Sequence[str] = (),
+        own: Sequence[pd.DataFrame] = (),
+    ) -> HoldOut:
+        """A model may also be one that only a `model` label among the `own` rows names."""
+        specs = (tuple(map(resolve_gpu, names)) for names in (gpus, families))
+        return cls(tuple(_model(name, own) for name in models), *specs)
+
+    def describe(self) -> dict[str, list[str]]:
+        return {
+            "models": [model.name for model in self.models],
+            "gpus": [spec.id for spec in self.gpus],
+            "families": [spec.id for spec in self.families],
+        }
+
+    def masks(self, op: str, rows: pd.DataFrame) -> Iterator[tuple[str, Mask]]:
+        """What each hold-out removes from one op's rows, under the hold-out's name."""
+        for model in self.models:
+            yield model.name, tagged(rows, model) | _shaped_like(op, rows, model)
+        for spec in self.gpus:
+            yield spec.id, (rows["gpu"] == spec.id).to_numpy()
+        for spec in self.families:
+            yield f"the family of {spec.id}", splits.of_family(rows, spec)
+
+    def mask(self, op: str, rows: pd.DataFrame) -> Mask:
+        masks = [_flagged(op, rows), *(mask for _, mask in self.masks(op, rows))]
+        held: Mask = np.logical_or.reduce(masks)
+        return held
+
+
+def _model(name: str, own: Sequence[pd.DataFrame]) -> HeldOutModel:
+    try:
+        return holdout_model(name)
+    except QueryError:
+        rows = schema.concat([table[table["model"] == name] for table in own])
+        if rows.empty:
+            raise
+    shapes = (
+        frozenset(rows[rows["op"] == op].reindex(columns=fields).itertuples(index=False, name=None))
+        for op, fields in _SHAPE_FIELDS.items()
+    )
+    return HeldOutModel(name, frozenset([name_key(name)]), *shapes)
+
+
+def _flagged(op: str, rows: pd.DataFrame) -> Mask:
+    """The rows marked held_out, and every other timing of the same queries."""
+    held: Mask = rows["held_out"].to_numpy(bool)
+    if held.any():
+        queries = pd.MultiIndex.from_frame(rows[["gpu", "dtype", *OPS[op].field_names]])
+        held = queries.isin(queries[held])
+    return held
+
+
+def tagged(rows: pd.DataFrame, model: HeldOutModel) -> Mask:
+    tags = [tag for tag in rows["model"].dropna().unique() if model.matches_tag(tag)]
+    held: Mask = rows["model"].isin(tags).to_numpy()
+    return held
+
+
+def _shaped_like(op: str, rows: pd.DataFrame, model: HeldOutModel) -> Mask:
+    """Models share shapes, so a split by tag alone would leak."""
+    shapes: list[frozenset[Any]] = [model.weight_shapes, model.head_geometries, model.moe_shapes]
+    wanted = dict(zip(_SHAPE_FIELDS, shapes, strict=True)).get(op)
+    if not wanted:
+        return np.zeros(len(rows), bool)
+    held: Mask = pd.MultiIndex.from_frame(rows[_SHAPE_FIELDS[op]]).isin(list(wanted))
+    return held
+
+
+def _read_table(path: Path, note: Note) -> pd.DataFrame:
+    table = tables.read_table(path, note)
+    try:
+        if named := plain.spec_files(table):
+            schema.check_measurements(table, row_word="line")  # before a spec is stored for it
+        for name in named:
+            store.save_gpu(resolve_gpu(name))
+        found = plain.from_cells(table, "line", Options())
+    except LatpredError as error:
+        raise DataError(f"{path}: {error}") from error
+    rows = found.rows.reset_index(drop=True)
+    for sentence in filter(None, [*found.notes, units.wrong_unit(rows)]):
+        note(f"{path}: {sentence}")
+    return units.quarantined(rows)
+
+
+def own_tables(data: Sequence[Path], public: bool, note: Note) -> list[pd.DataFrame]:
+    """The given files, and the store unless files alone were asked for."""
+    own = [_read_table(path, note) for path in data]
+    return [*own, store.load(usable_only=False)] if public or not data else own
+
+
+def gather_rows(
+    own: Sequence[pd.DataFrame], public: bool, report: Report, ops: Sequence[str] = ()
+) -> corpus.Corpus:
+    wanted = with_neighbours(ops)
+    mine = (Rows(rows, Counter()) for rows in own)
+    gathered = corpus.load_all(report, wanted, mine) if public else corpus.gather(mine, ops=wanted)
+    if not any(op in gathered.rows for op in ops or OPS):
+        left_out = (gathered.set_aside + gathered.skipped).items()
+        why = [
+            *gathered.notes,
+            *(f"{count:,} rows were left out: {reason}." for reason, count in left_out),
+        ]
+        fix = "Pass --data FILE, collect or import measurements, or set LATPRED_MIRROR."
+        raise DataError(
+            " ".join([f"There are no {' or '.join(ops) or 'GPU'} rows to train on.", *why, fix])
+        )
+    return gathered
+
+
+@dataclasses.dataclass
+class Trained:
+    model: Model
+    scored: pd.DataFrame | None  # the held-out rows, predicted
+    notes: list[str]
+
+
+def _provenance(rows: dict[str, pd.DataFrame], settings: Settings) -> dict[str, Any]:
+    origins: Counter[str] = Counter()
+    for table in rows.values():
+        for name, count in table["origin"].astype(object).fillna("unstated").value_counts().items():
+            origins[sharing.origin(name)] += count
+    return {
+        "latpred": VERSION,
+        "settings": dataclasses.asdict(settings),
+        "sampling": "seeded; equal shares for each family, GPU, source and backend in turn",
+        "rows_by_origin": dict(origins),
+    }
+
+
+def train(
+    gathered: corpus.Corpus,
+    holdout: HoldOut,
+    settings: Settings,
+    report: Report = silent,
+    ops: Sequence[str] = (),
+) -> Trained:
+    """Consumes `gathered.rows`, so that millions of rows are not held twice."""
+    kept, held = {}, {}
+    removed: Counter[str] = Counter()
+    for op in list(gathered.rows):
+        rows = gathered.rows.pop(op)
+        removed.update({name: int(mask.sum()) for name, mask in holdout.masks(op, rows)})
+        mask = holdout.mask(op, rows)
+        kept[op], held[op] = rows[~mask], rows[mask]
+    notes = [
+        f"No rows belong to {name}, so nothing was held out for it."
+        for name in removed
+        if not removed[name]
+    ]
+    kept = {op: rows for op, rows in kept.items() if len(rows)}
+    if not kept:
+        raise DataError("The hold-outs remove every row. Hold out less, or add data.")
+
+    model = fit_model(kept, settings, report, only=ops)
+    slowdowns.carry_to_other_heads(model, kept)
+    model.training |= _provenance(kept, settings) | {
+        "held_out": holdout.describe() | {"rows": sum(map(len, held.values()))},
+        "set_aside": dict(gathered.set_aside),
+        "skipped": dict(gathered.skipped),
+    }
+    overhead = model.training["rows_with_launch_overhead"]
+    if any(overhead.values()):
+        notes.append(
+            f"Launch overhead was subtracted from {overhead['subtracted']:,} rows whose timer is "
+            f"events or host, and {overhead['left_out']:,} that it dominates were left out."
+        )
+    trained_ops = {head.op for head in model.heads.values()}
+    scored = []
+    for op, rows in held.items():
+        if ops and op not in ops_of(ops):
+            continue
+        if len(rows) and op not in trained_ops:
+            notes.append(f"Every {op} row was held out, so those {len(rows):,} cannot be scored.")
+        elif len(rows):
+            scored.append(scoring.predict_rows(model, rows, as_measured=True))
+    return Trained(model, pd.concat(scored, ignore_index=True) if scored else None, notes)
+
+
+def default_folder(kind: str) -> Path:
+    """A new folder under LATPRED_HOME, numbered after those that are there."""
+    folders = (paths.home() / "models" / f"{kind}-{number}" for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())

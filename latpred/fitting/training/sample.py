@@ -1,0 +1,223 @@
+"""A head's training rows as arrays, subsampled so that no one grid drowns the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pandas as pd
+
+from latpred.core.catalog import resolve_gpu
+from latpred.core.hardware import Hardware
+from latpred.fitting.training import gradient
+from latpred.measurements import features
+from latpred.measurements.features import Array
+from latpred.ops import OPS
+from latpred.ops.base import Cost, CostModel, Op
+
+Positions = npt.NDArray[np.intp]
+
+ALL_BACKENDS = ""
+
+# These timers start before the host has launched the kernel.
+_HOST_TIMERS = ("events", "host")
+_KERNEL_FLOOR_MS = 0.003  # of the least time of a table, what is the kernel's own
+_HOST_FLOOR_RANGE_MS = (0.01, 0.1)  # a least time outside this is not the host's
+_TIMES_THE_FLOOR = 2.5  # a shorter row is mostly the host's, and is left out
+_MOST_WORK_AT_FLOOR = 0.4  # the share of the least time that the roofline may explain
+_DURATION_STEP = 1.5  # in log time
+
+
+_traced = functools.lru_cache(maxsize=16)(gradient.trace_time)
+
+
+class Subject(NamedTuple):
+    """What one head is about."""
+
+    op: Op
+    kernels: str
+    # By op: the head's own cost model, and those of the neighbours that lend it rows.
+    models: dict[str, CostModel]
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}.{self.kernels}"
+
+    @property
+    def model(self) -> CostModel:
+        return self.models[self.op.name]
+
+
+@dataclasses.dataclass
+class Sample:
+    subject: Subject
+    shape: SimpleNamespace  # a field that a row's op lacks is zero
+    hw: Hardware
+    log_us: Array
+    op: npt.NDArray[Any]
+    gpu: npt.NDArray[Any]
+    family: npt.NDArray[Any]
+    backend: npt.NDArray[Any]  # whose entry the row trains: ALL_BACKENDS, or a backend's name
+    in_model: npt.NDArray[np.bool_]
+    unaligned: npt.NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.log_us)
+
+    def __getitem__(self, at: Any) -> Sample:
+        columns = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
+        return dataclasses.replace(
+            self,
+            shape=SimpleNamespace(
+                **{name: column[at] for name, column in vars(self.shape).items()}
+            ),
+            hw=Hardware(*(column[at] for column in self.hw)),
+            **{name: c[at] for name, c in columns.items() if isinstance(c, np.ndarray)},
+        )
+
+    @functools.cached_property
+    def _by_op(self) -> list[tuple[str, Positions, SimpleNamespace, Hardware]]:
+        parts = []
+        for name in self.subject.models:
+            if len(at := np.flatnonzero(self.op == name)):
+                own = self[at]
+                # One GPU's figures as scalars spare the formula most of its powers.
+                hw = Hardware(*(column if np.ptp(column) else column[0] for column in own.hw))
+                parts.append((name, at, own.shape, hw))
+        return parts
+
+    def cost(self, constants: Mapping[str, float]) -> Cost:
+        """With the time and the features alone."""
+        time_us, columns = np.empty(len(self)), defaultdict[str, Array](lambda: np.empty(len(self)))
+        for op, at, shape, hw in self._by_op:
+            cost = self.subject.models[op].cost(np, shape, hw, SimpleNamespace(**constants))
+            time_us[at] = cost.time_us
+            for name, values in cost.features.items():
+                columns[name][at] = values
+        return Cost(time_us, 0.0, 0.0, 0.0, columns)
+
+    def log_analytic_us(self, constants: Mapping[str, float]) -> Array:
+        log_us: Array = np.log(self.cost(constants).time_us)
+        return log_us
+
+    def gradient(self, constants: Mapping[str, float]) -> dict[str, Array]:
+        """Of `log_analytic_us`, by the log of each constant."""
+        columns = {name: np.zeros(len(self)) for name in constants}
+        for op, at, shape, hw in self._by_op:
+            groups = {"shape": vars(shape), "hw": hw._asdict(), "k": constants}
+            inputs = {f"{g}.{name}": v for g, group in groups.items() for name, v in group.items()}
+            graph = _traced(OPS[op], self.subject.models[op])
+            for name, column in gradient.log_time_gradient(graph, inputs).items():
+                columns[name][at] = column
+        return columns
+
+    @functools.cached_property
+    def _strata(self) -> list[Any]:
+        levels = (self.family, self.gpu, self.in_model, self.unaligned)
+        return [pd.factorize(level, sort=True)[0] for level in levels]
+
+    def some(self, at: Positions, count: int, rng: np.random.Generator) -> Positions:
+        """Up to `count` of `at`, shared evenly among families, their GPUs and kinds of row."""
+        return balanced(at, self._strata, count, rng)
+
+    def of_every_duration(self, at: Positions, count: int, rng: np.random.Generator) -> Sample:
+        """As `some`, and evenly among durations: grids are mostly short kernels, models are not."""
+        duration = np.floor(self.log_us / _DURATION_STEP).astype(int)
+        return self[balanced(at, [*self._strata, duration], count, rng)]
+
+    @classmethod
+    def of(cls, subject: Subject, rows: pd.DataFrame, backend: npt.NDArray[Any]) -> Sample:
+        gpus = pd.Categorical(rows["gpu"])
+        specs = [resolve_gpu(name) for name in gpus.categories]
+        columns = {name: np.zeros(len(rows)) for name in subject.op.field_names}
+        for op, at in features.by_op(rows):
+            for name, values in vars(features.shape_columns(op, rows.iloc[at])).items():
+                columns.setdefault(name, np.zeros(len(rows)))[at] = values
+        return cls(
+            subject=subject,
+            shape=SimpleNamespace(**columns),
+            hw=features.hardware_columns(rows),
+            log_us=np.log(rows["gpu_time_ms"].to_numpy() * 1e3),
+            op=rows["op"].to_numpy(object),
+            gpu=np.array([spec.id for spec in specs], object)[gpus.codes],
+            family=np.array([spec.family or spec.id for spec in specs], object)[gpus.codes],
+            backend=backend,
+            in_model=(rows["cache"] == "cold").to_numpy(),
+            unaligned=features.unaligned(rows),
+        )
+
+
+def without_host_time(rows: pd.DataFrame) -> pd.DataFrame:
+    """Take the launch overhead out of rows that include it, and drop those that it dominates.
+
+    The overhead is the least time that a source shows for the op on that GPU, if those rows do
+    next to no work. A table with only long kernels shows none, and takes the other GPUs' median.
+    """
+    hosted = rows[rows["timer"].isin(_HOST_TIMERS) & (rows["cache"] != "cold")]
+    if hosted.empty:
+        return rows
+    tables = hosted.groupby(["op", "gpu", "origin"], observed=True, dropna=False)
+    least_ms = tables["gpu_time_ms"]
+    floor_ms = least_ms.transform("quantile", 0.02).where(least_ms.transform("size") >= 200)
+    work_ms = pd.Series(features.baseline_ms(hosted) - _KERNEL_FLOOR_MS, hosted.index)
+    work_ms = work_ms.where(hosted["gpu_time_ms"] <= floor_ms).groupby(tables.ngroup())
+    floor_ms = floor_ms.where(work_ms.transform("median") <= _MOST_WORK_AT_FLOOR * floor_ms)
+    floor_ms = floor_ms.mask(floor_ms < _HOST_FLOOR_RANGE_MS[0], _KERNEL_FLOOR_MS)
+    floor_ms = floor_ms.where(floor_ms <= _HOST_FLOOR_RANGE_MS[1])
+    sources = [hosted["op"], hosted["origin"]]
+    usual_ms = floor_ms.groupby(sources, observed=True, dropna=False).transform("median")
+    host_ms = (floor_ms.fillna(usual_ms) - _KERNEL_FLOOR_MS).reindex(rows.index).fillna(0)
+    clear = rows["gpu_time_ms"] >= _TIMES_THE_FLOOR * host_ms
+    return rows.assign(gpu_time_ms=rows["gpu_time_ms"] - host_ms)[clear]
+
+
+def _share_out(sizes: list[int], total: int) -> list[int]:
+    """Equal shares of `total`, with what a small group cannot use going to the larger ones."""
+    shares = [0] * len(sizes)
+    for done, at in enumerate(np.argsort(sizes, kind="stable")):
+        shares[at] = min(sizes[at], total // (len(sizes) - done))
+        total -= shares[at]
+    return shares
+
+
+def balanced(at: Positions, levels: list[Any], total: int, rng: np.random.Generator) -> Positions:
+    """Up to `total` of `at`, shared evenly among the first level's values, then the next's."""
+    if len(at) <= total:
+        return at
+    if not levels:
+        return np.sort(rng.choice(at, total, replace=False))
+    labels = levels[0][at]
+    groups = [at[labels == label] for label in np.unique(labels)]
+    shares = _share_out([len(group) for group in groups], total)
+    parts = zip(groups, shares, strict=True)
+    return np.concatenate([balanced(group, levels[1:], share, rng) for group, share in parts])
+
+
+def draw(subject: Subject, rows: pd.DataFrame, each: int, rng: np.random.Generator) -> Sample:
+    """Up to `each` rows for each of a head's entries for each GPU.
+
+    Every GPU has an entry for ALL_BACKENDS, which takes its sources and backends evenly. One that
+    was measured on several backends has an entry for each of them too.
+    """
+    names = sorted(rows["backend"].dropna().unique())
+    code = pd.Categorical(rows["backend"]).set_categories(names).codes
+    levels = [pd.factorize(rows["origin"].astype(object), sort=True)[0], code]
+    shape = features.shape_columns(subject.op, rows)
+    atypical = np.broadcast_to(subject.op.only_when_named(shape, rows["backend"].array), len(rows))
+    parts: list[tuple[str, Positions]] = []
+    for _, at in sorted(rows.groupby("gpu", observed=True).indices.items()):
+        own = np.unique(code[at])
+        typical = at[~atypical[at]] if len(own) > 1 else at
+        parts.append((ALL_BACKENDS, balanced(typical, levels, each, rng)))
+        if len(own) > 1:
+            parts += [
+                (names[c], balanced(at[code[at] == c], levels, each, rng)) for c in own if c >= 0
+            ]
+    backend = np.concatenate([np.full(len(at), name, object) for name, at in parts])
+    return Sample.of(subject, rows.iloc[np.concatenate([at for _, at in parts])], backend)

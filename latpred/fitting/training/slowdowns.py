@@ -1,0 +1,63 @@
+"""What one vendor's few measured kernels say about its other ones.
+
+A head that has only NVIDIA's rows takes an AMD card for faster than it is: AMD's libraries reach
+less of the datasheet's rates. Where an op has a head for each vendor, that gap can be measured, and
+it is carried to the heads that lack the vendor.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import pandas as pd
+
+from latpred.core.catalog import resolve_gpu
+from latpred.fitting import scoring
+from latpred.fitting.training.sample import without_host_time
+from latpred.fitting.training.subjects import by_head
+from latpred.ops import OPS
+from latpred.predicting.model.bundle import Model
+from latpred.predicting.model.head import FEWEST_LIBRARY_ROWS, without_backend
+
+
+def _ratios(model: Model, op: str, rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Measured over predicted times, where the op's typical head has not learned the vendor."""
+    for subject, part in by_head(OPS[op], rows):
+        typical = model.heads.get(without_backend(subject.name))
+        if typical is None or subject.name == typical.name:
+            continue
+        foreign = [g for g in part["gpu"].unique() if resolve_gpu(g).vendor not in typical.vendors]
+        if len(part := without_host_time(part[part["gpu"].isin(foreign)])):
+            alone = Model({typical.name: typical}, {})
+            scored = scoring.predict_rows(alone, part, as_measured=False)
+            yield scored.assign(ratio=scored["measured_ms"] / scored["gpu_time_ms"])
+
+
+def measure(model: Model, rows: Mapping[str, pd.DataFrame]) -> dict[str, dict[str, float]]:
+    """By vendor and family, the factor by which its kernels are slower than other vendors' say.
+
+    One badly served op, or one young library, says little about the rest. So this is the median
+    ratio of the op that comes out fastest, and no more than that of the vendor's median family.
+    """
+    medians: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for op in rows:
+        if OPS[op].is_library_kernel and (parts := list(_ratios(model, op, rows[op]))):
+            for gpu, ratios in pd.concat(parts).groupby("gpu", observed=True)["ratio"]:
+                if len(ratios) >= FEWEST_LIBRARY_ROWS:
+                    spec = resolve_gpu(str(gpu))
+                    medians[spec.vendor][spec.family].append(float(ratios.median()))
+    found = {}
+    for vendor, families in sorted(medians.items()):
+        usual = statistics.median(map(min, families.values()))
+        found[vendor] = {name: round(min(usual, *families[name]), 2) for name in sorted(families)}
+    return found
+
+
+def carry_to_other_heads(model: Model, rows: Mapping[str, pd.DataFrame]) -> None:
+    """Give each head of a library's kernels the slowdowns of vendors that it has not learned."""
+    slowdowns = measure(model, rows)
+    for head in model.heads.values():
+        if OPS[head.op].is_library_kernel:
+            head.slowdowns = {v: by for v, by in slowdowns.items() if v not in head.vendors}

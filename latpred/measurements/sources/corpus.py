@@ -1,0 +1,131 @@
+"""The rows that a model may learn from: read, audited and grouped by op."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from latpred.core.catalog import CPU
+from latpred.core.progress import Report, silent
+from latpred.measurements import audit, features, schema, units
+from latpred.measurements.sources import (
+    aiconfigurator,
+    aiter,
+    llmservingsim,
+    miopen,
+    neusight,
+    own,
+    pipeweave,
+    vidur,
+)
+from latpred.measurements.sources.base import Rows
+
+if TYPE_CHECKING:
+    from latpred.measurements.sources.downloads import SourceFile
+
+_KEPT = ("gpu_time_ms", *schema.LABELS, "weight_copies", "held_out")
+
+
+@dataclasses.dataclass
+class Corpus:
+    rows: dict[str, pd.DataFrame]  # by op
+    set_aside: Counter[str]  # rows that were read but cannot be trusted, by reason
+    skipped: Counter[str]  # rows of something that latpred does not model, by reason
+    notes: list[str]
+
+
+def gather(tables: Iterable[Rows], notes: Iterable[str] = (), ops: Collection[str] = ()) -> Corpus:
+    """Audit checked tables, and regroup what passes by op. `ops` keeps only those."""
+    corpus = Corpus({}, Counter(), Counter(), list(notes))
+    parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    for rows, skipped in tables:
+        corpus.skipped.update(skipped)
+        rows = rows[rows["op"].isin(ops)] if ops else rows
+        on_cpu = rows["gpu"] == CPU
+        corpus.skipped.update(Counter({"timed on a cpu": int(on_cpu.sum())}) + Counter())
+        # Later stages look up a spec for each category, used or not, and a cpu has none.
+        rows = rows[~on_cpu].assign(gpu=lambda kept: kept["gpu"].cat.remove_unused_categories())
+        flagged = rows["status"] != "ok"
+        stated = rows.loc[flagged, "reason"].astype(object).fillna("marked as unusable")
+        stated = stated.replace(
+            f"^{units.WRONG_UNIT}.*", "their time is in another unit", regex=True
+        )
+        rows = rows[~flagged]
+        impossible = audit.impossible(rows)
+        for reasons in (stated, impossible.dropna().astype(object)):
+            corpus.set_aside.update(reasons.value_counts().to_dict())
+        rows = rows[impossible.isna().to_numpy()]
+        for op, at in features.by_op(rows):
+            parts[op.name].append(rows[["op", "gpu", "dtype", *op.field_names, *_KEPT]].iloc[at])
+    corpus.rows = {name: schema.concat(parts.pop(name)) for name in list(parts)}
+    return corpus
+
+
+def _read_file(file: SourceFile, files: list[SourceFile], ops: Collection[str]) -> Iterator[Rows]:
+    folders = PurePosixPath(file.path).parts[:-1]
+    if file.source == aiconfigurator.ORIGIN:
+        yield from aiconfigurator.read_wheel(file.local, ops)
+    elif file.path.endswith(".fdb.txt.bz2"):
+        if not ops or "conv2d" in ops:
+            yield miopen.read_file(file.local)
+    elif not file.path.endswith(".csv"):
+        return
+    elif file.source == vidur.ORIGIN:
+        gpu, *model = folders[-3:]
+        yield vidur.read(pd.read_csv(file.local), vidur.FOLDER_GPUS[gpu], "/".join(model))
+    elif file.source == llmservingsim.ORIGIN:
+        gpu, owner, name, dtype, tp = folders[-5:]
+        wanted = (file.repo, f"configs/model/{owner}/{name}.json")
+        config = next(other.local for other in files if (other.repo, other.path) == wanted)
+        yield llmservingsim.read(
+            pd.read_csv(file.local),
+            json.loads(config.read_bytes()),
+            gpu=gpu,
+            dtype=dtype,
+            tp=int(tp.removeprefix("tp")),
+            model=f"{owner}/{name}",
+        )
+    else:
+        readers = {reader.ORIGIN: reader.read for reader in (aiter, neusight, pipeweave)}
+        yield readers[file.source](pd.read_csv(file.local))
+
+
+def public_tables(
+    report: Report, ops: Collection[str] = (), *, download: bool
+) -> tuple[Iterator[Rows], list[str]]:
+    """The tables of the sources within reach, and a sentence on each source that is not."""
+    from latpred.measurements.sources import downloads
+
+    fetched = downloads.fetch(report, download=download)
+    files = [file for file in fetched.files if file.source not in fetched.unreachable]
+
+    def tables() -> Iterator[Rows]:
+        sizes = np.array([file.local.stat().st_size for file in files])
+        for file, done, size in zip(files, sizes.cumsum(), sizes, strict=True):
+            report("Reading the public sources", float(done - size), float(sizes.sum()))
+            yield from _read_file(file, files, ops)
+        if files:
+            report("Reading the public sources", float(sizes.sum()), float(sizes.sum()))
+
+    return tables(), list(fetched.unreachable.values())
+
+
+def load_public(
+    report: Report = silent, ops: Collection[str] = (), *, download: bool = False
+) -> Corpus:
+    """The public sources alone; by default, only those that are already on this machine."""
+    return gather(*public_tables(report, ops, download=download), ops)
+
+
+def load_all(report: Report, ops: Collection[str], users: Iterable[Rows] = ()) -> Corpus:
+    """A user's tables, our own, and the public sources, which are fetched if need be."""
+    public, notes = public_tables(report, ops, download=True)
+    return gather(itertools.chain(users, [own.read_packaged()], public), notes, ops)

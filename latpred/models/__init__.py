@@ -1,1 +1,0 @@
-"""Fitting, storing and running the learned models."""

@@ -1,0 +1,180 @@
+"""Convolutions, with the copies and the bias that torch runs around cuDNN's kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from latpred.ops.aten.general import copying, mapping, reducing
+from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, is_list, rule
+from latpred.ops.query import ShapeValue
+
+# A transposed convolution is the input's gradient of a plain one, and the other way round.
+_TRANSPOSED_GRAD = {"none": "input", "input": "none", "weight": "weight"}
+_LAYOUT_CONVERSIONS = 2  # launches with which cuDNN turns channels-first tensors for tensor cores
+
+
+class _Geometry(NamedTuple):
+    """A plain convolution. Each tuple has an entry for each spatial dimension."""
+
+    bs: int
+    c_in: int
+    c_out: int
+    groups: int
+    space: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def reach(self) -> list[int]:
+        """What a dimension loses to the kernel, less what it gains by padding."""
+        sides = zip(self.kernel, self.dilation, self.padding, strict=True)
+        return [dilation * (kernel - 1) + 1 - 2 * padding for kernel, dilation, padding in sides]
+
+    @property
+    def output_space(self) -> tuple[int, ...]:
+        sides = zip(self.space, self.reach, self.stride, strict=True)
+        return tuple((size - reach) // stride + 1 for size, reach, stride in sides)
+
+    def transposed(self) -> _Geometry:
+        """The plain convolution whose output has this one's input size."""
+        sides = zip(self.space, self.reach, self.stride, strict=True)
+        space = tuple(size * stride + reach - 1 for size, reach, stride in sides)
+        return self._replace(c_in=self.c_out, c_out=self.c_in, space=space)
+
+    @property
+    def is_square(self) -> bool:
+        alike = all(len(set(x)) == 1 for x in (self.kernel, self.stride, self.padding))
+        return len(self.space) == 2 and alike and set(self.dilation) == {1}
+
+    def as_square(self) -> _Geometry:
+        """A 2-D convolution with the same outputs, and as much arithmetic for each."""
+        area = math.prod(self.kernel)
+        side = (math.isqrt(area) - 1) // 2 * 2 + 1  # odd, so that padding can keep the size
+        *outer, width = self.output_space
+        depth = max(1, round(self.c_in // self.groups * area / side**2))
+        return self._replace(
+            c_in=depth * self.groups,
+            space=(math.prod(outer), width),
+            kernel=(side, side),
+            stride=(1, 1),
+            padding=(side // 2, side // 2),
+            dilation=(1, 1),
+        )
+
+
+def _is_transposed(call: Call) -> bool:
+    return bool(call.args.get("transposed")) or "transpose" in call.name
+
+
+def _geometry(call: Call) -> _Geometry:
+    x, weight = call.tensor("x"), call.tensor("weight")
+    dims = len(x.sizes) - 2
+    if dims < 1 or len(weight.sizes) != len(x.sizes):
+        raise Unusable("inputs of an unexpected rank")
+    stride, padding, dilation = (
+        (call.integers(name) * dims)[:dims] for name in ("stride", "padding", "dilation")
+    )
+    (bs, c_in, *space), (first, second, *kernel) = x.sizes, weight.sizes
+    transposed = _is_transposed(call)
+    groups = call.integers("groups")[0] if transposed else c_in // second
+    if {len(stride), len(padding), len(dilation)} != {dims} or min(groups, *stride) < 1:
+        raise Unusable("inputs of an unexpected rank")
+    c_out = second * groups if transposed else first
+    found = _Geometry(
+        bs, c_in, c_out, groups, tuple(space), tuple(kernel), stride, padding, dilation
+    )
+    found = found.transposed() if transposed else found
+    if min(*found.space, *found.output_space) < 1:
+        raise Unusable("an empty or nested tensor")
+    return found
+
+
+def _is_channels_last(call: Call) -> bool:
+    return call.tensor("x").is_channels_last or call.tensor("weight").is_channels_last
+
+
+def _conv2d(call: Call, grad: str) -> Match:
+    exact = _geometry(call)
+    square = exact if exact.is_square else exact.as_square()
+    channels_last = _is_channels_last(call)
+    shape: dict[str, ShapeValue] = {
+        "bs": square.bs,
+        "c_in": square.c_in,
+        "c_out": square.c_out,
+        "height": square.space[0],
+        "width": square.space[1],
+        "kernel_size": square.kernel[0],
+        "stride": square.stride[0],
+        "padding": square.padding[0],
+        "groups": square.groups,
+        "channels_last": channels_last,
+        "grad": _TRANSPOSED_GRAD[grad] if _is_transposed(call) else grad,
+    }
+    dtype = call.dtype("x", "weight")
+    if dtype == "fp32" and call.tf32 is not False:
+        dtype = "tf32"
+    converts = not channels_last and dtype != "fp32" and square.groups < square.c_in
+    return Match(
+        "conv2d",
+        dtype,
+        shape,
+        "" if exact.is_square else "a convolution that is dilated, not square or not 2-D",
+        launches=1 + (grad == "weight") + _LAYOUT_CONVERSIONS * converts,
+    )
+
+
+def _laid_out(like: Tensor, channels_last: bool) -> Tensor:
+    contiguous = Tensor(like.sizes, like.dtype)
+    if not channels_last:
+        return contiguous
+    bs, channels, *space = like.sizes
+    batch_step, *steps, _ = Tensor((bs, *space, channels), like.dtype).steps
+    return contiguous._replace(strides=(batch_step, 1, *steps))
+
+
+def _relayouts(call: Call, *names: str) -> list[Match]:
+    """The copies of the operands that are not in the layout that the convolution runs in."""
+    pairs = ((x, _laid_out(x, _is_channels_last(call))) for x in map(call.tensor, names))
+    return [copying(call, x, wanted) for x, wanted in pairs if x.axes != wanted.axes]
+
+
+@rule(
+    "aten::convolution(x, weight, bias, stride, padding, dilation, transposed, _, groups)",
+    wrapper=True,
+)
+@rule(
+    "aten::cudnn_convolution(x, weight, padding, stride, dilation)",
+    "aten::cudnn_convolution_transpose(x, weight, padding, _, stride, dilation, groups)",
+    "aten::miopen_convolution(x, weight, bias, padding, stride, dilation)",
+    "aten::miopen_depthwise_convolution(x, weight, bias, padding, stride, dilation)",
+    "aten::_conv_depthwise2d(x, weight, _, _, stride, padding, dilation)",
+)
+def convolution(call: Call) -> list[Match]:
+    ops = [_conv2d(call, "none"), *_relayouts(call, "x", "weight")]
+    if not call.has("bias"):
+        return ops
+    # cuDNN leaves the bias to a second kernel.
+    geometry, bias = _geometry(call), call.tensor("bias")
+    space = geometry.space if _is_transposed(call) else geometry.output_space
+    output = Tensor((geometry.bs, bias.numel, *space), bias.dtype)
+    return [*ops, mapping(call, [output, bias], output, "strided")]
+
+
+@rule(
+    "aten::convolution_backward(grad, x, weight, _, stride, padding, dilation, transposed, _, "
+    "groups, wanted)"
+)
+def convolution_backward(call: Call) -> list[Match]:
+    wanted = call.args.get("wanted")
+    if not is_list(wanted) or len(wanted) != 3 or not any(wanted):
+        raise Unusable("a convolution whose gradients are not recorded")
+    ops = [_conv2d(call, name) for name, on in zip(("input", "weight"), wanted, strict=False) if on]
+    ops += _relayouts(call, "grad", "x", "weight")
+    if wanted[2]:
+        grad = call.tensor("grad")
+        rank = len(grad.sizes)
+        ops.append(reducing(call, grad, [-rank, *range(2 - rank, 0)]))
+    return ops

@@ -1,0 +1,53 @@
+"""Sums, means, norms and extremes."""
+
+from __future__ import annotations
+
+from latpred.ops.aten.general import filling, mapping, moving, reducing
+from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, rule
+
+_SORTED_IN_ONE_BLOCK = 4096
+_OVER_DIMS = """all amax amin aminmax any argmax argmin count_nonzero max mean min nansum prod std
+    std_mean sum var var_mean"""
+
+
+@rule(*(f"aten::{name}(x, dim)" for name in _OVER_DIMS.split()))
+@rule("aten::linalg_vector_norm(x, _, dim)", "aten::norm(x, _, dim)")
+def reduction(call: Call) -> Match:
+    x = call.tensor("x")
+    if call.has("dim"):  # max and min of two tensors
+        return mapping(call, [x, call.tensor("dim")], x.packed())
+    rank = len(x.sizes)
+    # A trace leaves the value out both where there is none and where it records no values.
+    dims = () if call.args.get("dim") is None or not rank else call.integers("dim")
+    if not all(-rank <= dim < rank for dim in dims):
+        raise Unusable("inputs of an unexpected rank")
+    return reducing(call, x, [dim % rank - rank for dim in dims or range(rank)])
+
+
+@rule("aten::sort(x)")
+def sort(call: Call) -> list[Match]:
+    """A radix sort passes over the keys and indices in two launches for each byte of a key."""
+    x = call.tensor("x").packed()
+    indices = x._replace(dtype="int64")
+    moved = x.bytes + indices.bytes
+    one_pass = moving(call, "strided", x, numel=x.numel, bytes_in=moved, bytes_out=moved)
+    one_pass = one_pass._replace(stands_for="a pass of a sort")
+    # One block sorts a short row in shared memory, between three copies.
+    is_short = x.sizes[-1:] <= (_SORTED_IN_ONE_BLOCK,)
+    passes = [one_pass] * 4 if is_short else [one_pass] * 2 * x.element_bytes
+    return [filling(call, indices), *passes]
+
+
+@rule("aten::topk(x)")
+def topk(call: Call) -> list[Match]:
+    """It selects by radix as well, without moving the keys."""
+    x = call.tensor("x")
+    one_pass = reducing(call, x, [-1] if x.sizes else [])._replace(stands_for="a pass of a top-k")
+    return [one_pass] * x.element_bytes
+
+
+@rule("aten::dot(a, b)", "aten::mse_loss(a, b)", "aten::smooth_l1_loss(a, b)")
+def reduced_pair(call: Call) -> list[Match]:
+    a, b = call.tensor("a"), call.tensor("b")
+    each = Tensor((a.numel,), a.dtype)
+    return [mapping(call, [a, b], a.packed()), reducing(call, each, [-1])]

@@ -1,0 +1,1 @@
+"""What makes a prediction quick. Nothing here changes an answer."""

@@ -1,0 +1,154 @@
+"""A formula as data: a list of arithmetic nodes, with named inputs and outputs.
+
+Running a branch-free function on a `Tracer`'s symbols records its graph. The graph can be stored
+as JSON, run on numpy columns, or compiled by way of `latpred.predicting.fast.codegen`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latpred.core.hardware import Value
+
+# ("input", name), ("constant", number), or an operation and the positions of its operands.
+Node = tuple[Any, ...]
+INPUT, CONSTANT = "input", "constant"
+TREES = "trees"  # the sum of a head's trees; its operands are their inputs
+
+# The other operations go by their numpy names.
+OPERATIONS = {
+    *("add", "subtract", "multiply", "divide", "negative", "power"),
+    *("less", "less_equal", "equal", "not_equal", "logical_and", "logical_or"),
+    *("where", "minimum", "maximum", "ceil", "floor", "sqrt", "log", "exp"),
+}
+
+
+# The operations on Python's own floats. They round exactly as the compiled ones do, which numpy's
+# need not, but raise where those would give an infinity or NaN.
+FLOATS = SimpleNamespace(
+    add=operator.add,
+    subtract=operator.sub,
+    multiply=operator.mul,
+    divide=operator.truediv,
+    negative=operator.neg,
+    power=math.pow,
+    less=operator.lt,
+    less_equal=operator.le,
+    equal=operator.eq,
+    not_equal=operator.ne,
+    logical_and=operator.and_,
+    logical_or=operator.or_,
+    where=lambda condition, a, b: a if condition else b,
+    minimum=lambda a, b: a if a < b else b,
+    maximum=lambda a, b: a if a > b else b,
+    ceil=lambda a: float(math.ceil(a)),
+    floor=lambda a: float(math.floor(a)),
+    sqrt=math.sqrt,
+    log=math.log,
+    exp=math.exp,
+)
+
+
+def _operator(operation: str, *, swap: bool = False) -> Callable[[Symbol, Any], Symbol]:
+    def apply(self: Symbol, other: Any) -> Symbol:
+        return self.tracer.apply(operation, *((other, self) if swap else (self, other)))
+
+    return apply
+
+
+class Symbol:
+    """A number or a truth value that records whatever is done to it."""
+
+    def __init__(self, tracer: Tracer, position: int) -> None:
+        self.tracer = tracer
+        self.position = position
+
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("multiply")
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
+    __eq__: Any = _operator("equal")
+    __ne__: Any = _operator("not_equal")
+    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
+
+    def __neg__(self) -> Symbol:
+        return self.tracer.apply("negative", self)
+
+    def __mod__(self, other: Any) -> Any:
+        return self - self.tracer.floor(self / other) * other
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula cannot branch on its inputs; use xp.where")
+
+
+class Tracer:
+    """The `xp` of a formula that is being recorded. Equal subexpressions become one node."""
+
+    def __init__(self) -> None:
+        self._positions: dict[Node, int] = {}
+
+    def _record(self, *node: Any) -> Symbol:
+        return Symbol(self, self._positions.setdefault(node, len(self._positions)))
+
+    def _position(self, value: Value) -> int:
+        symbol = value if isinstance(value, Symbol) else self._record(CONSTANT, float(value))
+        return symbol.position
+
+    def input(self, name: str) -> Symbol:
+        return self._record(INPUT, name)
+
+    def apply(self, operation: str, *operands: Value) -> Symbol:
+        return self._record(operation, *map(self._position, operands))
+
+    def where(self, condition: Value, a: Value, b: Value) -> Value:
+        if isinstance(condition, Symbol):
+            return self.apply("where", condition, a, b)
+        return a if condition else b
+
+    def __getattr__(self, operation: str) -> Callable[..., Symbol]:
+        if operation not in OPERATIONS:
+            raise AttributeError(f"a formula cannot use xp.{operation}")
+        return functools.partial(self.apply, operation)
+
+    def graph(self, outputs: Mapping[str, Value]) -> Graph:
+        positions = {name: self._position(value) for name, value in outputs.items()}
+        return Graph(list(self._positions), positions)
+
+
+class Graph(NamedTuple):
+    nodes: Sequence[Node]  # each after its operands
+    outputs: Mapping[str, int]  # positions among the nodes
+
+    def run(
+        self, xp: Any, read: Callable[[str], Value], trees: Callable[[list[Value]], Value]
+    ) -> dict[str, Value]:
+        """The outputs, on numpy or on another tracer. `read` gives each input by its name."""
+        values = self.values(xp, read, trees)
+        return {name: values[at] for name, at in self.outputs.items()}
+
+    def values(
+        self, xp: Any, read: Callable[[str], Value], trees: Callable[[list[Value]], Value]
+    ) -> list[Value]:
+        """As `run`, for every node."""
+        values: list[Value] = []
+        for operation, *operands in self.nodes:
+            if operation in OPERATIONS:
+                values.append(getattr(xp, operation)(*[values[at] for at in operands]))
+            elif operation == TREES:
+                values.append(trees([values[at] for at in operands]))
+            elif operation == INPUT:
+                values.append(read(operands[0]))
+            elif operation == CONSTANT:
+                values.append((float if xp is FLOATS else np.float64)(operands[0]))
+            else:
+                raise ValueError(f"its formula uses {operation!r}, which this latpred lacks")
+        return values

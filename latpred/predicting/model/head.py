@@ -1,0 +1,229 @@
+"""A head: what is learned for one op from the rows that run the same kernels.
+
+It has constants and a forest at three levels: shared by all GPUs, for a family, and for one GPU.
+Each level has an entry for all backends together, such as `gpu/L4`, and may have one for a single
+backend, such as `gpu/L4@vllm`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from latpred.core.gpu_spec import GpuSpec
+from latpred.core.locks import cached_property
+from latpred.ops.base import Op
+from latpred.predicting.model.forest import Forest
+from latpred.predicting.model.formula import KNOTS_US
+from latpred.predicting.model.kinship import nearest_sibling
+
+SHARED = "shared"
+TRANSFER = "transfer"  # a forest on what the shared constants leave; see `Op.differs_by_gpu_class`
+FEWEST_LIBRARY_ROWS = 100  # of one op, to say how fast a vendor's library is
+
+
+def kernels_of(op: Op, dtype: str, backend: object, variant: int) -> str:
+    """A group of dtypes, and any backend that stands apart, such as `16bit+triton`."""
+    group = op.dtype_group(dtype, backend)
+    return f"{group}+{_as_word(str(backend))}" if op.is_apart(backend, variant) else group
+
+
+def _as_word(backend: str) -> str:
+    """A head's name is also its file's, and a user may call a backend anything."""
+    if re.fullmatch(r"\w{1,40}", backend, re.ASCII):
+        return backend
+    return f"own_{zlib.crc32(backend.encode(errors='replace')):08x}"
+
+
+def tagged(kernels: str, tag: str) -> str:
+    """The second half of a head's name, with the tag of its cost model."""
+    return f"{kernels}.{tag}" if tag else kernels
+
+
+def without_backend(head_name: str) -> str:
+    """The name of the typical head beside one whose backend stands apart."""
+    return re.sub(r"\+\w+", "", head_name)
+
+
+def family_key(family: str) -> str:
+    return f"family/{family}"
+
+
+def gpu_key(gpu: str) -> str:
+    return f"gpu/{gpu}"
+
+
+def in_model_key(gpu: str) -> str:
+    return f"in_model/{gpu}"
+
+
+def backend_key(level: str, backend: str | None) -> str:
+    return f"{level}@{backend}" if backend else level
+
+
+@dataclasses.dataclass
+class Spread:
+    """The 5th and 95th percentiles of log(measured / predicted) at each of the knots."""
+
+    low: list[float]
+    high: list[float]
+
+    @classmethod
+    def of_factor(cls, factor: float) -> Spread:
+        return cls([-math.log(factor)] * len(KNOTS_US), [math.log(factor)] * len(KNOTS_US))
+
+    def widest(self, other: Spread) -> Spread:
+        return Spread(list(map(min, self.low, other.low)), list(map(max, self.high, other.high)))
+
+    def times(self, factor: float) -> Spread:
+        return Spread([x * factor for x in self.low], [x * factor for x in self.high])
+
+    def widened(self, other: Spread, share: float) -> Spread:
+        """`share` of the way from this to the wider of the two."""
+
+        def mix(a: float, b: float) -> float:
+            return a + (b - a) * share
+
+        wide = self.widest(other)
+        return Spread(list(map(mix, self.low, wide.low)), list(map(mix, self.high, wide.high)))
+
+
+def _with_spreads(fields: dict[str, Any]) -> dict[str, Any]:
+    """Stored fields, with those named `*spread` and `*spreads` made objects again."""
+    for name, value in fields.items():
+        if name.endswith("spreads"):
+            fields[name] = {key: Spread(**ends) for key, ends in value.items()}
+        elif name.endswith("spread") and value:
+            fields[name] = Spread(**value)
+    return fields
+
+
+@dataclasses.dataclass
+class SeenGpu:
+    """What a head's rows of one GPU cover."""
+
+    spec: dict[str, Any]  # the figures that they were fitted through
+    rows: int
+    dtypes: list[str]
+    backends: list[str]
+    caches: list[str]  # the cache states that its rows state
+    variants: list[str]
+    shortest_us: float  # its rows' first percentile
+    ranges: dict[str, tuple[float, float]]
+    spread: Spread | None = None  # on held-out shapes, with no backend named
+    named_spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)  # by backend
+    unaligned_shapes: int = 0  # how many of its shape families are unaligned
+
+
+@dataclasses.dataclass
+class Head:
+    op: str
+    kernels: str
+    inputs: list[str]  # of the trees, in order
+    backends: list[str]
+    gpus: dict[str, SeenGpu]
+    constants: dict[str, dict[str, float]]  # by key
+    ranges: dict[str, tuple[float, float]]
+    unaligned_shapes: int  # how many shape families are unaligned
+    rows: int
+    sampled_rows: int = 0
+    carry_over: float = 1.0  # how much of `unseen_forest` holds on an unseen family
+    unseen_spread: Spread | None = None  # on held-out GPU families
+    # The same on those of each `Op.interval_class`, for an op that has classes.
+    class_spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)
+    # A card takes at least this share of its family's constants and trees, however unlike its
+    # sibling it is.
+    least_family_weight: float = 0.5
+    # How far the held-out families lay from the others, as `kinship.distance`. 0 where unknown.
+    held_out_distance: float = 0.0
+    unaligned_spread: Spread | None = None  # on held-out unaligned shapes
+    # Whether a user's spec takes the trees of the real card nearest in SMs and clock too.
+    anchors_by_sms: bool = False
+    other_vendor_factor: float = 2.0  # the least that the interval spans on such a card, each way
+    # By vendor and family, for those outside `vendors`: how much slower their other ops were
+    # than heads like this one predicted.
+    slowdowns: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    reads_usual_floor: bool = True  # `Op.usual_floor_us`, which version 1 of the format predates
+    fp16_apart: bool = True  # as `hardware` takes it, which version 1 predates too
+    # Read only when a query needs them: LightGBM's text by key, and the JSON of the formula for
+    # this op and for each that may borrow from it.
+    texts: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)
+    formulas: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)
+    parsed: dict[str, Forest] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}.{self.kernels}"
+
+    def specs(self) -> dict[str, GpuSpec]:
+        return dict(self._specs)
+
+    @cached_property
+    def _specs(self) -> dict[str, GpuSpec]:
+        return {gpu: GpuSpec.from_dict(seen.spec) for gpu, seen in self.gpus.items()}
+
+    @property
+    def vendors(self) -> set[str]:
+        """Those whose libraries it has learned. A few rows beside another's many teach nothing."""
+        rows: Counter[str] = Counter()
+        for gpu, spec in self._specs.items():
+            rows[spec.vendor] += self.gpus[gpu].rows
+        enough = min(FEWEST_LIBRARY_ROWS, max(rows.values()))
+        return {vendor for vendor in rows if rows[vendor] >= enough}
+
+    def knows_libraries_of(self, spec: GpuSpec) -> bool:
+        """Whether it has learned the vendor's, or has a level for the card's own family."""
+        cards = (card for card in self._specs.values() if card.vendor == spec.vendor)
+        return spec.vendor in self.vendors or nearest_sibling(spec, cards) is not None
+
+    def log_slowdown(self, spec: GpuSpec) -> float:
+        """That of the card's family, or else the mean of its vendor's families; 0 with none."""
+        families = {} if self.knows_libraries_of(spec) else self.slowdowns.get(spec.vendor, {})
+        factors = [families[spec.family]] if spec.family in families else list(families.values())
+        return sum(map(math.log, factors)) / max(len(factors), 1)
+
+    def key(self, level: str, backend: str | None) -> str:
+        """`backend`'s own entry at a level, or failing that the one for all backends."""
+        key = backend_key(level, backend)
+        return key if key in self.constants else level
+
+    def unseen_forest(self, backend: str | None) -> str:
+        keys = (backend_key(TRANSFER, backend), TRANSFER)
+        return next((key for key in keys if key in self.texts), self.key(SHARED, backend))
+
+    def unseen_constants(self, backend: str | None) -> dict[str, float]:
+        """Those whose errors `unseen_forest` learned."""
+        _, _, own_backend = self.unseen_forest(backend).partition("@")
+        return self.constants[backend_key(SHARED, own_backend)]
+
+    def own_forests(self, gpu: str, backend: str | None) -> list[str]:
+        """The forests that a seen GPU's rows were fitted through, in order."""
+        spec = self._specs[gpu]
+        # A GPU that was measured on one backend has no entry for that backend.
+        own = backend if self.key(gpu_key(gpu), backend) != gpu_key(gpu) else None
+        levels = (SHARED, family_key(spec.family or spec.id), gpu_key(gpu))
+        return [self.key(level, own) for level in levels]
+
+    def forest(self, key: str) -> Forest:
+        if key not in self.parsed:
+            forest = Forest.parse(self.texts[key]())
+            if forest.width > len(self.inputs):
+                raise ValueError("a tree reads a feature that does not exist")
+            self.parsed[key] = forest
+        return self.parsed[key]
+
+    def describe(self) -> dict[str, Any]:
+        """For the manifest: the names of the forests and formulas, and all of the rest."""
+        described = dataclasses.asdict(dataclasses.replace(self, texts={}, formulas={}, parsed={}))
+        del described["texts"], described["parsed"]
+        return described | {"forests": sorted(self.texts), "formulas": sorted(self.formulas)}
+
+    @classmethod
+    def from_description(cls, described: dict[str, Any]) -> Head:
+        gpus = {name: SeenGpu(**_with_spreads(seen)) for name, seen in described["gpus"].items()}
+        return cls(**_with_spreads(described | {"gpus": gpus}))

@@ -1,0 +1,1 @@
+"""Launches on streams: what every workload is lowered to, priced as, and played as."""

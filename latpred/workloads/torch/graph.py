@@ -1,0 +1,70 @@
+"""What a trace of a torch module holds. It names no GPU, and reading it needs no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from latpred.ops.aten.tensors import Tensor
+
+FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
+
+
+class TraceSettings(NamedTuple):
+    train: bool = False
+    autocast: str | None = None
+    loss: Callable[[Any], Any] | None = None
+    accumulates: bool = False  # also trace a second micro-batch
+    cast: str | None = None  # the dtype to give every floating weight and input
+    tuned_attention: bool = False  # one kernel that skips what a causal mask hides, always
+    assumes_scalars: bool = True  # guess, with a note, what the host reads from unknown data
+
+
+class Access(NamedTuple):
+    """A call's use of a value: the contents of one allocation, between two writes to it."""
+
+    value: int
+    view: Tensor
+    offset: int  # of the view in the allocation, in elements
+
+
+class Invocation(NamedTuple):
+    """A call of an operator, as the rules of `torch_ops` take it. Equal calls cost the same."""
+
+    operator: str
+    args: tuple[Any, ...]
+    outputs: tuple[Tensor, ...]
+    flops: float = 0.0  # as torch counts them, for an operator with no rule
+    pointwise: bool = False  # as torch tags it, for the same
+
+
+class Node(NamedTuple):
+    """A call that launches at least one kernel."""
+
+    phase: str
+    place: str  # the module that made it, or whose gradient it computes
+    call: Invocation
+    reads: tuple[Access, ...] = ()
+    writes: tuple[Access, ...] = ()
+    waits: bool = False  # the host needs its result, and so waits for the GPU
+    random: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Graph:
+    name: str
+    dtype: str  # that of most of the weights, or failing weights of the inputs
+    tokens: int | None
+    nodes: list[Node]
+    # Those of a later micro-batch, which adds to gradients that exist. Empty if there is none.
+    later_nodes: list[Node]
+    value_bytes: list[int]  # the size of each value's allocation
+    overwrites: dict[int, int]  # for a value written in place, the one that it replaced
+    kept: frozenset[int]  # the values that outlive the step: weights, gradients and outputs
+    weights: dict[int, Tensor]  # parameters and buffers, by value
+    parameters: frozenset[int]
+    trained: list[Tensor]  # the parameters that get a gradient
+    peak_bytes: int  # the most that eager tensors hold at once, without the optimizer's
+    final_bytes: int  # what they hold when the optimizer starts
+    notes: list[str]

@@ -1,0 +1,101 @@
+"""From a traced call to the kernels that are priced for it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from latpred.core.gpu_spec import GpuSpec
+from latpred.ops.aten import elementwise
+from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, find_rule, is_list, lower
+from latpred.schedule.kernel import Kernel, as_op
+from latpred.workloads.torch.graph import Invocation
+
+_UNKNOWN_WIDTH_BYTES = 1  # of the dtypes that have no entry: torch's 8-bit and packed ones
+_PRODUCTS = ("gemm", "bmm", "grouped_gemm")
+
+
+class Lowered(NamedTuple):
+    kernel: Kernel  # without its name
+    launches: int = 1
+
+
+def tf32_choice(gpu: GpuSpec, *, asked: bool) -> bool | None:
+    """What to tell the rules: True if asked for, else torch's default; False without TF32."""
+    return (asked or None) if gpu.supports("tf32") else False
+
+
+def from_match(found: Match) -> Lowered:
+    assert found.dtype is not None
+    return Lowered(as_op("", found.op, found.dtype, found.shape, found.stands_for), found.launches)
+
+
+@functools.lru_cache(maxsize=8192)
+def kernels_of(call: Invocation, tf32: bool | None) -> tuple[Lowered, ...]:
+    """At least one kernel, whatever the call. `tf32` is as `torch_ops.registry.lower` takes it."""
+    try:
+        matches = _matches(call, tf32)
+    except Unusable:
+        return (_estimate(call, call.flops),)
+    result_dtype = call.outputs[0].dtype if call.outputs else None
+    matches = [found._replace(dtype=found.dtype or result_dtype) for found in matches]
+    if all(found.has_modelled_dtype for found in matches):
+        return tuple(map(from_match, matches))
+    return (_estimate(call, sum(map(_flops, matches))),)
+
+
+def _matches(call: Invocation, tf32: bool | None) -> list[Match]:
+    if call.pointwise and not find_rule(call.operator):
+        named = {str(at): value for at, value in enumerate(call.args)}
+        return [elementwise.pointwise(Call(call.operator, named, (), call.outputs))]
+    return lower(call.operator, call.args, outputs=call.outputs, tf32=tf32)
+
+
+def _flops(found: Match) -> float:
+    """Of a product in a dtype that no op of ours takes."""
+    size = {name: value for name, value in found.shape.items() if type(value) is int}
+    if found.op in _PRODUCTS:
+        return 2.0 * math.prod(size.get(name, 1) for name in ("bs", "M", "N", "K"))
+    if found.op == "conv2d":
+        pixels = size["bs"] * size["height"] * size["width"] / size["stride"] ** 2
+        return (
+            2.0 * pixels * size["c_out"] * size["c_in"] / size["groups"] * size["kernel_size"] ** 2
+        )
+    return 0.0
+
+
+def tensors_of(value: object) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [tensor for item in value for tensor in tensors_of(item)] if is_list(value) else []
+
+
+def bytes_of(tensor: Tensor) -> int:
+    try:
+        return tensor.bytes
+    except Unusable:
+        return tensor.stored_numel * _UNKNOWN_WIDTH_BYTES
+
+
+def _estimate(call: Invocation, flops: float) -> Lowered:
+    """A kernel for the roofline, from the bytes of the call's tensors."""
+    inputs, name = tensors_of(call.args), call.operator.removesuffix("_")
+    first = (*call.outputs, *inputs)[0]
+    moved = elementwise.moved_bytes(
+        name.rpartition("::")[2],
+        [bytes_of(tensor) for tensor in inputs],
+        sum(map(bytes_of, call.outputs)),
+        in_place=name != call.operator,
+    )
+    kernel = Kernel(
+        name="",
+        op=name,
+        dtype=first.dtype,
+        shape=(("output", "x".join(map(str, first.sizes)) or "1"),),
+        pricing="bandwidth",
+        remark="Not modelled: a bandwidth estimate.",
+        flops=flops,
+        bytes=float(moved),
+    )
+    return Lowered(kernel)

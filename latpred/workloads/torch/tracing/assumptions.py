@@ -1,0 +1,73 @@
+"""What a trace takes for the values that it lacks, where a shape or a branch depends on them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from latpred.workloads.torch.tracing.shadows import CPU, MAX_DATA_NUMEL, Shadows, tensors_in
+
+NO_PADDING = "Integer inputs without data are taken to be all ones: no padding."
+EVEN_CHOICES = (
+    "Shapes depend on which entries are the largest, such as a router's choice of experts. The "
+    "choices are taken to be spread evenly."
+)
+ALL_SELECTED = "A mask that depends on the data is taken to select every entry, which is the most."
+ALL_DISTINCT = "Values that depend on the data are taken to be all different, which is the most."
+TESTS_FAIL = "A test of the data, such as a check for NaN, is taken to come out false."
+ANY_NUMBER = "A number that is read back from the data is taken to be 1."
+MEDIAN_DRAW = "A random number that the host draws, as for LayerDrop, is taken to be 0.5."
+
+_CHOOSERS = ("aten::topk", "aten::argmax", "aten::argmin", "aten::max", "aten::min")
+
+
+class UnknownValue(Exception):
+    """An op needs the contents of a tensor, and no assumption would be safe."""
+
+
+def choose_evenly(shadows: Shadows, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """Give the indices that top-k or argmax picks from unknown data a round-robin shadow."""
+    if func._schema.name not in _CHOOSERS or shadows.known(args[:1]):
+        return
+    indices = tensors_in(result)[-1]
+    if indices.dtype != torch.int64 or not 0 < indices.numel() <= MAX_DATA_NUMEL:
+        return
+    named = dict(zip((arg.name for arg in func._schema.arguments), args, strict=False)) | kwargs
+    dim = named.get("dim", -1 if "k" in named else None)
+    if isinstance(dim, int) and args[0].dim():
+        turns = torch.arange(indices.numel(), device=CPU) % args[0].shape[dim]
+        shadows.set(indices, turns.view(indices.shape), [EVEN_CHOICES])
+
+
+def largest_result(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, str]:
+    """The result of an operator whose shape depends on unknown data, and what that assumes."""
+    name, x = func._schema.name.removeprefix("aten::"), args[0]
+    indices = {"dtype": torch.int64}
+    if name == "nonzero":
+        return x.new_empty(x.numel(), x.dim(), **indices), ALL_SELECTED
+    if name == "masked_select":
+        return x.new_empty(max(x.numel(), args[1].numel())), ALL_SELECTED
+    if name == "index":
+        return func(x, [i for index in args[1] for i in _as_positions(index)]), ALL_SELECTED
+    if name in ("_unique2", "unique_consecutive"):
+        inverse, counts = x.new_empty(x.shape, **indices), x.new_empty(x.numel(), **indices)
+        return (x.new_empty(x.numel()), inverse, counts), ALL_DISTINCT
+    if name == "bincount" and (bins := args[2] if len(args) > 2 else kwargs.get("minlength")):
+        return x.new_empty(bins, **indices), "A count of values is taken to have its least length."
+    raise UnknownValue(func.name())
+
+
+def _as_positions(index: torch.Tensor | None) -> list[torch.Tensor | None]:
+    if index is None or index.dtype != torch.bool:
+        return [index]
+    return [index.new_empty(index.numel(), dtype=torch.int64)] * index.dim()
+
+
+def likely_scalar(func: Any, x: torch.Tensor) -> tuple[bool | float, str]:
+    """What the host reads from unknown data, and what that assumes. An integer could be a size."""
+    if x.dtype == torch.bool or func._schema.name != "aten::_local_scalar_dense":
+        return False, TESTS_FAIL
+    if x.is_floating_point():
+        return 1.0, ANY_NUMBER
+    raise UnknownValue(func.name())

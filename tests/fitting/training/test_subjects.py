@@ -1,0 +1,54 @@
+"""Which rows each head learns from."""
+
+import pandas as pd
+import pytest
+
+import latpred
+from latpred.fitting.training import subjects
+from latpred.fitting.training.model import fit_model
+from latpred.fitting.training.settings import Settings
+from latpred.measurements import schema
+from latpred.ops import OPS
+from made_up import gemms, law_ms
+
+HEADS = {"op": "attention", "bs": 1, "seq": 64, "n_heads": 8, "head_dim": 64, "gpu_time_ms": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("labels", "head"),
+    [
+        ({"gpu": "H100", "backend": "vllm"}, "attention.16bit"),
+        ({"gpu": "H100", "backend": "torch"}, "attention.16bit+cudnn"),
+        ({"gpu": "A100", "backend": "torch"}, "attention.16bit+flash"),
+        ({"gpu": "A100", "backend": "torch", "mask": True}, "attention.16bit+efficient"),
+        ({"gpu": "T4", "backend": "torch"}, "attention.16bit+efficient"),
+        ({"gpu": "H100", "dtype": "fp32"}, "attention.16bit+efficient"),
+        ({"gpu": "H100", "backend": "triton", "backward": True}, "attention.16bit+triton"),
+        ({"gpu": "H100", "backward": True}, "attention.16bit+cudnn.backward"),
+        ({"gpu": "H100", "backend": "flash", "backward": True}, "attention.16bit+flash.backward"),
+    ],
+)
+def test_attention_rows_go_to_the_kernel_that_torch_would_pick(labels, head):
+    rows = schema.check_measurements(pd.DataFrame([HEADS | labels]))
+    assert [subject.name for subject, _ in subjects.by_head(OPS["attention"], rows)] == [head]
+
+
+def test_a_current_library_wins_over_an_old_one_on_the_same_gpu():
+    sizes = range(64, 4097, 256)
+    current = gemms(sizes=sizes, origin="collect")
+    old = gemms(("A40", "T4"), sizes=sizes, origin="vidur")
+    old["gpu_time_ms"] *= 2
+    rows = schema.check_measurements(pd.concat([current, old], ignore_index=True))
+    predictor = latpred.Predictor(fit_model({"gemm": rows}, Settings(intervals=False)))
+    for gpu, factor in (("A40", 1), ("T4", 2)):
+        p = predictor.predict("gemm", M=2112, N=5376, K=4608, gpu=gpu, dtype="fp16")
+        assert p.gpu_time_ms == pytest.approx(factor * law_ms(gpu, 2112, 5376, 4608), rel=0.08)
+
+
+def test_an_op_with_few_rows_learns_from_its_neighbours_on_the_same_gpu_alone():
+    gemm = schema.check_measurements(gemms(("A40", "T4"), backend="torch"))
+    bmm = schema.check_measurements(gemms(backend="torch")[:3].assign(op="bmm", bs=2))
+    [(subject, own)] = subjects.by_head(OPS["bmm"], bmm)
+    subject, rows = subjects.with_lent_rows(subject, own, {"gemm": gemm, "bmm": bmm})
+    assert list(subject.models) == ["bmm", "gemm"] and set(rows["gpu"]) == {"A40"}
+    assert rows["op"].value_counts().to_dict() == {"gemm": 50, "bmm": 3}
