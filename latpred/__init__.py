@@ -11,7 +11,7 @@ from latpred.errors import LatpredError, MissError
 from latpred.predicting.prediction import Prediction
 
 if TYPE_CHECKING:
-    from latpred.measurements.importing import read
+    from latpred.measurements.importing.reading import read
     from latpred.predicting.predictor import Predictor, featurize, load, predict, predict_many
     from latpred.workloads import ModelPrediction, predict_model, predict_module
     from latpred.workloads.replay.totals import Replay, replay
@@ -65,7 +65,7 @@ _LAZY = {
     "predict_module": "workloads",
     "predict_step": "workloads.torch.traced",
     "predict_serving": "workloads.serving.predict",
-    "read": "measurements.importing",
+    "read": "measurements.importing.reading",
     "replay": "workloads.replay.totals",
     "trace_step": "workloads.torch.traced",
 }

@@ -86,7 +86,7 @@ def _failure_lines(failures: list[dict[str, str]]) -> Iterator[str]:
 
 
 def show_summary(facts: dict[str, Any], lost_hosts: list[str], again: bool, batch: bool) -> None:
-    from latpred.measurements import store
+    from latpred.measurements.store import store
 
     names = ("gpu", "op", "measured", "failed", "noisy", "throttled")
     if facts["groups"]:

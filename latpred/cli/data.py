@@ -187,7 +187,8 @@ def export(
 
     The names of your hosts and the ids of your devices are left out.
     """
-    from latpred.measurements import schema, sharing, store, tables
+    from latpred.measurements import schema, tables
+    from latpred.measurements.store import sharing, store
 
     tables.check_suffix(out)
     rows = sharing.anonymous(store.load())

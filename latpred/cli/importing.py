@@ -77,8 +77,9 @@ def import_files(
     if not files:
         raise QueryError("Name the files to import: latpred import FILE...")
     from latpred.core import catalog
-    from latpred.measurements import store
-    from latpred.measurements.importing import ledger, read, summary
+    from latpred.measurements.importing import ledger, summary
+    from latpred.measurements.importing.reading import read
+    from latpred.measurements.store import store
 
     spec = None if gpu is None or catalog.is_cpu(gpu) else catalog.resolve_gpu(gpu)
     picks = {"shape": " ".join(shape or []), "op": op, "ids": ids, "kernel": kernel}
@@ -115,8 +116,8 @@ def import_files(
 
 def _undo(wanted: list[str], as_json: bool, dry_run: bool) -> None:
     from latpred.fitting.calibration import undo
-    from latpred.measurements import store
     from latpred.measurements.importing import ledger, summary, version_1
+    from latpred.measurements.store import store
 
     ledger.find(wanted)  # so that a mistake is refused before the lock creates a home
     with contextlib.nullcontext() if dry_run else store.exclusively():
@@ -184,7 +185,7 @@ def show_quarantine(groups: list[Json]) -> None:
 
 
 def _show_launches(launches: list[Json]) -> None:
-    from latpred.measurements.readers.launches import differ
+    from latpred.measurements.readers.launches.launch import differ
 
     groups: dict[tuple[str, Any, Any], list[list[Json]]] = {}
     for launch in launches:

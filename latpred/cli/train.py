@@ -77,7 +77,7 @@ def train(
     from latpred.fitting.training import run
     from latpred.fitting.training.model import ops_of
     from latpred.fitting.training.settings import Settings
-    from latpred.measurements import store
+    from latpred.measurements.store import store
     from latpred.predicting.model import bundle
 
     ops = _op_names(op)

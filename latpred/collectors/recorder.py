@@ -11,7 +11,9 @@ import pandas as pd
 
 from latpred.collectors.protocol import Result
 from latpred.core import privacy
-from latpred.measurements import audit, schema, store
+from latpred.measurements import schema
+from latpred.measurements.audit import physics
+from latpred.measurements.store import store
 from latpred.ops.query import Query
 
 ORIGIN = "collect"
@@ -66,7 +68,7 @@ class Recorder:
         if not self._pending:
             return
         if timed := [row for row in self._pending.values() if row["status"] == "ok"]:
-            verdicts = audit.impossible(schema.check_measurements(pd.DataFrame(timed)))
+            verdicts = physics.impossible(schema.check_measurements(pd.DataFrame(timed)))
             for row, verdict in zip(timed, verdicts, strict=True):
                 if isinstance(verdict, str):
                     row.update(status="quarantined", reason=f"Its time is {verdict}.")

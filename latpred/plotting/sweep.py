@@ -17,7 +17,8 @@ from matplotlib.ticker import MaxNLocator
 from latpred.core.catalog import CPU
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
-from latpred.measurements import schema, store
+from latpred.measurements import schema
+from latpred.measurements.store import store
 from latpred.ops import FIELDS, OPS
 from latpred.ops.query import Query, is_typical, make_query
 from latpred.plotting import canvas

@@ -13,8 +13,9 @@ import pandas as pd
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import LatpredError, MissError, QueryError
 from latpred.measurements import columns as own_columns
-from latpred.measurements import features, keys, lookup, schema
+from latpred.measurements import features, schema
 from latpred.measurements.features import Array
+from latpred.measurements.store import keys, lookup
 from latpred.ops import OPS
 from latpred.ops.query import Context, Query
 from latpred.predicting import calibrations, miss_policy

@@ -12,13 +12,13 @@ import numpy as np
 from latpred.core.backends import KNOWN
 from latpred.core.dtypes import dtype_of_width
 from latpred.core.hardware import COLD_COPIES, hardware
-from latpred.measurements import keys, lookup
+from latpred.measurements.store import keys, lookup
 from latpred.ops.base import Op
 from latpred.predicting import correction
 from latpred.predicting.correction_fit import Point
 
 if TYPE_CHECKING:
-    from latpred.measurements.index import Index, Timing
+    from latpred.measurements.store.index import Index, Timing
 
 # Version 1 stored a point, and the fields of its shape, by position.
 _VERSION_1_POINT = ("dtype", "backend", "cache", "variant", "weight_copies", "shape", "time_us")

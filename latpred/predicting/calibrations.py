@@ -22,7 +22,7 @@ from latpred.core.catalog import listed_gpus
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import SETTING_UP, cached_property
 from latpred.errors import DataError, LatpredError
-from latpred.measurements.lookup import Watched
+from latpred.measurements.store.lookup import Watched
 from latpred.ops import OPS
 from latpred.ops.base import Op
 from latpred.ops.query import Context, as_numbers, as_values, check_cache, check_dtype, check_shape

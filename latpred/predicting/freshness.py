@@ -10,7 +10,7 @@ import dataclasses
 import os
 from time import perf_counter
 
-from latpred.measurements.lookup import Stored
+from latpred.measurements.store.lookup import Stored
 from latpred.predicting.calibrations import Corrections
 from latpred.predicting.planner import Planner
 

@@ -15,7 +15,7 @@ from latpred.core import backends
 from latpred.core.dtypes import DTYPES
 from latpred.core.locks import SETTING_UP
 from latpred.errors import LatpredError, ModelError, QueryError, suggest
-from latpred.measurements import lookup
+from latpred.measurements.store import lookup
 from latpred.ops.query import Context
 from latpred.predicting import calibrations
 from latpred.predicting.model import bundle

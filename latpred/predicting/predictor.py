@@ -15,7 +15,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.core.locks import SETTING_UP
 from latpred.errors import MissError, ModelError, QueryError
-from latpred.measurements import lookup
+from latpred.measurements.store import lookup
 from latpred.ops import resolve_op
 from latpred.ops.base import Op
 from latpred.ops.query import (

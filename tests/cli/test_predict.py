@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 import latpred
-from latpred.measurements import store, tables
+from latpred.measurements import tables
+from latpred.measurements.store import store
 from latpred.ops import OPS
 
 EXAMPLE = ["predict", "gemm", "M=1", "N=28672", "K=8192"]

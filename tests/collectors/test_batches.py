@@ -12,7 +12,7 @@ from collect_fakes import H100, KERNEL_US, calls, fake_cuda, in_workers, is_runn
 from latpred.collectors import backlog, trace, turns
 from latpred.collectors.process import NoAnswer
 from latpred.collectors.protocol import Device, DeviceError, Job, Result, Retry, failure
-from latpred.measurements import store
+from latpred.measurements.store import store
 from latpred.ops.query import make_query
 
 SPIN = "at::cuda::(anonymous namespace)::spin_kernel(long)"

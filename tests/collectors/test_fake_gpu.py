@@ -23,7 +23,7 @@ from latpred.collectors import identity, misses, nvml
 from latpred.collectors.protocol import Device, DeviceError, Result
 from latpred.collectors.recorder import Recorder
 from latpred.core import catalog
-from latpred.measurements import store
+from latpred.measurements.store import store
 from latpred.ops.query import make_query
 
 torch = pytest.importorskip("torch")

@@ -7,8 +7,8 @@ import pytest
 import latpred
 from collect_fakes import in_workers, relu_sweep, write_sweep
 from latpred.collectors import identity
-from latpred.measurements import store
 from latpred.measurements.schema import row_queries
+from latpred.measurements.store import store
 from latpred.ops.query import Query, check_shape
 
 torch = pytest.importorskip("torch")

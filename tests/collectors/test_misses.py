@@ -8,7 +8,7 @@ import pytest
 import latpred
 from latpred.collectors import misses
 from latpred.errors import DataError
-from latpred.measurements import store
+from latpred.measurements.store import store
 from latpred.ops.query import make_query
 
 SHAPE = {"M": 3, "N": 40, "K": 24}

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from collect_fakes import calls, in_workers, is_running, relu_sweep, wait_until
-from latpred.measurements import store
+from latpred.measurements.store import store
 
 COLLECT = [sys.executable, "-m", "latpred", "collect", "--device", "cpu"]
 

@@ -15,7 +15,7 @@ import pytest
 
 from collect_fakes import calls, in_workers, is_running, relu_sweep, wait_until
 from latpred.collectors import cluster
-from latpred.measurements import store
+from latpred.measurements.store import store
 
 SUPPORT = Path(__file__).parents[1] / "support"
 PIPES = {"stdout": subprocess.PIPE, "text": True}

@@ -15,7 +15,7 @@ from latpred import GpuSpec
 from latpred.core import catalog, paths
 from latpred.core.catalog import listed_gpus, resolve_gpu
 from latpred.errors import DataError, QueryError
-from latpred.measurements import store
+from latpred.measurements.store import store
 
 INPUTS = Path(__file__).parent / "inputs"  # their times are made up
 GEMM = {"op": "gemm", "M": 4096, "N": 4096, "K": 4096}

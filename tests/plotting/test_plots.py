@@ -9,7 +9,7 @@ import pytest
 import latpred
 from latpred.fitting.evaluation.folds import REVEALED
 from latpred.fitting.evaluation.splits import SPLITS
-from latpred.measurements import store
+from latpred.measurements.store import store
 
 pytest.importorskip("matplotlib")
 plotting = pytest.importorskip("latpred.plotting")

@@ -9,7 +9,8 @@ import pytest
 
 import latpred
 from latpred.core.catalog import listed_gpus
-from latpred.measurements import audit, schema
+from latpred.measurements import schema
+from latpred.measurements.audit import physics
 from latpred.ops import OPS
 from random_queries import random_queries
 
@@ -58,7 +59,9 @@ def test_three_draft_tokens_cost_little_more_than_one():
 def test_no_interval_reaches_below_what_physics_allows(op):
     rows = random_queries(op, 400, seed=3, gpus=["H100", "L4", "MI300X"])
     low_ms = latpred.predict_many(rows)["low_ms"]
-    assert audit.impossible(schema.check_measurements(rows.assign(gpu_time_ms=low_ms))).isna().all()
+    assert (
+        physics.impossible(schema.check_measurements(rows.assign(gpu_time_ms=low_ms))).isna().all()
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import latpred
 from latpred import LatpredError, MissError
 from latpred.core.catalog import listed_gpus, resolve_gpu
-from latpred.measurements import store
+from latpred.measurements.store import store
 from latpred.ops import OPS
 
 GEMM = {"op": "gemm", "gpu": "H100", "M": 128, "N": 4096, "K": 4096}

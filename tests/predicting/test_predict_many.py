@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import latpred
 from latpred import LatpredError, MissError, predict_many
-from latpred.measurements import store
+from latpred.measurements.store import store
 
 GEMM = {"op": "gemm", "gpu": "H100", "M": 128, "N": 4096, "K": 4096}
 ATTENTION = {"op": "attention", "gpu": "H100", "bs": 2, "seq": 256, "n_heads": 32, "head_dim": 128}

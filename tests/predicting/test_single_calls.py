@@ -8,7 +8,8 @@ import pytest
 import latpred
 from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
-from latpred.measurements import schema, store
+from latpred.measurements import schema
+from latpred.measurements.store import store
 from latpred.ops import OPS
 from latpred.ops.query import as_numbers, check_shape
 from latpred.predicting import freshness

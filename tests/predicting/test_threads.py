@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 
 import latpred
-from latpred.measurements import schema, store
+from latpred.measurements import schema
+from latpred.measurements.store import store
 from latpred.predicting import calibrated_engine, planner, predictor
 from latpred.predicting.model import bundle
 

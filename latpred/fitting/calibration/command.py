@@ -13,9 +13,10 @@ from latpred.core.progress import Report
 from latpred.errors import DataError
 from latpred.fitting.calibration import choose, fit
 from latpred.fitting.training.sample import without_host_time
-from latpred.measurements import audit, keys, lookup, store, units
+from latpred.measurements.audit import physics, units
 from latpred.measurements.importing import ledger
-from latpred.measurements.index import Index
+from latpred.measurements.store import keys, lookup, store
+from latpred.measurements.store.index import Index
 from latpred.ops import OPS
 from latpred.ops.query import Query
 from latpred.predicting import calibrations
@@ -69,7 +70,7 @@ def _usable_rows(
     rows, notes = stored[stored["status"] == "ok"], _unit_notes(stored)
     sieves: tuple[tuple[str, Callable[[pd.DataFrame], pd.DataFrame]], ...] = (
         ("they are marked held_out", lambda r: r[~r["held_out"]]),
-        ("physics rules them out", lambda r: r[audit.impossible(r).isna()]),
+        ("physics rules them out", lambda r: r[physics.impossible(r).isna()]),
         ("they are so slow that their unit may be microseconds", lambda r: r[~units.too_slow(r)]),
         ("the model lacks their op", lambda r: r[[planner.knows(op) for op in r["op"]]]),
         ("launch overhead dominates them", _without_overhead),

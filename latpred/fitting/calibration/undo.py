@@ -12,7 +12,8 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from latpred.measurements import schema, store
+from latpred.measurements import schema
+from latpred.measurements.store import store
 from latpred.ops.query import Query
 from latpred.predicting import calibrations
 from latpred.predicting.calibrations import Key

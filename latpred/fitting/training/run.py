@@ -24,12 +24,14 @@ from latpred.fitting import scoring
 from latpred.fitting.training import slowdowns, splits
 from latpred.fitting.training.model import fit_model, ops_of
 from latpred.fitting.training.settings import Settings
-from latpred.measurements import schema, sharing, store, tables, units
-from latpred.measurements.readers import plain
+from latpred.measurements import schema, tables
+from latpred.measurements.audit import units
 from latpred.measurements.readers.found import Options
+from latpred.measurements.readers.plain_tables import plain
 from latpred.measurements.schema import Mask
 from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
+from latpred.measurements.store import sharing, store
 from latpred.ops import OPS, with_neighbours
 from latpred.predicting.model.bundle import Model
 

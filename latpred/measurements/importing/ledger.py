@@ -22,13 +22,16 @@ import pandas as pd
 
 from latpred.core import paths
 from latpred.errors import DataError, suggest
-from latpred.measurements import keys, overlap, schema, store
-from latpred.measurements.batch_files import IMPORT_PREFIX
-from latpred.measurements.importing import Reading, formats, rules
-from latpred.measurements.keys import Keys
-from latpred.measurements.overlap import Mask
+from latpred.measurements import schema
+from latpred.measurements.audit import counters
+from latpred.measurements.importing.reading import Reading
+from latpred.measurements.readers import formats
 from latpred.measurements.readers.found import EVIDENCE
 from latpred.measurements.runs import Run
+from latpred.measurements.store import keys, overlap, store
+from latpred.measurements.store.batch_files import IMPORT_PREFIX
+from latpred.measurements.store.keys import Keys
+from latpred.measurements.store.overlap import Mask
 from latpred.ops import FIELDS
 
 RECORD_VERSION = 2
@@ -116,7 +119,7 @@ def records() -> list[Record]:
 def _merge_repeats(rows: pd.DataFrame) -> pd.DataFrame:
     """One row for each shape that a profiler saw, with the median of its calls."""
     keys = rows[rows.columns.intersection([*_QUERY, "status"])]
-    keys = keys.assign(rule=rows["reason"].astype(object).map(rules.rule_of))
+    keys = keys.assign(rule=rows["reason"].astype(object).map(counters.rule_of))
     groups = keys.groupby(list(keys), dropna=False, observed=True, sort=False).ngroup()
     times = rows["gpu_time_ms"].groupby(groups)
     firsts = ~groups.duplicated()

@@ -8,9 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from latpred.measurements import schema, store
-from latpred.measurements.importing import formats, ledger, rules
+from latpred.measurements import schema
+from latpred.measurements.audit import counters
+from latpred.measurements.importing import ledger
 from latpred.measurements.importing.ledger import Addition, Record
+from latpred.measurements.readers import formats
+from latpred.measurements.store import store
 
 ALREADY_STORED = "already in the store"
 
@@ -38,7 +41,7 @@ def quarantine(rows: pd.DataFrame) -> list[Json]:
 def _by_rule(groups: list[Json]) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for group in groups:
-        counts[rules.rule_of(group["reason"])] += group["count"]
+        counts[counters.rule_of(group["reason"])] += group["count"]
     return dict(counts.most_common())
 
 

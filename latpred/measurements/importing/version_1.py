@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from latpred.errors import LatpredError
-from latpred.measurements import store
-from latpred.measurements.importing import Reading, ledger, read
+from latpred.measurements.importing import ledger
+from latpred.measurements.importing.reading import Reading, read
+from latpred.measurements.store import store
 
 _MOST_GUESSES = 3  # of each option
 

@@ -15,7 +15,8 @@ import pandas as pd
 
 from latpred.core.catalog import CPU
 from latpred.core.progress import Report, silent
-from latpred.measurements import audit, features, schema, units
+from latpred.measurements import features, schema
+from latpred.measurements.audit import physics, units
 from latpred.measurements.sources import (
     aiconfigurator,
     aiter,
@@ -59,7 +60,7 @@ def gather(tables: Iterable[Rows], notes: Iterable[str] = (), ops: Collection[st
             f"^{units.WRONG_UNIT}.*", "their time is in another unit", regex=True
         )
         rows = rows[~flagged]
-        impossible = audit.impossible(rows)
+        impossible = physics.impossible(rows)
         for reasons in (stated, impossible.dropna().astype(object)):
             corpus.set_aside.update(reasons.value_counts().to_dict())
         rows = rows[impossible.isna().to_numpy()]

@@ -15,8 +15,13 @@ from latpred.errors import QueryError
 from latpred.measurements.profiler import kernel_names, symbols
 from latpred.measurements.profiler.events import KernelEvent
 from latpred.measurements.profiler.trace import Inputs, Trace
-from latpred.measurements.readers import recorded_calls, trace_calls, trace_file, trace_gpus
 from latpred.measurements.readers.found import Options, known_gpu
+from latpred.measurements.readers.torch_traces import (
+    recorded_calls,
+    trace_calls,
+    trace_file,
+    trace_gpus,
+)
 from latpred.measurements.tables import files
 from latpred.ops import OPS
 from latpred.ops.aten.registry import Match, Unusable

@@ -14,7 +14,8 @@ from latpred.collectors.benchmarks import why_not
 from latpred.core.catalog import resolve_gpu
 from latpred.errors import DataError
 from latpred.fitting.calibration import choose, fit
-from latpred.measurements import schema, store
+from latpred.measurements import schema
+from latpred.measurements.store import store
 from latpred.predicting import batch
 from latpred.predicting import calibrations as stored
 from latpred.predicting.correction_fit import interval_of, trust_in

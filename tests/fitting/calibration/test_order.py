@@ -8,7 +8,8 @@ import pytest
 
 import latpred
 from latpred.fitting.calibration import fit
-from latpred.measurements import schema, store
+from latpred.measurements import schema
+from latpred.measurements.store import store
 from latpred.predicting import batch, calibrations
 from latpred.predicting.fast import jit
 from latpred.predicting.planner import OwnData

@@ -11,8 +11,8 @@ import latpred
 from latpred.cli import importing
 from latpred.core.catalog import resolve_gpu
 from latpred.fitting.calibration import command, fit
-from latpred.measurements import store
 from latpred.measurements.importing import ledger
+from latpred.measurements.store import store
 from latpred.predicting import calibrations
 from latpred.predicting.predictor import planner_of
 from random_queries import random_queries

@@ -9,7 +9,8 @@ import pytest
 
 import latpred
 from latpred.fitting.calibration import fit
-from latpred.measurements import schema, store
+from latpred.measurements import schema
+from latpred.measurements.store import store
 from latpred.predicting import batch, calibrations
 from latpred.predicting.planner import OwnData
 from random_queries import random_queries

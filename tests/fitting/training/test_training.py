@@ -11,9 +11,10 @@ import latpred
 from latpred.core.catalog import resolve_gpu
 from latpred.errors import ModelError
 from latpred.fitting.training import run as training
-from latpred.measurements import schema, store
+from latpred.measurements import schema
 from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
+from latpred.measurements.store import store
 from latpred.predicting.model import bundle
 from made_up import WEIGHTS, gemms, law_ms
 

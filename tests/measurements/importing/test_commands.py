@@ -7,8 +7,8 @@ import pytest
 import latpred
 from import_samples import EVERY_FORMAT, GENERATION, INDUCTOR, PLAIN, labelled, save
 from latpred.errors import DataError
-from latpred.measurements import store
 from latpred.measurements.importing import ledger
+from latpred.measurements.store import store
 
 COUNTS = ("imported", "quarantined", "runs", "skipped")
 

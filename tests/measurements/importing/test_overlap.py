@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from latpred.cli.importing import import_files
-from latpred.measurements import store
 from latpred.measurements.importing import ledger
+from latpred.measurements.store import store
 
 A, B = (str(Path(__file__).parent / "inputs" / f"overlap-{x}.csv") for x in "ab")  # made up
 

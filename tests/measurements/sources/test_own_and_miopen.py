@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from latpred.core import paths
-from latpred.measurements import audit
+from latpred.measurements.audit import physics
 from latpred.measurements.sources import miopen, own
 
 
@@ -18,7 +18,7 @@ def test_every_one_of_our_rows_is_read_and_passes_the_audit(ours):
     table, rows = ours
     assert len(rows) == len(table) == 6625
     assert list(rows["gpu_time_ms"]) == list(table["gpu_time_ms"])
-    assert audit.impossible(rows).isna().all()
+    assert physics.impossible(rows).isna().all()
 
 
 @pytest.mark.parametrize(

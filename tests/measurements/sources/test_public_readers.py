@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 
 from latpred.errors import DataError
-from latpred.measurements import audit, schema
+from latpred.measurements import schema
+from latpred.measurements.audit import physics
 from latpred.measurements.sources import (
     aiconfigurator,
     aiter,
@@ -349,7 +350,7 @@ def test_gathering_groups_by_op_and_accounts_for_every_row():
         ("H20", False),
     ]
     assert {op: len(rows) for op, rows in gathered.rows.items()} == {"gemm": 2, "add": 1}
-    reasons = {"it hung": 1, "marked as unusable": 1, audit.FASTER_THAN_MEMORY: 1}
+    reasons = {"it hung": 1, "marked as unusable": 1, physics.FASTER_THAN_MEMORY: 1}
     assert gathered.set_aside == reasons
     assert gathered.skipped == {"op conv": 2, "timed on a cpu": 1}
     assert gathered.notes == ["a note"]

@@ -6,7 +6,7 @@ import pytest
 
 from latpred import predict_module
 from latpred.measurements.profiler.trace import Inputs
-from latpred.measurements.readers import recorded_calls
+from latpred.measurements.readers.torch_traces import recorded_calls
 from latpred.ops.aten.registry import Tensor, Unusable, find_rule, match, rule
 
 torch = pytest.importorskip("torch")

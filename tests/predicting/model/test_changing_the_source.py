@@ -12,7 +12,8 @@ from latpred.core import catalog
 from latpred.errors import ModelError
 from latpred.fitting.training.model import fit_model
 from latpred.fitting.training.settings import Settings
-from latpred.measurements import lookup, schema, store
+from latpred.measurements import schema
+from latpred.measurements.store import lookup, store
 from latpred.ops.attention import Attention
 from latpred.ops.base import Constant, Field
 from latpred.ops.matmul import Gemm

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import latpred
 from import_samples import BF16, Trace, mm, save
 from latpred import LatpredError
-from latpred.measurements import store
+from latpred.measurements.store import store
 
 BIG = {"op": "gemm", "M": 4096, "N": 4096, "K": 4096, "dtype": "bf16", "backend": "torch"}
 GEMM = "nvjet_tst_256x128_64x4_TNT"

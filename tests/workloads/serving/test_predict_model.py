@@ -9,7 +9,7 @@ import pytest
 import latpred
 from latpred import LatpredError, predict_model
 from latpred.core.catalog import resolve_gpu
-from latpred.measurements import store
+from latpred.measurements.store import store
 
 
 def test_the_total_is_the_sum_of_what_predict_says():

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import latpred
-from latpred.measurements import store
+from latpred.measurements.store import store
 
 torch = pytest.importorskip("torch")
 

@@ -1,0 +1,1 @@
+"""Finding rows that cannot be true, or that did not time what they say."""

@@ -1,0 +1,148 @@
+"""Telling a file's format from its contents, whatever it is called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from latpred.measurements.readers.found import Found, Options, backend_notes
+from latpred.measurements.readers.kernel_benchmarks import (
+    cutlass_profiler,
+    kernels_benchmarks,
+    nvbench,
+    perf_report,
+    perf_tables,
+    source_profiles,
+    tunableop,
+)
+from latpred.measurements.readers.launches import databases
+from latpred.measurements.readers.model_benchmarks import generation, inductor, switchback
+from latpred.measurements.readers.nsight import agentperfbench, ncu, nsys, nsys_stats
+from latpred.measurements.readers.plain_tables import plain
+from latpred.measurements.readers.rocprof import dispatches, rocpd, rocprof_csv, rocprof_json
+from latpred.measurements.readers.torch_traces import trace_file, trace_rows
+from latpred.measurements.tables import delimited, files
+from latpred.measurements.tables.reading import HEADERS
+from latpred.measurements.tables.table import Table, first_words, load_table
+
+TRACE = "torch_trace"
+# These take --shape.
+SHAPELESS = (
+    *("ncu_long", "ncu_wide", "ncu_summary", nsys.FORMAT, nsys_stats.FORMAT, dispatches.FORMAT),
+    *(nvbench.FORMAT, perf_report.FORMAT),
+)
+PLAIN = plain.FORMAT
+
+
+# A table is of the first format whose columns it has.
+_FORMATS: tuple[tuple[tuple[str, ...], str, Callable[[Table, Options], Found]], ...] = (
+    (plain.HEADER, PLAIN, plain.read),
+    (agentperfbench.HEADER, "kernels_labeled", agentperfbench.read),
+    (kernels_benchmarks.HEADER, kernels_benchmarks.FORMAT, kernels_benchmarks.read),
+    (inductor.HEADER, inductor.FORMAT, inductor.read),
+    (ncu.LONG, "ncu_long", ncu.read),
+    (ncu.WIDE, "ncu_wide", ncu.read),
+    (ncu.SUMMARY, "ncu_summary", ncu.read),
+    (rocprof_csv.TRACE, dispatches.FORMAT, rocprof_csv.read_trace),
+    (rocprof_csv.STATS, dispatches.FORMAT, rocprof_csv.read_stats),
+    *((header, dispatches.FORMAT, rocprof_csv.read_companion) for header in rocprof_csv.COMPANIONS),
+    (cutlass_profiler.HEADER, cutlass_profiler.FORMAT, cutlass_profiler.read),
+    (nvbench.HEADER, nvbench.FORMAT, nvbench.read),
+    (source_profiles.AICONFIGURATOR, "aiconfigurator", source_profiles.read_aiconfigurator),
+    (source_profiles.VIDUR, "vidur", source_profiles.read_vidur),
+    *(
+        (h, "llmservingsim", source_profiles.read_llmservingsim)
+        for h in source_profiles.LLMSERVINGSIM
+    ),
+    (source_profiles.NEUSIGHT, "neusight", source_profiles.read_neusight),
+    (source_profiles.PIPEWEAVE, "pipeweave", source_profiles.read_pipeweave),
+    *((header, switchback.FORMAT, switchback.read) for header in switchback.HEADERS),
+)
+_KNOWN = (
+    "It reads PyTorch profiler traces, Nsight Compute CSV, tables with op, gpu, the shape and "
+    "gpu_time_ms, and the formats that `latpred import --help` lists."
+)
+
+
+def _reader(table: Table) -> tuple[str, Callable[[Table, Options], Found]]:
+    for header, name, read in _FORMATS:
+        if table.has(header):
+            return name, read
+    if generation.fits(table):
+        return generation.FORMAT, generation.read
+    if table.has(["op"]):
+        raise table.fault(None, "the table has no gpu_time_ms column, so it holds no measurements.")
+    if table.has(["gpu_time_ms"]):
+        raise table.fault(None, "the table has no op column. It needs op, gpu and the shape.")
+    fields = ", ".join(table.cells.columns[:8])[:200] or "none"
+    line = table.cells.index[0] if len(table.cells) and table.row_word == "line" else None
+    raise table.fault(line, f"no format that latpred knows has its fields ({fields}). {_KNOWN}")
+
+
+def _flag_notes(found: Found, options: Options) -> Iterator[str]:
+    """--dtype, --backend and --cache label only the rows that have none."""
+    flags = {"dtype": options.dtype, "backend": options.backend, "cache": options.cache}
+    for name, value in flags.items():
+        if value and found.rows.empty:
+            yield f"--{name} labels kernel rows. The file gave none, so it was not used."
+        elif value and name in found.rows:
+            own = found.rows[name].dropna().astype(object)
+            if count := int((own != value).sum()):
+                yield f"--{name} {value} was not used for {count:,} of the rows, which name one."
+
+
+def detect(path: Path) -> tuple[str, str, Callable[[Options], Found]]:
+    """The format's name, what its rows are counted in, and the function that reads the file."""
+    name, row_word, read = _detect(path)
+
+    def read_and_note(options: Options) -> Found:
+        found = read(options)
+        if not found.checked and "backend" in found.rows:
+            names = found.rows["backend"].dropna().unique()
+            found.notes += backend_notes(name for name in names if name != options.backend)
+        found.notes += _flag_notes(found, options)
+        if options.unit and name != perf_report.FORMAT:
+            found.notes.append("--unit is for Triton's perf_report, and was not used.")
+        return found
+
+    return name, row_word, read_and_note
+
+
+def _detect(path: Path) -> tuple[str, str, Callable[[Options], Found]]:
+    files.check_size(path)
+    headers = [header for header, _, _ in _FORMATS]
+    magic = files.first_bytes(path)
+    if magic.startswith(files.SQLITE_MAGIC):
+        with databases.opened(path) as database:
+            if rocpd.fits(database):
+                return dispatches.FORMAT, "kernel", functools.partial(rocpd.read, path)
+        return nsys.FORMAT, "kernel", functools.partial(nsys.read, path)
+    if not magic.startswith(files.PARQUET_MAGIC):
+        head = files.head(path)
+        if (start := trace_file.start_of_trace(head)) is not None:
+            return TRACE, "line", functools.partial(trace_rows.read, path, start)
+        if (start := rocprof_json.start(head)) is not None:
+            return dispatches.FORMAT, "line", functools.partial(rocprof_json.read, path, start)
+        if nsys_stats.fits(head) and not delimited.find_header(head, headers):
+            return nsys_stats.FORMAT, "line", functools.partial(nsys_stats.read, path)
+        if separator := tunableop.separator(head):
+            return tunableop.FORMAT, "line", functools.partial(tunableop.read, path, separator)
+    table = load_table(path, [*headers, *HEADERS[:3]], plain.is_dropped)
+    if table is None and (reports := perf_tables.find(path)):
+        return perf_report.FORMAT, "line", functools.partial(perf_report.read, reports)
+    if table is None:
+        line, words = first_words(path)
+        cause = f"it is in no format that latpred knows: it starts {words!r}."
+        raise files.fault(path, line, f"{cause} {_KNOWN}")
+    name, read = _reader(table)
+    # An export of an empty store is a header alone, and must read back.
+    if table.cells.empty and name != PLAIN:
+        raise table.fault(None, "it has a header and no rows.")
+
+    def read_table(options: Options) -> Found:
+        found = read(table, options)
+        found.notes += table.notes
+        return found
+
+    return name, table.row_word, read_table

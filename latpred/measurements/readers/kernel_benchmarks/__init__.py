@@ -1,0 +1,1 @@
+"""Harnesses and autotuners that time one kernel at a time."""

@@ -1,0 +1,1 @@
+"""Benchmarks of whole models and layers, which give runs and no rows."""

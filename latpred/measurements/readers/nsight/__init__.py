@@ -1,0 +1,1 @@
+"""NVIDIA's profilers: Nsight Compute (ncu) and Nsight Systems (nsys)."""

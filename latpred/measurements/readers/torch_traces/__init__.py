@@ -1,0 +1,1 @@
+"""The PyTorch profiler's traces, for importing and for replay."""
