@@ -16,7 +16,7 @@ from latpred.ops.matmul import Bmm, Gemm, GroupedGemm
 from latpred.ops.mla import Mla
 from latpred.ops.moe import Moe
 from latpred.ops.norms import LayerNorm, RmsNorm
-from latpred.ops.optimizer import Optimizer
+from latpred.ops.optimizer import OptimizerStep
 from latpred.ops.reduction import Reduction
 from latpred.ops.softmax import Softmax
 
@@ -59,7 +59,7 @@ for _op in (
     Softmax("softmax", is_log=False, neighbours=("log_softmax", "layer_norm", "rms_norm")),
     Softmax("log_softmax", is_log=True, neighbours=("softmax",)),
     *ELEMENTWISE_OPS,
-    *(Reduction(), Optimizer(), Moe()),
+    *(Reduction(), OptimizerStep(), Moe()),
     *COLLECTIVES,
 ):
     register(_op)

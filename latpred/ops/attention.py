@@ -17,6 +17,7 @@ from latpred.ops.base import (
     Cost,
     CostModel,
     Field,
+    FitHints,
     Op,
     Shape,
     Work,
@@ -153,6 +154,25 @@ def _cache_write_us(xp: Any, s: Shape, moved: Value, hw: Hardware, k: Constants)
     return physics.memory_us(xp, new_bytes, new_bytes * physics.l2_share(xp, moved, hw, k), hw, k)
 
 
+def _is_vllm_ungrouped_decode(s: Shape, backend: Value) -> Value:
+    """Before Hopper, vLLM splits a decode's keys only for grouped heads. Others always do."""
+    return (backend == "vllm") & _is_decode(s) & (s.n_heads == s.kv_heads)
+
+
+def _halvings(xp: Any, s: Shape) -> Iterator[Shape]:
+    narrowest = xp.minimum(s.head_dim, _NARROWEST_HEAD)
+    for share in (1 / 2, 1 / 4):
+        yield changed(s, head_dim=xp.maximum(share * s.head_dim, narrowest))
+    yield changed(s, bs=xp.ceil(s.bs / 2))
+    # Heads that stop sharing keys may get another kernel, so the KV heads are halved with them.
+    kv_heads = xp.where(s.n_heads < 4 * s.kv_heads, xp.ceil(s.kv_heads / 2), s.kv_heads)
+    n_heads = xp.where(s.n_heads < 4 * s.kv_heads, s.n_heads / s.kv_heads * kv_heads, s.n_heads / 2)
+    yield changed(s, n_heads=n_heads, kv_heads=kv_heads)
+    # A single key would turn a decode into a prompt.
+    kv_len = xp.where(s.kv_len > 2, xp.ceil(s.kv_len / 2), s.kv_len)
+    yield changed(s, kv_len=kv_len, seq=xp.minimum(s.seq, kv_len))
+
+
 class Attention(Op):
     """FLOPs count the products over unmasked pairs only, and leave out the softmax."""
 
@@ -179,9 +199,13 @@ class Attention(Op):
         _VARIANTS[_DRAFT]: "It is priced as a kernel that reads the cache once for the whole draft."
     }
     aligned_fields = ("head_dim",)
-    hidden_from_trees = ("seq", "n_heads", "kv_heads", "backward")
-    differs_by_gpu_class = True
-    usual_floor_us = 7.0
+    fit_hints = FitHints(
+        hidden_from_trees=("seq", "n_heads", "kv_heads", "backward"),
+        differs_by_gpu_class=True,
+        usual_floor_us=7.0,
+        only_when_named=_is_vllm_ungrouped_decode,
+        halvings=_halvings,
+    )
     constants = {
         "floor_us": Constant(7.0, 1.0, 60.0, "Time of the smallest kernel"),
         "generation_floor": Constant(1.05, 0.8, 1.6, "Floor of each older generation", sd=0.1),
@@ -258,30 +282,14 @@ class Attention(Op):
     def cost_model(self, backend: str | None, variant: int) -> CostModel:
         if backend not in SDPA:
             return self
-        return sdpa.Backward(backend) if variant >= _BACKWARD else sdpa.Forward(backend)
+        return sdpa.SdpaBackward(backend) if variant >= _BACKWARD else sdpa.SdpaForward(backend)
 
     def dtype_group(self, dtype: str, backend: object) -> str:
         """The efficient backend's fp32 kernel is its 16-bit one with other instructions."""
         return "16bit" if backend == "efficient" else DTYPES[dtype].group
 
-    def only_when_named(self, s: Shape, backend: Value) -> Value:
-        """Before Hopper, vLLM splits a decode's keys only for grouped heads. Others always do."""
-        return (backend == "vllm") & _is_decode(s) & (s.n_heads == s.kv_heads)
-
-    def halvings(self, xp: Any, s: Shape) -> Iterator[Shape]:
-        narrowest = xp.minimum(s.head_dim, _NARROWEST_HEAD)
-        for share in (1 / 2, 1 / 4):
-            yield changed(s, head_dim=xp.maximum(share * s.head_dim, narrowest))
-        yield changed(s, bs=xp.ceil(s.bs / 2))
-        # Heads that stop sharing keys may get another kernel, so the KV heads are halved with them.
-        kv_heads = xp.where(s.n_heads < 4 * s.kv_heads, xp.ceil(s.kv_heads / 2), s.kv_heads)
-        n_heads = xp.where(
-            s.n_heads < 4 * s.kv_heads, s.n_heads / s.kv_heads * kv_heads, s.n_heads / 2
-        )
-        yield changed(s, n_heads=n_heads, kv_heads=kv_heads)
-        # A single key would turn a decode into a prompt.
-        kv_len = xp.where(s.kv_len > 2, xp.ceil(s.kv_len / 2), s.kv_len)
-        yield changed(s, kv_len=kv_len, seq=xp.minimum(s.seq, kv_len))
+    def unaligned(self, xp: Any, s: Shape, multiple: Value) -> Value:
+        return s.head_dim % multiple != 0
 
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         per_token = s.bs * s.n_heads * s.head_dim

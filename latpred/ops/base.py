@@ -1,15 +1,14 @@
 """What every op declares: its fields, its work and its cost formula.
 
 Formulas use arithmetic and the functions of `xp` alone. With numpy as `xp` they run on columns;
-with the tracer of `graph.py` they become the graph that a model stores and predicts from.
+with a tracer as `xp` they become the graph that a model stores and predicts from. In every formula
+`s` is the shape, `hw` the GPU's figures and `k` the fitted constants.
 """
 
 from __future__ import annotations
 
-import functools
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -90,9 +89,9 @@ class Cost(NamedTuple):
 class CostModel(ABC):
     """The analytic time of one design of kernel."""
 
-    # Ends the name of its heads, where an op has several cost models.
+    # Tells its stored models from the others', where an op has several cost models.
     tag: str = ""
-    # One of them is `floor_us`.
+    # One of them is `floor_us`, the time of a kernel that does nothing.
     constants: Mapping[str, Constant]
 
     @abstractmethod
@@ -100,56 +99,45 @@ class CostModel(ABC):
         """The analytic time, and the features that describe how it came about."""
 
 
+class FitHints(NamedTuple):
+    """Where one op must be fitted differently from the rest. Most ops need none of these."""
+
+    # Fields that the features describe better, and by which trees would only memorise shapes.
+    hidden_from_trees: tuple[str, ...] = ()
+    # True where measured shapes lie so far apart that trees must slope, not step, between them.
+    sparsely_measured: bool = False
+    # True where each class of GPU runs kernels of another design. An unseen GPU then gets trees
+    # that learned those differences, in place of trees that learned what all GPUs have in common.
+    differs_by_gpu_class: bool = False
+    # Groups of dtypes for which every backend calls one library, so that all their rows together
+    # say more about an unseen GPU than those of the backend that is asked about.
+    groups_with_one_library: tuple[str, ...] = ()
+    # About what the smallest kernel takes, where `floor_us` is only one factor of that time.
+    usual_floor_us: float = 0.0
+    # Given shapes and their backends: which rows are too unlike the other backends' to be typical.
+    only_when_named: Callable[[Shape, Value], Value] = lambda s, backend: False
+    # Given `xp` and a shape: that shape with one size halved, for each size where trees alone
+    # could make the whole much faster than its half. An answer is held above the halves' times.
+    halvings: Callable[[Any, Shape], Iterable[Shape]] = lambda xp, s: ()
+
+
 class Op(CostModel):
-    """One kind of kernel, with the cost model of its usual implementation."""
+    """One kind of kernel, with the cost model of its usual implementation.
+
+    A new op sets `name`, `kind`, `fields`, `family_fields` and `constants`, and defines `work` and
+    `cost`. Everything else has a default.
+    """
+
+    # Its shape.
 
     name: str
     # The class of kernel that runs it, which a profile's kernel names can be checked against.
     kind: ClassVar[Kind]
     fields: tuple[Field, ...]
-    # Rows that agree on these fields come from one layer of one model, and never straddle a split.
-    family_fields: ClassVar[tuple[str, ...]]
-    # Ops to borrow from, the most alike first: their heads where this op has no rows, and their
-    # rows where it has few. Only cost models with the same constants can.
-    neighbours: tuple[str, ...] = ()
-    # True where a dtype changes only the bytes, so that one model can serve them all.
-    pools_dtypes: ClassVar[bool] = False
-    # Uses of the op that run different kernels, so that rows of one say little about another.
-    # Models know them by name, and "the op" is the use that needs none.
-    variants: tuple[str, ...] = ("the op",)
-    # Each variant whose `seq` is 1, with those that a larger `seq` and `kv_len` make of it.
-    grows_into: ClassVar[Mapping[int, tuple[int, ...]]] = {}
-    # What to tell a user who asks about one of them that no GPU has data for.
-    hints: ClassVar[Mapping[str, str]] = {}
-    # The variants that eager torch runs as several kernels, and any tuned stack as one.
-    unfused_in_torch: ClassVar[tuple[int, ...]] = ()
-    # Sizes that the fast kernels need to be multiples of 16 bytes.
-    aligned_fields: ClassVar[tuple[str, ...]] = ()
-    # Fields that the features describe better, and by which trees would only memorise shapes.
-    hidden_from_trees: ClassVar[tuple[str, ...]] = ()
-    # True where measured shapes lie so far apart that trees must slope, not step, between them.
-    sparsely_measured: ClassVar[bool] = False
-    # True where each class of GPU runs kernels of another design. An unseen GPU then gets trees
-    # that learned those differences, in place of trees that learned what all GPUs have in common.
-    differs_by_gpu_class: ClassVar[bool] = False
-    # Groups of dtypes for which every backend calls one library, so that all their rows together
-    # say more about an unseen GPU than those of the backend that is asked about.
-    groups_with_one_library: ClassVar[tuple[str, ...]] = ()
-    # Where `floor_us` is only one factor of the floor: about what the smallest kernel takes.
-    usual_floor_us: ClassVar[float] = 0.0
-
-    @property
-    def is_library_kernel(self) -> bool:
-        """Whether each vendor tunes a kernel of its own, and does not just stream memory."""
-        return self.kind not in ("elementwise", "collective")
 
     @cached_property
     def field_names(self) -> tuple[str, ...]:
         return tuple(field.name for field in self.fields)
-
-    @cached_property
-    def text_fields(self) -> list[tuple[int, Field]]:
-        return [(at, field) for at, field in enumerate(self.fields) if field.is_text]
 
     def named(self, values: Iterable[Value]) -> SimpleNamespace:
         """A shape for the formulas, from a number or a column for each field."""
@@ -159,48 +147,7 @@ class Op(CostModel):
         """Rules between numeric fields: where each is broken, and a message to format."""
         yield from ()
 
-    def variant(self, s: Shape) -> Value:
-        """Which of `variants` the shape is."""
-        return 0
-
-    def is_apart(self, backend: object, variant: int) -> bool:
-        """Whether that backend's kernels can be far from the typical ones, as a user's own can."""
-        if backend == "torch":
-            return variant in self.unfused_in_torch
-        return isinstance(backend, str) and backend not in TUNED
-
-    def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
-        """The backend whose kernel runs when `backend` is asked for."""
-        return backend
-
-    def cost_model(self, backend: str | None, variant: int) -> CostModel:
-        return self
-
-    def cost_model_like(self, other: CostModel, backend: str | None) -> CostModel | None:
-        """This op's cost model with the same constants, through which it can borrow."""
-        own = (self.cost_model(backend, variant) for variant in range(len(self.variants)))
-        return next((m for m in own if m.constants.keys() == other.constants.keys()), None)
-
-    def dtype_group(self, dtype: str, backend: object) -> str:
-        """The dtypes of one group share a head."""
-        return "any" if self.pools_dtypes else DTYPES[dtype].group
-
-    def unaligned(self, xp: Any, s: Shape, multiple: Value) -> Value:
-        """Where the shape forces slower kernels than a slightly larger one would get."""
-        odd = (getattr(s, name) % multiple != 0 for name in self.aligned_fields)
-        return functools.reduce(operator.or_, odd) if self.aligned_fields else False
-
-    def fields_to_align(self, s: Shape) -> tuple[str, ...]:
-        """Those of `aligned_fields` that count for one shape."""
-        return self.aligned_fields
-
-    def only_when_named(self, s: Shape, backend: Value) -> Value:
-        """Where one backend's rows are so far from the others' that they are not typical."""
-        return False
-
-    def halvings(self, xp: Any, s: Shape) -> Iterator[Shape]:
-        """Shapes with a size halved, where trees alone could make the larger one much faster."""
-        yield from ()
+    # Its work.
 
     @abstractmethod
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
@@ -211,20 +158,64 @@ class Op(CostModel):
         return self.work(xp, s, element_bytes)
 
     def transfer_us(self, xp: Any, s: Shape, hw: Hardware) -> Value:
-        """The time at the datasheet's rates of the bytes that no cache can serve."""
+        """The time to move the bytes that no cache can serve. No answer is faster than this."""
         moved = self.least_work(xp, s, hw.element_bytes).bytes
         return (moved - hw.l2_bytes) / hw.dram_bytes_per_us
 
-    def interval_class(self, spec: GpuSpec, *, crossed: bool = False) -> str:
-        """A name for cards whose errors are unlike the rest, and size an interval of their own.
+    # Which kernel runs.
 
-        With `crossed`, the class that a shape takes the card to: see `crosses_class`.
-        """
-        return ""
+    # Uses of the op that run different kernels, such as decode and prefill, so that rows of one say
+    # little about another. Models store these names, and "the op" is the use that needs none.
+    variants: tuple[str, ...] = ("the op",)
+    # Each variant whose `seq` is 1, with those that a larger `seq` and `kv_len` make of it.
+    grows_into: ClassVar[Mapping[int, tuple[int, ...]]] = {}
+    # What to tell a user who asks about a variant that no GPU has data for.
+    hints: ClassVar[Mapping[str, str]] = {}
 
-    def crosses_class(self, s: Shape, spec: GpuSpec) -> Value:
-        """Where the shape's own fields take the card out of its `interval_class`."""
+    def variant(self, s: Shape) -> Value:
+        """The position in `variants` of the shape's use."""
+        return 0
+
+    def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
+        """The backend whose kernel runs when `backend` is asked for."""
+        return backend
+
+    def is_apart(self, backend: object, variant: int) -> bool:
+        """Whether that backend's kernel can be far from the typical one, so is modelled apart."""
+        return isinstance(backend, str) and backend not in TUNED
+
+    def cost_model(self, backend: str | None, variant: int) -> CostModel:
+        """The formula for the kernel that this backend runs for this variant."""
+        return self
+
+    # Its alignment.
+
+    # Sizes that the fast kernels may need to be multiples of 16 bytes.
+    aligned_fields: ClassVar[tuple[str, ...]] = ()
+
+    def fields_to_align(self, s: Shape) -> tuple[str, ...]:
+        """Those of `aligned_fields` that count for one shape."""
+        return self.aligned_fields
+
+    def unaligned(self, xp: Any, s: Shape, multiple: Value) -> Value:
+        """Where the shape forces slower kernels than a slightly larger one would get."""
         return False
+
+    # What it learns from.
+
+    # Rows that agree on these fields come from one layer of one model, so a held-out split keeps
+    # them all on one side.
+    family_fields: ClassVar[tuple[str, ...]]
+    # Ops to borrow from, the most alike first: their models where this op has no rows, and their
+    # rows where it has few. Only cost models with the same constants can.
+    neighbours: tuple[str, ...] = ()
+    # True where a dtype changes only the bytes, so that one model can serve them all.
+    pools_dtypes: ClassVar[bool] = False
+    fit_hints: ClassVar[FitHints] = FitHints()
+
+    def dtype_group(self, dtype: str, backend: object) -> str:
+        """A name for the dtypes that are fitted together with this one."""
+        return "any" if self.pools_dtypes else DTYPES[dtype].group
 
 
 def changed(s: Shape, **fields: Value) -> Shape:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import physics, streaming
 from latpred.ops.base import BACKWARD, Constant, Constants, Cost, Field, Op, Shape, Work
-from latpred.ops.streaming import Kernel
+from latpred.ops.streaming import StreamingKernel
 
 _SINGLE_READ_BYTES = 200 * 1024  # cuDNN keeps a channel of up to this size in shared memory
 
@@ -79,7 +79,7 @@ class BatchNorm(Op):
         least_issue = xp.where(by_plane, s.bs * k.plane_clocks, 0.0)
         latency = channel * path.channel_latency * xp.where(single_read, k.single_read_gain, 1.0)
         passes = path.passes * xp.where(single_read, k.single_read_passes, 1.0)
-        kernel = Kernel(
+        kernel = StreamingKernel(
             blocks=s.channels,
             latency_clocks=latency,
             issue_clocks=xp.maximum(channel * path.value_clocks, least_issue),

@@ -22,6 +22,19 @@ def _has_bus(spec: GpuSpec) -> bool:
     return (spec.link_gbs or ASSUMED["link_gbs"]) * 1e3 < _FABRIC_BYTES_PER_US
 
 
+def link_class(spec: GpuSpec, *, other_link: bool = False) -> str:
+    """The card's kind of link, "bus" or "fabric"; with `other_link`, the kind that it lacks.
+
+    Over PCIe the host's topology can change the time tenfold, so each kind has its own interval.
+    """
+    return "bus" if _has_bus(spec) != other_link else "fabric"
+
+
+def names_other_link(s: Shape, spec: GpuSpec) -> Value:
+    """Where `link_gbs` is a bus's on a card that has a fabric, or a fabric's on one with a bus."""
+    return (s.link_gbs > 0) & ((s.link_gbs * 1e3 < _FABRIC_BYTES_PER_US) != _has_bus(spec))
+
+
 class Collective(Op):
     """`numel` is that of the whole buffer.
 
@@ -70,13 +83,6 @@ class Collective(Op):
     def transfer_us(self, xp: Any, s: Shape, hw: Hardware) -> Value:
         """Even where the switch reduces, a GPU sends the others' shares once."""
         return (s.gpus - 1) / s.gpus * s.numel * hw.element_bytes / _link_rate(xp, s, hw)
-
-    def interval_class(self, spec: GpuSpec, *, crossed: bool = False) -> str:
-        """Over PCIe, the host's topology can change the time tenfold."""
-        return "bus" if _has_bus(spec) != crossed else "fabric"
-
-    def crosses_class(self, s: Shape, spec: GpuSpec) -> Value:
-        return (s.link_gbs > 0) & ((s.link_gbs * 1e3 < _FABRIC_BYTES_PER_US) != _has_bus(spec))
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         link_rate = _link_rate(xp, s, hw)

@@ -10,7 +10,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import physics, streaming, tiling
 from latpred.ops.base import Constant, Constants, Cost, CostModel, Field, Op, Shape, Work
-from latpred.ops.streaming import Kernel
+from latpred.ops.streaming import StreamingKernel
 from latpred.ops.tiling import Product
 
 GRADS = ("none", "input", "weight")
@@ -102,7 +102,7 @@ class Depthwise(CostModel):
         fp16 = (hw.element_bytes < 4) & (hw.is_bf16 < 1) & (s.kernel_size < 6) & (s.stride < 2)
         library = xp.where(s.channels_last > 0, 2.0, xp.where(fp16, 1.0, 0.0))
         path = physics.of_case(xp, _DEPTHWISE_PATHS, 3 * s.grad + library, k)
-        kernel = Kernel(
+        kernel = StreamingKernel(
             blocks=s.c_in,
             latency_clocks=taps * k.tap_latency,
             issue_clocks=xp.where(s.grad == _INPUT, sizes.inputs, sizes.outputs)

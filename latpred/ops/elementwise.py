@@ -14,11 +14,12 @@ from latpred.ops.base import (
     Cost,
     CostModel,
     Field,
+    FitHints,
     Op,
     Shape,
     Work,
 )
-from latpred.ops.streaming import Kernel
+from latpred.ops.streaming import StreamingKernel
 
 _BLOCK_VALUES = 1024
 _NUMEL = Field("numel", maximum=MAX_NUMEL)
@@ -39,7 +40,9 @@ def _vectorised(
     """Torch's kernel for contiguous operands. `cold` of its `moved` bytes are not in L2."""
     latency = k.block_latency + math * k.math_latency + xp.where(cold > 0, k.cold_latency, 0.0)
     blocks = xp.ceil(numel / _BLOCK_VALUES)
-    kernel = Kernel(blocks, latency, k.block_clocks + math * k.math_clocks, moved - cold, cold)
+    kernel = StreamingKernel(
+        blocks, latency, k.block_clocks + math * k.math_clocks, moved - cold, cold
+    )
     features = {"bytes_per_value": moved / numel, "cold_share": cold / moved, "math": math}
     return streaming.cost(xp, [kernel], hw, k, float(_BLOCK_VALUES), **features)
 
@@ -98,8 +101,11 @@ class SiluMul(_Pointwise):
     name = "silu_mul"
     fields = (_NUMEL,)
     neighbours = ("gelu", "mul", "add", "relu")
-    unfused_in_torch = (0,)
     constants = fused.CONSTANTS
+
+    def is_apart(self, backend: object, variant: int) -> bool:
+        """Eager torch runs it as two kernels, where every tuned stack has one."""
+        return backend == "torch" or super().is_apart(backend, variant)
 
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         return Work(5 * s.numel, 3 * s.numel * element_bytes)
@@ -152,7 +158,7 @@ class Indexed(CostModel):
         case = xp.where(narrows, len(_PATTERNS), xp.where(sorts, len(_PATTERNS) + 1, s.pattern - 1))
         own = physics.of_case(xp, _CASES, case, k)
         moved = s.bytes_in + s.bytes_out
-        kernel = Kernel(
+        kernel = StreamingKernel(
             blocks=s.numel / _BLOCK_VALUES,
             latency_clocks=1.0,
             issue_clocks=own.value_clocks * _BLOCK_VALUES,
@@ -175,7 +181,7 @@ class Elementwise(_Pointwise):
     )
     variants = ("the op", "a pattern other than contiguous")
     neighbours = ("add", "mul", "relu", "gelu", "silu")
-    hidden_from_trees = ("bytes_in", "bytes_out")
+    fit_hints = FitHints(hidden_from_trees=("bytes_in", "bytes_out"))
 
     def variant(self, s: Shape) -> Value:
         return 1 * (s.pattern > 0)

@@ -18,19 +18,19 @@ _L2_BYTES_PER_CLOCK = 128.0  # for each SM; twice what any has shown
 _SHORTEST_KERNEL_US = 0.5
 
 
-class Limits(NamedTuple):
+class LeastTimes(NamedTuple):
     compute_us: Value
     memory_us: Value
     launch_us: Value
 
 
-def limits(xp: Any, op: Op, s: Shape, hw: Hardware) -> Limits:
+def limits(xp: Any, op: Op, s: Shape, hw: Hardware) -> LeastTimes:
     flops, moved = op.least_work(xp, s, hw.element_bytes)
     # However it was timed, as much as L2 holds may have been there already, or not yet written.
     dram_us = xp.maximum(moved - hw.l2_bytes, 0.0) / (hw.dram_bytes_per_us * DRAM_MARGIN)
     l2_us = moved / (hw.sms * hw.clock_ghz * 1e3 * _L2_BYTES_PER_CLOCK)
     compute_us = flops / (hw.flops_per_us * hw.half_accumulate_gain * _COMPUTE_MARGIN)
-    return Limits(compute_us, xp.maximum(dram_us, l2_us), _SHORTEST_KERNEL_US)
+    return LeastTimes(compute_us, xp.maximum(dram_us, l2_us), _SHORTEST_KERNEL_US)
 
 
 def least_us(xp: Any, op: Op, s: Shape, hw: Hardware) -> Value:

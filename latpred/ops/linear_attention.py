@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import physics, streaming
 from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
-from latpred.ops.streaming import Kernel
+from latpred.ops.streaming import StreamingKernel
 
 _CHUNK = 64  # tokens that the scan handles with matrix products, between updates of the state
 _STATE_BYTES = 4
@@ -85,7 +85,7 @@ class LinearAttention(Op):
         own = physics.of_case(xp, _STAGES, xp.where(s.seq > 1, 1.0, 0.0) + 2 * s.stage, k)
         scan = (s.seq > 1) & (s.stage < 1)
         tokens = xp.where(scan, xp.ceil(s.seq / _CHUNK) * _CHUNK, s.seq)
-        kernel = Kernel(
+        kernel = StreamingKernel(
             blocks=s.bs * s.n_heads,
             latency_clocks=xp.where(scan, tokens / _CHUNK * k.chunk_latency, 1.0),
             issue_clocks=tokens * _channels(s) / s.n_heads * own.value_clocks,

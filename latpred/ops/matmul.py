@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, Hardware, Value
 from latpred.ops import physics, tiling
-from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
+from latpred.ops.base import Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
 from latpred.ops.tiling import Product
 
 # Whether the left and the right operand are stored transposed: "nt" is x @ W.T.
@@ -72,7 +72,7 @@ def _traffic(xp: Any, p: Product, moved: Value, hw: Hardware, k: Constants) -> _
     return _Traffic(time_us + k.ramp_us * dram_us / (dram_us + 1), dram_us, saving_us)
 
 
-class _Matmul(Op):
+class _TiledMatmul(Op):
     kind = "matmul"
     family_fields = ("N", "K")
     aligned_fields = ("M", "N", "K")
@@ -141,7 +141,7 @@ class _Matmul(Op):
         return Cost(time_us, tiled.tile_m, tiled.tile_n, tiled.waves, features)
 
 
-class Gemm(_Matmul):
+class Gemm(_TiledMatmul):
     """An [M, N] output with K as the inner side. Like torch, FLOPs leave out the bias."""
 
     name = "gemm"
@@ -155,8 +155,9 @@ class Gemm(_Matmul):
     )
     variants = ("the op", "the layout nn", "the layout tn")
     neighbours = ("bmm",)
-    differs_by_gpu_class = True
-    groups_with_one_library = ("16bit", "tf32", "fp32")
+    fit_hints = FitHints(
+        differs_by_gpu_class=True, groups_with_one_library=("16bit", "tf32", "fp32")
+    )
 
     def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
         """On AMD cards, serving engines take their block-scaled kernels from aiter."""
@@ -173,7 +174,7 @@ class Gemm(_Matmul):
         return xp.where(s.quantize_input > 0, activation_bytes(xp, element_bytes), element_bytes)
 
 
-class Bmm(_Matmul):
+class Bmm(_TiledMatmul):
     """`bs` products of [M, K] and [K, N]."""
 
     name = "bmm"
@@ -193,7 +194,7 @@ class Bmm(_Matmul):
         return xp.where(s.bs > 1, 1.0, super().most_splits(xp, s, hw, k))
 
 
-class GroupedGemm(_Matmul):
+class GroupedGemm(_TiledMatmul):
     """M rows in all, shared evenly among `groups` weights of [N, K]."""
 
     name = "grouped_gemm"

@@ -7,7 +7,18 @@ from typing import Any, ClassVar
 
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import masks, physics
-from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work, changed, first_true
+from latpred.ops.base import (
+    Constant,
+    Constants,
+    Cost,
+    Field,
+    FitHints,
+    Op,
+    Shape,
+    Work,
+    changed,
+    first_true,
+)
 
 _TILE_ROWS, _TILE_KEYS = 64.0, 64.0
 _VARIANTS = ("decode", "prefill", "chunked prefill", "speculative decoding", "sparse attention")
@@ -45,8 +56,7 @@ class Mla(Op):
     variants = _VARIANTS
     grows_into: ClassVar = {_DECODE: (_PREFILL, _CHUNKED, _DRAFT)}
     hints: ClassVar = {"sparse attention": "It is priced by formula, without its indexer."}
-    hidden_from_trees = ("seq", "kv_len", "top_k")
-    differs_by_gpu_class = True
+    fit_hints = FitHints(hidden_from_trees=("seq", "kv_len", "top_k"), differs_by_gpu_class=True)
     constants = {
         "floor_us": Constant(12.0, 1.0, 80.0, "Time of the smallest call"),
         "prefill_floor_gain": Constant(1.0, 0.3, 4.0, "Prefill's floor over decode's"),

@@ -10,7 +10,7 @@ from typing import Any
 
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import physics
-from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
+from latpred.ops.base import Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
 from latpred.ops.matmul import activation_bytes
 
 
@@ -53,8 +53,7 @@ class Moe(Op):
     )
     family_fields = ("hidden", "inter", "top_k", "experts")
     variants = ("balanced routing", "skewed routing", "routing with a skew over 1.5")
-    hidden_from_trees = ("hidden", "inter", "tp")
-    sparsely_measured = True
+    fit_hints = FitHints(hidden_from_trees=("hidden", "inter", "tp"), sparsely_measured=True)
     constants = {
         "floor_us": Constant(15.0, 2.0, 150.0, "Time of the smallest kernel"),
         "mma_efficiency": Constant(0.7, 0.05, 1.1, "Share of the peak rate in the main loop"),

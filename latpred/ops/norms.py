@@ -19,7 +19,7 @@ from latpred.ops.base import (
     Shape,
     Work,
 )
-from latpred.ops.streaming import Kernel
+from latpred.ops.streaming import StreamingKernel
 
 ROW_FIELDS = (Field("rows", maximum=MAX_NUMEL), Field("hidden"))
 
@@ -62,7 +62,7 @@ class TorchNorm(CostModel):
         latency = k.row_latency * row_gain + xp.ceil(s.hidden / _STEP) * k.step_latency * value_gain
         vector_issue = k.row_clocks * row_gain + s.hidden * k.value_clocks * value_gain
         scalar_issue = k.scalar_row_clocks + s.hidden * k.scalar_value_clocks
-        kernel = Kernel(
+        kernel = StreamingKernel(
             blocks=s.rows,
             latency_clocks=latency * xp.where(scalar, k.scalar_latency_gain, 1.0),
             issue_clocks=xp.where(scalar, scalar_issue, vector_issue),
@@ -96,7 +96,7 @@ class TorchNormBackward(CostModel):
         gain = k.mean_gain if self.has_mean else 1.0
         tensor_bytes = s.rows * s.hidden * hw.element_bytes
         scalar_gain = xp.where(s.hidden % _VECTOR != 0, k.scalar_latency_gain, 1.0)
-        inputs = Kernel(
+        inputs = StreamingKernel(
             blocks=s.rows,
             latency_clocks=xp.ceil(s.hidden / _STEP) * k.step_latency * scalar_gain,
             issue_clocks=k.row_clocks + s.hidden * k.value_clocks,
@@ -105,7 +105,7 @@ class TorchNormBackward(CostModel):
         )
         columns = xp.ceil(s.hidden / _COLUMNS_PER_BLOCK)
         shared = (s.rows > _MANY_ROWS) & (columns < hw.sms / 2)
-        parameters = Kernel(
+        parameters = StreamingKernel(
             blocks=columns,
             latency_clocks=xp.where(shared, 1.0, s.rows * k.column_latency * gain),
             issue_clocks=s.rows * k.column_clocks * gain,
@@ -155,7 +155,6 @@ class RmsNorm(Op):
     _PLAIN, _FUSED_ADD, _BACKWARD = range(len(variants))
     neighbours = ("layer_norm", "softmax")
     pools_dtypes = True
-    unfused_in_torch = (_FUSED_ADD,)
     constants = fused.CONSTANTS
 
     def variant(self, s: Shape) -> Value:
@@ -166,6 +165,11 @@ class RmsNorm(Op):
             (s.residual > 0) & (s.backward > 0),
             "residual has no backward pass of its own. Ask for the norm's, and an add.",
         )
+
+    def is_apart(self, backend: object, variant: int) -> bool:
+        """Eager torch runs the add as a kernel of its own, where every tuned stack fuses it."""
+        unfused = backend == "torch" and variant == self._FUSED_ADD
+        return unfused or super().is_apart(backend, variant)
 
     def cost_model(self, backend: str | None, variant: int) -> CostModel:
         if variant == self._BACKWARD:

@@ -8,7 +8,7 @@ from typing import Any
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import streaming
 from latpred.ops.base import MAX_NUMEL, Constant, Constants, Cost, Field, Op, Shape, Work
-from latpred.ops.streaming import Kernel
+from latpred.ops.streaming import StreamingKernel
 
 # A block takes one chunk of one tensor. A launch's arguments hold only so many of each.
 _CHUNK_VALUES = 65536
@@ -19,7 +19,7 @@ _ADAMW_FUSED, _ADAMW_FOREACH, _SGD_FUSED, _SGD_FOREACH = 7.0, 20.0, 5.0, 8.0
 _ADAMW_KERNELS, _SGD_KERNELS = 8.0, 3.0  # of foreach
 
 
-class Optimizer(Op):
+class OptimizerStep(Op):
     """`numel` parameters in `tensors` tensors. The state has the parameters' dtype."""
 
     name = "optimizer"
@@ -58,7 +58,7 @@ class Optimizer(Op):
             s.fused > 0, 1.0, xp.where(s.algorithm > 0, _SGD_KERNELS, _ADAMW_KERNELS)
         )
         gain = xp.where((s.fused > 0) & (s.algorithm < 1), k.fused_adamw_gain, 1.0)
-        kernel = Kernel(
+        kernel = StreamingKernel(
             blocks=chunks,
             latency_clocks=rounds * chunk * self._passes(xp, s) * k.chunk_latency * gain,
             issue_clocks=1.0,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -65,7 +66,7 @@ class Context(NamedTuple):
     variant: int = 0
     copies: float = 0.0  # sets of weights that take turns in L2, where a measured row states it
     ignored_fields: tuple[str, ...] = ()  # those that the query sets and the model predates
-    crossed: bool = False  # whether the query takes the card out of its `Op.interval_class`
+    other_link: bool = False  # whether a collective names a kind of link that the card lacks
 
 
 def query_work(query: Query) -> Work:
@@ -133,27 +134,32 @@ def check_shape(op: Op, given: Mapping[str, Any], dtype: str) -> tuple[ShapeValu
         elif field.default is not None:
             shape[name] = field.default
         else:
-            _refuse_strangers(op, given)
+            _refuse_unknown_fields(op, given)
             needed = ", ".join(other.name for other in op.fields if other.required)
             raise QueryError(f"{op.name} needs {name}. Give all of: {needed}.")
     if used != len(given):
-        _refuse_strangers(op, given)
+        _refuse_unknown_fields(op, given)
     for broken, message in op.violations(SimpleNamespace(**shape)):
         if broken:
             raise QueryError(message.format(**shape))
     return tuple(shape.values())
 
 
-def _refuse_strangers(op: Op, given: Mapping[str, Any]) -> None:
+def _refuse_unknown_fields(op: Op, given: Mapping[str, Any]) -> None:
     for name in given:
         if name not in op.field_names:
             raise QueryError(f"{op.name} has no field {name!r}. {suggest(name, op.field_names)}")
 
 
+@functools.cache
+def _text_fields(op: Op) -> list[tuple[int, Field]]:
+    return [(at, field) for at, field in enumerate(op.fields) if field.is_text]
+
+
 def as_numbers(op: Op, values: tuple[ShapeValue, ...]) -> list[float]:
     """Field values as formulas take them."""
     numbers: list[Any] = list(values)
-    for at, field in op.text_fields:
+    for at, field in _text_fields(op):
         numbers[at] = field.number(numbers[at])
     return list(map(float, numbers))
 

@@ -8,7 +8,7 @@ from latpred.core.hardware import Hardware, Value
 from latpred.ops import streaming
 from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
 from latpred.ops.norms import ROW_FIELDS
-from latpred.ops.streaming import Kernel
+from latpred.ops.streaming import StreamingKernel
 
 _LONGEST_FOR_A_WARP = 8192  # a longer row gets a whole block of sixteen warps
 _WARPS = 16
@@ -42,7 +42,7 @@ class Reduction(Op):
         down = s.over > 0
         warps = xp.where(s.hidden < _LONGEST_FOR_A_WARP, xp.maximum(_WARPS / s.rows, 1.0), _WARPS)
         walk = xp.minimum(s.rows, _LONGEST_COLUMN_WALK) * k.column_latency
-        kernel = Kernel(
+        kernel = StreamingKernel(
             blocks=s.rows,
             latency_clocks=xp.where(
                 down, walk + xp.sqrt(s.rows) * k.merge_latency, s.hidden / warps * k.row_latency

@@ -195,7 +195,7 @@ def _window_as_mask(xp: Any, s: Shape) -> Shape:
     )
 
 
-class Forward(_Sdpa):
+class SdpaForward(_Sdpa):
     products = 1.0
 
     def __init__(self, backend: str) -> None:
@@ -234,7 +234,7 @@ class Forward(_Sdpa):
         return self._total(xp, s, grid, memory_us, other_us, hw, k)
 
 
-class Backward(_Sdpa):
+class SdpaBackward(_Sdpa):
     """A block holds a tile of keys. Other kernels prepare and convert the gradients."""
 
     tag = "backward"

@@ -12,7 +12,7 @@ from latpred.core.hardware import Hardware, Value
 from latpred.ops import physics, streaming
 from latpred.ops.base import BACKWARD, Constant, Constants, Cost, CostModel, Op, Shape, Work
 from latpred.ops.norms import ROW_FIELDS, rowwise_work
-from latpred.ops.streaming import Kernel
+from latpred.ops.streaming import StreamingKernel
 
 _LONGEST_IN_WARP, _LONGEST_IN_WARP_BACKWARD = 2048, 1024
 _BLOCK_THREADS = 1024
@@ -52,13 +52,13 @@ def _in_shared_memory(s: Shape, hw: Hardware) -> Value:
 
 def _kernel(
     xp: Any, s: Shape, in_warp: Value, gain: Value, resident: int, hw: Hardware, k: Constants
-) -> Kernel:
+) -> StreamingKernel:
     """The warp's kernel or the block's, with only the bytes that it reads a second time."""
     padded, shared = _padded(xp, s.hidden), _in_shared_memory(s, hw)
     value_latency = xp.where(shared, k.shared_latency, k.global_latency)
     row_bytes = s.hidden * hw.element_bytes
     gone = streaming.evicted(xp, xp.minimum(s.rows, hw.sms * resident) * row_bytes, hw, k)
-    return Kernel(
+    return StreamingKernel(
         blocks=s.rows,
         latency_clocks=xp.where(
             in_warp,
@@ -106,7 +106,9 @@ class SoftmaxBackward(CostModel):
             )
             return streaming.cost(xp, [main], hw, k, s.hidden, is_log=1.0)
         # Torch first multiplies the gradient by the output, in a kernel of its own.
-        product = Kernel(1.0, 1.0, 1.0, warm_bytes=3 * tensor_bytes - cold, cold_bytes=cold)
+        product = StreamingKernel(
+            1.0, 1.0, 1.0, warm_bytes=3 * tensor_bytes - cold, cold_bytes=cold
+        )
         kernels = [main._replace(warm_bytes=3 * tensor_bytes), product]
         return streaming.cost(xp, kernels, hw, k, s.hidden, is_log=0.0)
 

@@ -22,7 +22,7 @@ CONSTANTS = {
 }
 
 
-class Kernel(NamedTuple):
+class StreamingKernel(NamedTuple):
     """One launch, or several in a row that the same resource limits."""
 
     blocks: Value
@@ -39,7 +39,12 @@ def evicted(xp: Any, footprint_bytes: Value, hw: Hardware, k: Constants) -> Valu
 
 
 def cost(
-    xp: Any, kernels: list[Kernel], hw: Hardware, k: Constants, width: Value, **features: Value
+    xp: Any,
+    kernels: list[StreamingKernel],
+    hw: Hardware,
+    k: Constants,
+    width: Value,
+    **features: Value,
 ) -> Cost:
     """The kernels one after another. The first one's blocks each handle `width` values."""
     clocks_per_us = hw.clock_ghz * 1e3

@@ -87,7 +87,7 @@ class Place(NamedTuple):
 def place_of(xp: Any, op: Op, s: Shape, hw: Hardware) -> Place:
     flops, moved = op.work(xp, s, hw.element_bytes)
     math_us, memory_us = flops / hw.flops_per_us, moved / hw.dram_bytes_per_us
-    floor_us = max(op.usual_floor_us, _FLOOR_US)
+    floor_us = max(op.fit_hints.usual_floor_us, _FLOOR_US)
     log_math, log_memory = xp.log(math_us + floor_us), xp.log(memory_us + floor_us)
     log_work = xp.maximum(log_math, log_memory)
     sizes = [getattr(s, name) for name in size_names(op)]

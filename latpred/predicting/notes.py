@@ -66,7 +66,7 @@ def no_data(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
             f"This is the typical {head.op}, which {c.backend} may be far from. "
             "Run `latpred calibrate` to carry its rows to other shapes."
         )
-    if c.crossed:
+    if c.other_link:
         yield f"There is no {head.op} data for {c.spec.id} over this kind of link."
     variant = c.op.variants[c.variant]
     if head.op == c.op.name and not _has_variant(head.gpus.values(), variant):

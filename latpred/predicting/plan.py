@@ -16,6 +16,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, UNSTATED_COPIES, Value, hardware
 from latpred.core.locks import cached_property
 from latpred.ops.base import Field
+from latpred.ops.collectives import link_class, names_other_link
 from latpred.ops.query import Context, default_number
 from latpred.predicting import notes
 from latpred.predicting.model import kinship
@@ -62,18 +63,18 @@ class Plan:
         return bool(self.newer_fields or self.head.class_spreads)
 
     def exceptions(self, shape: Sequence[Value]) -> list[Value]:
-        """Where the shape crosses the card's class, and then where it sets each newer field."""
+        """Where the shape names a link that the card lacks, then where it sets each newer field."""
         c = self.context
         s = c.op.named(shape)
-        crossed = c.op.crosses_class(s, c.spec) if self.head.class_spreads else False
+        other_link = names_other_link(s, c.spec) if self.head.class_spreads else False
         sets = (getattr(s, f.name) != default_number(f, s, c.dtype) for f in self.newer_fields)
-        return [crossed, *sets]
+        return [other_link, *sets]
 
     def excepted(self, exceptions: Sequence[bool]) -> Context:
         """The context of a shape for which `exceptions` gave these."""
-        crossed, *sets = exceptions
+        other_link, *sets = exceptions
         names = tuple(field.name for field in itertools.compress(self.newer_fields, sets))
-        return self.context._replace(crossed=bool(crossed), ignored_fields=names)
+        return self.context._replace(other_link=bool(other_link), ignored_fields=names)
 
 
 def _head_names(c: Context) -> Iterator[str]:
@@ -174,7 +175,7 @@ def _interval(
     """The interval, the notes on why it is that wide, and whether the answer counts as seen."""
     seen = head.gpus[sibling.id] if sibling else None
     unseen_spread = spread = _UNSIZED
-    own_class = c.op.interval_class(spec, crossed=c.crossed)
+    own_class = link_class(spec, other_link=c.other_link)
     if held_out := head.class_spreads.get(own_class, head.unseen_spread):
         unseen_spread = spread = held_out.times(_remoteness(head, spec))
     if seen:
@@ -186,7 +187,7 @@ def _interval(
         borrowed = [f"{spec.id} has no {data}; this borrows from {basis}."]
     if sibling and sibling != spec:
         unlikeness = 1 - kinship.likeness(spec, sibling)
-        if own_class in head.class_spreads and own_class != c.op.interval_class(sibling):
+        if own_class in head.class_spreads and own_class != link_class(sibling):
             unlikeness = 1.0
         spread = spread.widened(unseen_spread, max(unlikeness, _LEAST_WIDENING))
         if sibling.id == spec.id:
@@ -238,7 +239,9 @@ def make_plan(head: Head, asked: Context) -> Plan:
     # Only a name tells whether a card has ECC on, and a user's name for one must not matter.
     hw = hw._replace(inline_ecc=trees_hw.inline_ecc)
     nearest = [head.gpus[sibling.id]] if sibling else head.gpus.values()
-    floor_us = max(constants["floor_us"], c.op.usual_floor_us if head.reads_usual_floor else 0.0)
+    floor_us = max(
+        constants["floor_us"], c.op.fit_hints.usual_floor_us if head.reads_usual_floor else 0.0
+    )
     parameters = Parameters(
         hw=hw,
         trees_hw=trees_hw,

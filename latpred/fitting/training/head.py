@@ -187,7 +187,7 @@ class HeadFit:
             inputs = inputs * [not name.startswith("tile_") for name in head.inputs]
         if len(residual) < SPARSE_ROWS:
             stage = self.settings.sparse
-        elif self.sample.subject.op.sparsely_measured:
+        elif self.sample.subject.op.fit_hints.sparsely_measured:
             stage = stage._replace(random_thresholds=True)
         text = fit_forest(inputs, residual, head.inputs, stage, self.settings.seed)
         head.texts[key] = functools.partial(str, text)
@@ -208,7 +208,7 @@ class HeadFit:
 
     def _add_transfer(self, head: Head, at: Positions, stage: Stage) -> None:
         subject = self.sample.subject
-        if subject.kernels in subject.op.groups_with_one_library:
+        if subject.kernels in subject.op.fit_hints.groups_with_one_library:
             at, stage = at[self.sample.backend[at] == ALL_BACKENDS], self.settings.library_transfer
         for backend, part in groups(self.sample.backend, at):
             if constants := head.constants.get(backend_key(SHARED, backend)):
@@ -227,7 +227,7 @@ class HeadFit:
         constants = {SHARED: fit_from_scratch(few, _SHARED_STIFFNESS)}
         head = dataclasses.replace(self.head, gpus={}, constants=constants, texts={}, parsed={})
         stage = self.settings.scaled(rows=0.3, trees=1).shared
-        if self.sample.subject.op.differs_by_gpu_class:
+        if self.sample.subject.op.fit_hints.differs_by_gpu_class:
             self._add_transfer(head, others, stage)
         else:
             self._fit_on_residual(head, SHARED, others, stage)
@@ -236,7 +236,7 @@ class HeadFit:
     def fit_forests(self) -> Head:
         sample, settings = self.sample, self.settings
         everything = np.arange(len(sample))
-        transfers = sample.subject.op.differs_by_gpu_class and len(set(sample.family)) > 1
+        transfers = sample.subject.op.fit_hints.differs_by_gpu_class and len(set(sample.family)) > 1
         if transfers and len(set(sample.family)) >= _FAMILIES_TO_OUTWEIGH_A_SIBLING:
             self.head.least_family_weight = 0.0
         if transfers and self.asks_unseen_gpu:

@@ -15,6 +15,7 @@ from latpred.fitting.training.splits import held_out_shapes, shape_folds
 from latpred.measurements import features
 from latpred.measurements.features import Array
 from latpred.measurements.schema import Mask
+from latpred.ops.collectives import link_class
 from latpred.predicting.model import kinship
 from latpred.predicting.model.engine import walk
 from latpred.predicting.model.formula import KNOTS_US
@@ -96,7 +97,8 @@ def hold_out_families(fit: HeadFit) -> None:
         trial = fit.without_family(family)
         folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest(None)]))
         cards = map(resolve_gpu, set(scored.gpu))
-        classes.append(set(map(fit.sample.subject.op.interval_class, cards)))
+        is_collective = fit.sample.subject.op.kind == "collective"
+        classes.append(set(map(link_class, cards)) if is_collective else set())
 
     def error(weight: float) -> float:
         return float(np.mean([np.abs(_part(*fold, weight)[1]).mean() for fold in folds]))
@@ -104,7 +106,7 @@ def hold_out_families(fit: HeadFit) -> None:
     fit.head.carry_over = weight = min(_CARRY_OVERS, key=error)
     parts = [_part(*fold, weight) for fold in folds]
     fit.head.unseen_spread = _unseen_spread(parts)
-    for name in sorted(set.union(*classes) - {""}):
+    for name in sorted(set.union(*classes)):
         own = [part for part, among in zip(parts, classes, strict=True) if name in among]
         if len(own) > 1 and (spread := _unseen_spread(own)):
             fit.head.class_spreads[name] = spread

@@ -16,6 +16,7 @@ from latpred.fitting.training.head import HeadFit
 from latpred.fitting.training.sample import Subject, without_host_time
 from latpred.fitting.training.settings import Settings
 from latpred.ops import OPS
+from latpred.ops.base import CostModel, Op
 from latpred.predicting.model.bundle import Model
 from latpred.predicting.model.formula import trace
 from latpred.predicting.model.head import Head
@@ -29,6 +30,12 @@ _MAX_JOBS = 4  # each job holds a copy of its rows
 
 def worker_count() -> int:
     return int(min(joblib.cpu_count(), _MAX_JOBS))
+
+
+def _cost_model_like(op: Op, other: CostModel) -> CostModel | None:
+    """The op's cost model with the same constants as `other`, through which it can borrow."""
+    own = (op.cost_model(None, variant) for variant in range(len(op.variants)))
+    return next((model for model in own if model.constants.keys() == other.constants.keys()), None)
 
 
 def train_head(subject: Subject, rows: pd.DataFrame, settings: Settings) -> Head:
@@ -45,7 +52,7 @@ def train_head(subject: Subject, rows: pd.DataFrame, settings: Settings) -> Head
     askers = {head.op: subject.model} | {
         name: model
         for name, op in OPS.items()
-        if head.op in op.neighbours and (model := op.cost_model_like(subject.model, None))
+        if head.op in op.neighbours and (model := _cost_model_like(op, subject.model))
     }
     for name, model in askers.items():
         head.formulas[name] = functools.partial(str, trace(OPS[name], model, subject.op).to_json())

@@ -209,7 +209,9 @@ def draw(subject: Subject, rows: pd.DataFrame, each: int, rng: np.random.Generat
     code = pd.Categorical(rows["backend"]).set_categories(names).codes
     levels = [pd.factorize(rows["origin"].astype(object), sort=True)[0], code]
     shape = features.shape_columns(subject.op, rows)
-    atypical = np.broadcast_to(subject.op.only_when_named(shape, rows["backend"].array), len(rows))
+    atypical = np.broadcast_to(
+        subject.op.fit_hints.only_when_named(shape, rows["backend"].array), len(rows)
+    )
     parts: list[tuple[str, Positions]] = []
     for _, at in sorted(rows.groupby("gpu", observed=True).indices.items()):
         own = np.unique(code[at])

@@ -22,6 +22,11 @@ from latpred.predicting.model.bundle import Model
 from latpred.predicting.model.head import FEWEST_LIBRARY_ROWS, without_backend
 
 
+def _is_library_kernel(op: str) -> bool:
+    """Whether each vendor tunes a kernel of its own, and does not just stream memory."""
+    return OPS[op].kind not in ("elementwise", "collective")
+
+
 def _ratios(model: Model, op: str, rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
     """Measured over predicted times, where the op's typical head has not learned the vendor."""
     for subject, part in by_head(OPS[op], rows):
@@ -43,7 +48,7 @@ def measure(model: Model, rows: Mapping[str, pd.DataFrame]) -> dict[str, dict[st
     """
     medians: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for op in rows:
-        if OPS[op].is_library_kernel and (parts := list(_ratios(model, op, rows[op]))):
+        if _is_library_kernel(op) and (parts := list(_ratios(model, op, rows[op]))):
             for gpu, ratios in pd.concat(parts).groupby("gpu", observed=True)["ratio"]:
                 if len(ratios) >= FEWEST_LIBRARY_ROWS:
                     spec = resolve_gpu(str(gpu))
@@ -59,5 +64,5 @@ def carry_to_other_heads(model: Model, rows: Mapping[str, pd.DataFrame]) -> None
     """Give each head of a library's kernels the slowdowns of vendors that it has not learned."""
     slowdowns = measure(model, rows)
     for head in model.heads.values():
-        if OPS[head.op].is_library_kernel:
+        if _is_library_kernel(head.op):
             head.slowdowns = {v: by for v, by in slowdowns.items() if v not in head.vendors}

@@ -11,7 +11,7 @@ import pandas as pd
 from latpred.core.catalog import CPU
 from latpred.core.hardware import Hardware
 from latpred.measurements import features
-from latpred.ops.limits import Limits, limits
+from latpred.ops.limits import LeastTimes, limits
 
 FASTER_THAN_COMPUTE = "faster than the GPU's arithmetic allows"
 FASTER_THAN_MEMORY = "faster than the GPU's memory allows"
@@ -20,7 +20,7 @@ FASTER_THAN_LAUNCH = "faster than any kernel runs"
 
 def limits_ms(rows: pd.DataFrame) -> pd.DataFrame:
     """For each checked GPU row, the least time that each resource permits."""
-    limits_us = np.empty((len(Limits._fields), len(rows)))
+    limits_us = np.empty((len(LeastTimes._fields), len(rows)))
     every_hw = features.hardware_columns(rows)
     for op, at in features.by_op(rows):
         shape = features.shape_columns(op, rows[list(op.field_names)].iloc[at])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from latpred.ops.aten.registry import Call, Match, Unusable, rule
+from latpred.ops.aten.registry import AtenCall, Match, Unusable, rule
 
 _RAGGED = "attention with ragged sequences, which are not recorded"
 _BACKENDS = ("flash", "cudnn", "efficient")
@@ -25,11 +25,11 @@ _FORWARD_LAUNCHES, _BACKWARD_LAUNCHES = 2, 4  # with the kernels that prepare an
     "_, _, _, _, dropout, causal)",
     "aten::_cudnn_attention_backward(grad, q, k, v, _, _, _, _, mask, _, _, _, _, dropout, causal)",
 )
-def attention(call: Call) -> Match:
+def attention(call: AtenCall) -> Match:
     return _attention(call, top_left=True)
 
 
-def _attention(call: Call, *, top_left: bool, heads_first: bool = True) -> Match:
+def _attention(call: AtenCall, *, top_left: bool, heads_first: bool = True) -> Match:
     """`top_left` says which corner a causal mask starts from; our op's starts bottom-right."""
     q, k, v = (call.tensor(name).sizes for name in "qkv")
     if min(map(len, (q, k, v))) < 2:
@@ -79,7 +79,7 @@ def _attention(call: Call, *, top_left: bool, heads_first: bool = True) -> Match
     "aten::_scaled_dot_product_flash_attention_backward(grad, q, k, v, _, _, _, _, _, _, dropout, "
     "causal)",
 )
-def flash_attention(call: Call) -> Match:
+def flash_attention(call: AtenCall) -> Match:
     return _attention(call, top_left=False)
 
 
@@ -89,7 +89,7 @@ def flash_attention(call: Call) -> Match:
     "aten::_flash_attention_backward(grad, q, k, v, _, _, q_offsets, k_offsets, _, _, dropout, "
     "causal, _, _, _, window_left, window_right)",
 )
-def flash_attention_tokens_first(call: Call) -> Match:
+def flash_attention_tokens_first(call: AtenCall) -> Match:
     left, right = call.args.get("window_left"), call.args.get("window_right")
     if left not in (None, -1) or right not in (None, -1, 0):
         raise Unusable("attention with a two-sided window")

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from latpred.ops.aten.general import copying, mapping, reducing
-from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, is_list, rule
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, is_list, rule
 from latpred.ops.query import ShapeValue
 
 # A transposed convolution is the input's gradient of a plain one, and the other way round.
@@ -65,11 +65,11 @@ class _Geometry(NamedTuple):
         )
 
 
-def _is_transposed(call: Call) -> bool:
+def _is_transposed(call: AtenCall) -> bool:
     return bool(call.args.get("transposed")) or "transpose" in call.name
 
 
-def _geometry(call: Call) -> _Geometry:
+def _geometry(call: AtenCall) -> _Geometry:
     x, weight = call.tensor("x"), call.tensor("weight")
     dims = len(x.sizes) - 2
     if dims < 1 or len(weight.sizes) != len(x.sizes):
@@ -92,11 +92,11 @@ def _geometry(call: Call) -> _Geometry:
     return found
 
 
-def _is_channels_last(call: Call) -> bool:
+def _is_channels_last(call: AtenCall) -> bool:
     return call.tensor("x").is_channels_last or call.tensor("weight").is_channels_last
 
 
-def _conv2d(call: Call, grad: str) -> Match:
+def _conv2d(call: AtenCall, grad: str) -> Match:
     exact = _geometry(call)
     square = exact if exact.is_square else exact.as_square()
     channels_last = _is_channels_last(call)
@@ -135,7 +135,7 @@ def _laid_out(like: Tensor, channels_last: bool) -> Tensor:
     return contiguous._replace(strides=(batch_step, 1, *steps))
 
 
-def _relayouts(call: Call, *names: str) -> list[Match]:
+def _relayouts(call: AtenCall, *names: str) -> list[Match]:
     """The copies of the operands that are not in the layout that the convolution runs in."""
     pairs = ((x, _laid_out(x, _is_channels_last(call))) for x in map(call.tensor, names))
     return [copying(call, x, wanted) for x, wanted in pairs if x.axes != wanted.axes]
@@ -152,7 +152,7 @@ def _relayouts(call: Call, *names: str) -> list[Match]:
     "aten::miopen_depthwise_convolution(x, weight, bias, padding, stride, dilation)",
     "aten::_conv_depthwise2d(x, weight, _, _, stride, padding, dilation)",
 )
-def convolution(call: Call) -> list[Match]:
+def convolution(call: AtenCall) -> list[Match]:
     ops = [_conv2d(call, "none"), *_relayouts(call, "x", "weight")]
     if not call.has("bias"):
         return ops
@@ -167,7 +167,7 @@ def convolution(call: Call) -> list[Match]:
     "aten::convolution_backward(grad, x, weight, _, stride, padding, dilation, transposed, _, "
     "groups, wanted)"
 )
-def convolution_backward(call: Call) -> list[Match]:
+def convolution_backward(call: AtenCall) -> list[Match]:
     wanted = call.args.get("wanted")
     if not is_list(wanted) or len(wanted) != 3 or not any(wanted):
         raise Unusable("a convolution whose gradients are not recorded")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from latpred.ops.aten.general import copying, filling, mapping, moving
-from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, rule
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, rule
 
 # A trace records no dtype for a list of tensors, but cat's kernel is named for the width.
 _CAT_WIDTH = re.compile(r"OpaqueType<(\d+)u?>")
@@ -18,48 +18,48 @@ _MAKERS = """arange eye full full_like linspace new_full new_ones new_zeros ones
     ones_like rand rand_like randint randint_like randn randn_like scalar_tensor zeros zeros_like"""
 
 
-def result(call: Call) -> Tensor:
+def result(call: AtenCall) -> Tensor:
     if not call.outputs:
         raise Unusable(f"{call.operator}, whose result is not recorded")
     return call.outputs[0]
 
 
 @rule("aten::copy(target, source)")
-def copy(call: Call) -> Match:
+def copy(call: AtenCall) -> Match:
     if any(map(_HOST_COPY.search, call.kernels)):
         raise Unusable("a copy between the host and the GPU")
     return copying(call, call.tensor("source"), call.tensor("target"))
 
 
 @rule("aten::clone(x)", "aten::_to_copy(x)", wrapper=True)
-def clone(call: Call) -> Match:
+def clone(call: AtenCall) -> Match:
     return copying(call, call.tensor("x"), result(call))
 
 
 @rule("aten::_local_scalar_dense(x)")
-def item(call: Call) -> Match:
+def item(call: AtenCall) -> Match:
     return copying(call, call.tensor("x"), call.tensor("x"))
 
 
 @rule("aten::repeat(x)", "aten::flip(x)", "aten::roll(x)", wrapper=True)
-def rearrange(call: Call) -> Match:
+def rearrange(call: AtenCall) -> Match:
     return mapping(call, [call.tensor("x")], result(call), "strided")
 
 
 @rule("aten::fill(x)", "aten::normal(x)", "aten::uniform(x)", "aten::bernoulli(x)")
 @rule("aten::zero(x)", "aten::random(x)", "aten::exponential(x)")
-def fill(call: Call) -> Match:
+def fill(call: AtenCall) -> Match:
     return filling(call, call.outputs[0] if call.outputs else call.tensor("x"))
 
 
 @rule(*(f"aten::{name}(_)" for name in _MAKERS.split()), wrapper=True)
-def make(call: Call) -> Match:
+def make(call: AtenCall) -> Match:
     return filling(call, result(call))
 
 
 @rule("aten::constant_pad_nd(x)", "aten::slice_backward(x)", wrapper=True)
 @rule("aten::select_backward(x)", "aten::diagonal_backward(x)", wrapper=True)
-def pad(call: Call) -> list[Match]:
+def pad(call: AtenCall) -> list[Match]:
     """Fills the result, and then copies the input into a part of it."""
     x, padded = call.tensor("x"), result(call)
     part = Tensor(x.sizes, x.dtype, padded.steps if len(x.sizes) == len(padded.sizes) else None)
@@ -68,7 +68,7 @@ def pad(call: Call) -> list[Match]:
 
 @rule("aten::cat(parts)")
 @rule("aten::stack(parts)", wrapper=True)
-def cat(call: Call) -> Match:
+def cat(call: AtenCall) -> Match:
     parts = call.tensors("parts")
     if width := _CAT_WIDTH.search(" ".join(call.kernels)):
         parts = [x._replace(dtype=_DTYPE_OF_WIDTH.get(width[1], x.dtype)) for x in parts]

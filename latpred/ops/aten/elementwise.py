@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from latpred.core.dtypes import DTYPES
 from latpred.ops.aten.general import MASK_BYTES, access_pattern, copying, mapping, moving
-from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, rule
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, rule
 from latpred.ops.aten.tensors import broadcast
 
 _STRIDED_KERNEL = re.compile(r"\b(unrolled_)?elementwise_kernel<")
@@ -32,7 +32,7 @@ def _signatures(names: str, arguments: str) -> list[str]:
     return [f"aten::{name}({arguments})" for name in names.split()]
 
 
-def _operands(call: Call) -> list[Tensor]:
+def _operands(call: AtenCall) -> list[Tensor]:
     """The tensors that the kernel reads. One without dimensions is passed to it by value."""
     tensors = [call.tensor(name) for name in call.args if name != "_" and call.has(name)]
     if not tensors:
@@ -40,7 +40,7 @@ def _operands(call: Call) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.sizes] or tensors[:1]
 
 
-def _result(call: Call, operands: Sequence[Tensor], dtype: str | None = None) -> Tensor:
+def _result(call: AtenCall, operands: Sequence[Tensor], dtype: str | None = None) -> Tensor:
     """The output as torch promotes and lays it out, where the call does not come with it."""
     if call.outputs or call.in_place:
         return (call.outputs or operands)[0]
@@ -53,7 +53,7 @@ def _result(call: Call, operands: Sequence[Tensor], dtype: str | None = None) ->
 @rule(*_signatures(_UNARY, "a"), *_signatures(_BINARY, "a, b"), *_signatures(_TERNARY, "a, b, c"))
 @rule("aten::native_dropout_backward(a, b)", "aten::elu_backward(a, _, _, _, _, b)")
 @rule("aten::mse_loss_backward(_, a, b)", "aten::tril(a)", "aten::triu(a)")
-def pointwise(call: Call, dtype: str | None = None) -> Match:
+def pointwise(call: AtenCall, dtype: str | None = None) -> Match:
     operands = _operands(call)
     output = _result(call, operands, dtype)
     pattern = access_pattern(operands, output)
@@ -64,11 +64,11 @@ def pointwise(call: Call, dtype: str | None = None) -> Match:
 
 
 @rule(*_signatures(_TESTS, "a"), *_signatures(_COMPARISONS, "a, b"))
-def comparison(call: Call) -> Match:
+def comparison(call: AtenCall) -> Match:
     return pointwise(call, "bool")
 
 
-def _named(call: Call, op: str, *, operands: int) -> Match:
+def _named(call: AtenCall, op: str, *, operands: int) -> Match:
     """`op` if the call is its vectorised kernel on that many whole tensors; else a general one."""
     general, tensors = pointwise(call), _operands(call)
     if len(tensors) < operands or any(x.stored_numel != general.shape["numel"] for x in tensors):
@@ -83,31 +83,31 @@ def _named(call: Call, op: str, *, operands: int) -> Match:
 
 
 @rule("aten::add(a, b)", "aten::mul(a, b)")
-def binary(call: Call) -> Match:
+def binary(call: AtenCall) -> Match:
     return _named(call, call.name, operands=2)
 
 
 @rule("aten::gelu(a)", "aten::relu(a)", "aten::silu(a)")
-def activation(call: Call) -> Match:
+def activation(call: AtenCall) -> Match:
     return _named(call, call.name, operands=1)
 
 
 @rule("aten::gelu_backward(a, b)", "aten::silu_backward(a, b)", "aten::threshold_backward(a, b)")
-def activation_backward(call: Call) -> Match:
+def activation_backward(call: AtenCall) -> Match:
     op = call.name.removesuffix("_backward").replace("threshold", "relu")
     found = _named(call, op, operands=2)
     return found if found.general else found._replace(shape=found.shape | {"backward": True})
 
 
 @rule("_C::silu_and_mul(x)", "sgl_kernel::silu_and_mul(x)")
-def silu_and_mul(call: Call) -> Match:
+def silu_and_mul(call: AtenCall) -> Match:
     """The first argument is the output."""
     shape = {"numel": call.tensor("x").numel}
     return Match("silu_mul", call.dtype("x"), {**shape}, backend=call.engine)
 
 
 @rule("aten::masked_fill(x, mask)")
-def masked_fill(call: Call) -> list[Match]:
+def masked_fill(call: AtenCall) -> list[Match]:
     x, mask = call.tensor("x"), call.tensor("mask")
     if call.in_place:
         return [mapping(call, [x, mask], x)]
@@ -116,7 +116,7 @@ def masked_fill(call: Call) -> list[Match]:
 
 
 @rule("aten::native_dropout(x)")
-def dropout(call: Call) -> Match:
+def dropout(call: AtenCall) -> Match:
     x = call.tensor("x")
     written = x.numel * (x.element_bytes + MASK_BYTES)
     return moving(call, "dropout", x, numel=x.numel, bytes_in=x.bytes, bytes_out=written)

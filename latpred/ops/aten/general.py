@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from latpred.core.dtypes import DTYPES
-from latpred.ops.aten.registry import Call, Match, Tensor
+from latpred.ops.aten.registry import AtenCall, Match, Tensor
 
 MASK_BYTES = 1  # of a boolean
 INDEX_BYTES = 8  # of an int64
@@ -21,12 +21,12 @@ def priced_dtype(tensor: Tensor) -> str:
     return "fp32" if tensor.element_bytes >= 4 else "fp16"
 
 
-def unnamed(call: Call) -> str:
+def unnamed(call: AtenCall) -> str:
     return f"{call.operator} is not an op that latpred models"
 
 
 def moving(
-    call: Call, pattern: str, like: Tensor, *, numel: int, bytes_in: int, bytes_out: int
+    call: AtenCall, pattern: str, like: Tensor, *, numel: int, bytes_in: int, bytes_out: int
 ) -> Match:
     """An `elementwise` kernel over `numel` values, in the dtype of `like`."""
     shape = {"numel": numel, "bytes_in": bytes_in, "bytes_out": bytes_out}
@@ -35,7 +35,7 @@ def moving(
     )
 
 
-def mapping(call: Call, inputs: Sequence[Tensor], output: Tensor, pattern: str = "") -> Match:
+def mapping(call: AtenCall, inputs: Sequence[Tensor], output: Tensor, pattern: str = "") -> Match:
     """A kernel that computes each value of `output` from the same place in `inputs`."""
     values = [tensor for tensor in inputs if tensor.dtype != "bool"]
     return moving(
@@ -61,18 +61,18 @@ def access_pattern(inputs: Sequence[Tensor], output: Tensor) -> str:
     return "transposed" if any(x.innermost != output.innermost for x in whole) else "strided"
 
 
-def copying(call: Call, source: Tensor, target: Tensor) -> Match:
+def copying(call: AtenCall, source: Tensor, target: Tensor) -> Match:
     pattern = access_pattern([source], target)
     if pattern == "contiguous":
         pattern = "memcpy" if source.dtype == target.dtype else "cast"
     return mapping(call, [source], target, pattern)._replace(dtype=priced_dtype(source))
 
 
-def filling(call: Call, target: Tensor) -> Match:
+def filling(call: AtenCall, target: Tensor) -> Match:
     return mapping(call, [], target)
 
 
-def reducing(call: Call, x: Tensor, dims: Sequence[int]) -> Match:
+def reducing(call: AtenCall, x: Tensor, dims: Sequence[int]) -> Match:
     """A `reduction` of `x` over `dims`, which are counted from the end (-1)."""
     reduced = math.prod(x.sizes[dim] for dim in set(dims))
     kept = x.numel // reduced

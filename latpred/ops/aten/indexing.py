@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from latpred.ops.aten.general import INDEX_BYTES, copying, filling, moving, reducing
-from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, is_list, rule
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, is_list, rule
 from latpred.ops.aten.tensors import broadcast
 
 # Up to this many ids, an embedding's backward pass is one kernel after its fill. Above, it sorts.
@@ -14,20 +14,20 @@ _SORTED_EMBEDDING_LAUNCHES = 30
 _SORTED_PUT_LAUNCHES = 9  # index_put with accumulate=True sorts its indices too
 
 
-def _gather(call: Call, source: Tensor, numel: int, indices: int) -> Match:
+def _gather(call: AtenCall, source: Tensor, numel: int, indices: int) -> Match:
     moved = numel * source.element_bytes
     read = moved + indices * INDEX_BYTES
     return moving(call, "gather", source, numel=numel, bytes_in=read, bytes_out=moved)
 
 
 @rule("aten::embedding(table, ids)")
-def embedding(call: Call) -> Match:
+def embedding(call: AtenCall) -> Match:
     table, ids = call.tensor("table", 2), call.tensor("ids")
     return _gather(call, table, ids.numel * table.sizes[1], ids.numel)
 
 
 @rule("aten::embedding_dense_backward(grad, ids, rows)")
-def embedding_backward(call: Call) -> Match:
+def embedding_backward(call: AtenCall) -> Match:
     grad, ids, (rows,) = call.tensor("grad"), call.tensor("ids"), call.integers("rows")
     table = rows * (grad.numel // ids.numel)
     read, written = (numel * grad.element_bytes for numel in (grad.numel, table))
@@ -38,20 +38,20 @@ def embedding_backward(call: Call) -> Match:
 
 
 @rule("aten::gather(x, _, index)")
-def gather(call: Call) -> Match:
+def gather(call: AtenCall) -> Match:
     index = call.tensor("index")
     return _gather(call, call.tensor("x"), index.numel, index.stored_numel)
 
 
 @rule("aten::index_select(x, dim, index)")
-def index_select(call: Call) -> Match:
+def index_select(call: AtenCall) -> Match:
     x, index, (dim,) = call.tensor("x"), call.tensor("index"), call.integers("dim")
     if not -len(x.sizes) <= dim < len(x.sizes):
         raise Unusable("inputs of an unexpected rank")
     return _gather(call, x, x.numel // x.sizes[dim] * index.numel, index.numel)
 
 
-def _indexed_numel(call: Call) -> int:
+def _indexed_numel(call: AtenCall) -> int:
     """How many values `x[indices]` holds, with a mask taken to select them all."""
     x, indices = call.tensor("x"), call.tensors("indices")
     if any(index.dtype == "bool" for index in indices):
@@ -63,12 +63,12 @@ def _indexed_numel(call: Call) -> int:
 
 
 @rule("aten::index(x, indices)", "aten::_unsafe_index(x, indices)")
-def index(call: Call) -> Match:
+def index(call: AtenCall) -> Match:
     numel = call.outputs[0].numel if call.outputs else _indexed_numel(call)
     return _gather(call, call.tensor("x"), numel, sum(x.numel for x in call.tensors("indices")))
 
 
-def _write_at(call: Call, numel: int, *, accumulates: bool, in_place: bool) -> list[Match]:
+def _write_at(call: AtenCall, numel: int, *, accumulates: bool, in_place: bool) -> list[Match]:
     """Writes `numel` values at indexed places of `x`, or of a clone of it."""
     x = call.tensor("x")
     moved = numel * x.element_bytes
@@ -79,7 +79,7 @@ def _write_at(call: Call, numel: int, *, accumulates: bool, in_place: bool) -> l
 
 @rule("aten::index_put(x, indices, values, accumulate)", wrapper=True)
 @rule("aten::_index_put_impl(x, indices, values, accumulate)")
-def index_put(call: Call) -> list[Match]:
+def index_put(call: AtenCall) -> list[Match]:
     values = call.tensor("values")
     try:
         numel = _indexed_numel(call)
@@ -97,19 +97,19 @@ def index_put(call: Call) -> list[Match]:
 @rule("aten::scatter(x, _, part)", "aten::scatter_add(x, _, part)")
 @rule("aten::scatter_reduce(x, _, part)")
 @rule("aten::index_copy(x, _, _, part)", "aten::index_add(x, _, _, part)")
-def scatter(call: Call) -> list[Match]:
+def scatter(call: AtenCall) -> list[Match]:
     accumulates = call.name.endswith(("add", "reduce"))
     numel = call.tensor("part").numel
     return _write_at(call, numel, accumulates=accumulates, in_place=call.in_place)
 
 
 @rule("aten::nll_loss_forward(x, target)", "aten::nll_loss2d_forward(x, target)")
-def nll_loss(call: Call) -> Match:
+def nll_loss(call: AtenCall) -> Match:
     picked = Tensor((call.tensor("target").numel,), call.tensor("x").dtype)
     return reducing(call, picked, [-1])
 
 
 @rule("aten::nll_loss_backward(_, x, target)", "aten::nll_loss2d_backward(_, x, target)")
-def nll_loss_backward(call: Call) -> list[Match]:
+def nll_loss_backward(call: AtenCall) -> list[Match]:
     x, targets = call.tensor("x"), call.tensor("target").numel
     return [filling(call, x.packed()), _gather(call, x, targets, targets)]

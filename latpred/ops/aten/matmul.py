@@ -7,7 +7,7 @@ import re
 
 from latpred.core.dtypes import DTYPES
 from latpred.ops.aten.general import copying
-from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, is_list, rule
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, is_list, rule
 
 # cuBLAS is column-major, so its kernels' names give our layout backwards: TN is our nt.
 _KERNEL_LAYOUT = re.compile(r"_(nn|nt|tn)(?:[nt]$|_|$)", re.IGNORECASE)
@@ -24,7 +24,7 @@ def _order(matrix: Tensor) -> str | None:
     return None
 
 
-def _layout(call: Call, op: str) -> str:
+def _layout(call: AtenCall, op: str) -> str:
     a, b = call.tensor("a"), call.tensor("b")
     if a.strides is None or b.strides is None:
         named = next(filter(None, map(_KERNEL_LAYOUT.search, call.kernels)), None)
@@ -34,25 +34,25 @@ def _layout(call: Call, op: str) -> str:
     return "nn" if layout == "tt" else layout
 
 
-def _dtype(call: Call, *names: str) -> str | None:
+def _dtype(call: AtenCall, *names: str) -> str | None:
     dtype = call.dtype(*names)
     return "tf32" if dtype == "fp32" and call.tf32 else dtype
 
 
-def _product(call: Call, op: str, rank: int) -> Match:
+def _product(call: AtenCall, op: str, rank: int) -> Match:
     (*_, m, k), (*_, depth, n) = call.tensor("a", rank).sizes, call.tensor("b", rank).sizes
     if k != depth:
         raise Unusable("inputs of an unexpected rank")
     return Match(op, _dtype(call, "a", "b"), {"M": m, "N": n, "K": k, "layout": _layout(call, op)})
 
 
-def _operand_copies(call: Call) -> list[Match]:
+def _operand_copies(call: AtenCall) -> list[Match]:
     """cuBLAS takes only a matrix whose rows or columns are contiguous."""
     strided = [x for x in map(call.tensor, "ab") if _order(x) is None]
     return [copying(call, x, Tensor(x.sizes, x.dtype)) for x in strided]
 
 
-def _gemm(call: Call) -> Match:
+def _gemm(call: AtenCall) -> Match:
     gemm = _product(call, "gemm", rank=2)
     gemm.shape["bias"] = call.has("bias")
     if gemm.dtype in DTYPES and DTYPES[gemm.dtype].quantised:
@@ -64,23 +64,23 @@ def _gemm(call: Call) -> Match:
 
 
 @rule("aten::mm(a, b)", "aten::addmm(bias, a, b)", "aten::_int_mm(a, b)")
-def mm(call: Call) -> list[Match]:
+def mm(call: AtenCall) -> list[Match]:
     return [_gemm(call), *_operand_copies(call)]
 
 
 @rule("aten::_addmm_activation(bias, a, b)")
-def addmm_activation(call: Call) -> Match:
+def addmm_activation(call: AtenCall) -> Match:
     return _gemm(call)._replace(stands_for="a GEMM that applies an activation to its result")
 
 
 @rule("aten::mv(a, b)", "aten::addmv(_, a, b)")
-def mv(call: Call) -> Match:
+def mv(call: AtenCall) -> Match:
     (n, k), _ = call.tensor("a", 2).sizes, call.tensor("b", 1)
     return Match("gemm", call.dtype("a", "b"), {"M": 1, "N": n, "K": k}, "a matrix times a vector")
 
 
 @rule("aten::linear(input, weight, bias)", wrapper=True)
-def linear(call: Call) -> Match:
+def linear(call: AtenCall) -> Match:
     (*tokens, k), (*outputs, depth) = (call.tensor(x).sizes or (0,) for x in ("input", "weight"))
     if not 0 < k == depth:
         raise Unusable("inputs of an unexpected rank")
@@ -91,7 +91,7 @@ def linear(call: Call) -> Match:
 
 @rule("aten::_scaled_mm(a, b, scale_a, _, bias)")
 @rule("aten::_scaled_mm_v2(a, b, scale_a, _, _, _, _, _, bias)")
-def scaled_mm(call: Call) -> Match:
+def scaled_mm(call: AtenCall) -> Match:
     gemm, blocks = _gemm(call), "a block-scaled GEMM"
     if gemm.dtype != "fp8":  # packed 4-bit values, whose K is not the tensor's
         raise Unusable(blocks)
@@ -102,7 +102,7 @@ def scaled_mm(call: Call) -> Match:
 
 
 @rule("aten::bmm(a, b)", "aten::baddbmm(addend, a, b)")
-def bmm(call: Call) -> list[Match]:
+def bmm(call: AtenCall) -> list[Match]:
     product = _product(call, "bmm", rank=3)
     product = product._replace(
         shape={"bs": call.tensor("a").sizes[0], **product.shape},
@@ -112,7 +112,7 @@ def bmm(call: Call) -> list[Match]:
 
 
 @rule("aten::_grouped_mm(a, b, ends)", "aten::_scaled_grouped_mm(a, b, _, _, ends)")
-def grouped_mm(call: Call) -> Match:
+def grouped_mm(call: AtenCall) -> Match:
     """How the rows fall into groups is data, so the call is never a measurement."""
     a, b = call.tensor("a"), call.tensor("b")
     if {len(a.sizes), len(b.sizes)} - {2, 3}:

@@ -7,7 +7,7 @@ import re
 
 from latpred.core.dtypes import DTYPES
 from latpred.ops.aten.general import moving, priced_dtype, unnamed
-from latpred.ops.aten.registry import Call, Match, Tensor, is_list, rule
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, is_list, rule
 
 # One launch of torch's multi_tensor_apply takes this many chunks of this many values, from at most
 # this many tensors (fewer, the more lists it walks).
@@ -21,7 +21,7 @@ _FOREACH = """abs add addcdiv addcmul clamp_max clamp_min div exp lerp maximum m
 _KERNEL_DTYPES = {"bf16": re.compile("BFloat16"), "fp16": re.compile("Half")}
 
 
-def _listed(call: Call, name: str) -> list[Tensor]:
+def _listed(call: AtenCall, name: str) -> list[Tensor]:
     tensors = call.tensors(name)
     if tensors[0].dtype in DTYPES or not call.kernels:
         return tensors
@@ -48,14 +48,14 @@ def optimizer_step(parameters: list[Tensor], algorithm: str, *, fused: bool) -> 
 
 @rule("aten::_fused_adamw(parameters)", "aten::_fused_adam(parameters)")
 @rule("aten::_fused_sgd(parameters)")
-def fused_optimizer(call: Call) -> Match:
+def fused_optimizer(call: AtenCall) -> Match:
     algorithm = "sgd" if call.name.endswith("sgd") else "adamw"
     step = optimizer_step(_listed(call, "parameters"), algorithm, fused=True)
     return step._replace(general=unnamed(call))
 
 
 @rule(*(f"aten::_foreach_{name}(a, b, c)" for name in _FOREACH.split()))
-def foreach(call: Call) -> Match:
+def foreach(call: AtenCall) -> Match:
     tensors = _listed(call, "a")
     lists = [value for value in call.args.values() if is_list(value) and value]
     operands = sum(isinstance(value[0], Tensor) for value in lists)

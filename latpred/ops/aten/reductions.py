@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from latpred.ops.aten.general import filling, mapping, moving, reducing
-from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, rule
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, rule
 
 _SORTED_IN_ONE_BLOCK = 4096
 _OVER_DIMS = """all amax amin aminmax any argmax argmin count_nonzero max mean min nansum prod std
@@ -12,7 +12,7 @@ _OVER_DIMS = """all amax amin aminmax any argmax argmin count_nonzero max mean m
 
 @rule(*(f"aten::{name}(x, dim)" for name in _OVER_DIMS.split()))
 @rule("aten::linalg_vector_norm(x, _, dim)", "aten::norm(x, _, dim)")
-def reduction(call: Call) -> Match:
+def reduction(call: AtenCall) -> Match:
     x = call.tensor("x")
     if call.has("dim"):  # max and min of two tensors
         return mapping(call, [x, call.tensor("dim")], x.packed())
@@ -25,7 +25,7 @@ def reduction(call: Call) -> Match:
 
 
 @rule("aten::sort(x)")
-def sort(call: Call) -> list[Match]:
+def sort(call: AtenCall) -> list[Match]:
     """A radix sort passes over the keys and indices in two launches for each byte of a key."""
     x = call.tensor("x").packed()
     indices = x._replace(dtype="int64")
@@ -39,7 +39,7 @@ def sort(call: Call) -> list[Match]:
 
 
 @rule("aten::topk(x)")
-def topk(call: Call) -> list[Match]:
+def topk(call: AtenCall) -> list[Match]:
     """It selects by radix as well, without moving the keys."""
     x = call.tensor("x")
     one_pass = reducing(call, x, [-1] if x.sizes else [])._replace(stands_for="a pass of a top-k")
@@ -47,7 +47,7 @@ def topk(call: Call) -> list[Match]:
 
 
 @rule("aten::dot(a, b)", "aten::mse_loss(a, b)", "aten::smooth_l1_loss(a, b)")
-def reduced_pair(call: Call) -> list[Match]:
+def reduced_pair(call: AtenCall) -> list[Match]:
     a, b = call.tensor("a"), call.tensor("b")
     each = Tensor((a.numel,), a.dtype)
     return [mapping(call, [a, b], a.packed()), reducing(call, each, [-1])]

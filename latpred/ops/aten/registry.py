@@ -16,7 +16,7 @@ def is_list(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, list | tuple) and not isinstance(value, Tensor)
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     operator: str  # such as "aten::add_"
     args: Mapping[str, Any]  # by the names in the rule's signature; absent or None if not known
     kernels: Sequence[str]  # the names of those that it launched, if it was profiled
@@ -92,7 +92,7 @@ class Match(NamedTuple):
         return dtype is not None and (not dtype.quantised or OPS[self.op].kind == "matmul")
 
 
-Convert = Callable[[Call], Match | list[Match]]
+Convert = Callable[[AtenCall], Match | list[Match]]
 Converter = TypeVar("Converter", bound=Convert)
 
 
@@ -151,7 +151,7 @@ def lower(
     if not (found := find_rule(operator)):
         raise Unusable(f"{operator} is not an op that latpred models")
     named = dict(zip(found.arguments, args, strict=False))
-    answer = found.convert(Call(operator, named, kernels, outputs, tf32))
+    answer = found.convert(AtenCall(operator, named, kernels, outputs, tf32))
     return [
         each._replace(stands_for="inputs of mixed dtypes")
         if each.dtype is None and not each.stands_for

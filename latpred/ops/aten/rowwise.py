@@ -6,18 +6,18 @@ import math
 import re
 
 from latpred.ops.aten.general import copying, mapping, reducing
-from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, is_list, rule
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, is_list, rule
 
 # torch has other kernels for the other axes.
 _LAST_AXIS_KERNEL = re.compile("softmax_warp_|cunn_SoftMax(Forward|Backward)|elementwise_kernel")
 
 
-def _rows(call: Call, op: str, hidden: int) -> Match:
+def _rows(call: AtenCall, op: str, hidden: int) -> Match:
     x = call.tensor("x")
     return Match(op, x.dtype, {"rows": x.numel // hidden, "hidden": hidden})
 
 
-def _with_copies(call: Call, found: Match) -> list[Match]:
+def _with_copies(call: AtenCall, found: Match) -> list[Match]:
     """These kernels take only contiguous tensors, so torch copies any other first."""
     operands = [call.tensor(name) for name in ("x", "grad") if call.has(name)]
     strided = [tensor for tensor in operands if not tensor.is_contiguous]
@@ -36,7 +36,7 @@ def _backward(found: Match, launches: int) -> Match:
     "aten::_fused_rms_norm(x, normalized_shape, weight)",
     "aten::_fused_rms_norm_backward(grad, x, normalized_shape, _, weight)",
 )
-def norm(call: Call) -> list[Match]:
+def norm(call: AtenCall) -> list[Match]:
     sizes, normalized = call.tensor("x").sizes, call.args.get("normalized_shape")
     if not is_list(normalized):
         normalized = call.tensor("weight").sizes if call.has("weight") else ()
@@ -49,13 +49,13 @@ def norm(call: Call) -> list[Match]:
 
 @rule("_C::rms_norm(x)", "_C::fused_add_rms_norm(x)")
 @rule("sgl_kernel::rmsnorm(x)", "sgl_kernel::fused_add_rmsnorm(x)")
-def engine_rms_norm(call: Call) -> Match:
+def engine_rms_norm(call: AtenCall) -> Match:
     norm = _rows(call, "rms_norm", hidden=math.prod(call.tensor("x").sizes[-1:]))
     norm.shape["residual"] = "fused_add" in call.operator
     return norm._replace(backend=call.engine)
 
 
-def _softmax(call: Call) -> Match:
+def _softmax(call: AtenCall) -> Match:
     sizes, dim = call.tensor("x").sizes or (1,), call.args.get("dim")
     if call.args.get("cast_to") is not None:
         raise Unusable("inputs of mixed dtypes")
@@ -73,20 +73,20 @@ def _softmax(call: Call) -> Match:
 
 @rule("aten::softmax(x, dim, cast_to)", wrapper=True)
 @rule("aten::_softmax(x, dim, half_to_float)", "aten::_log_softmax(x, dim, half_to_float)")
-def softmax(call: Call) -> list[Match]:
+def softmax(call: AtenCall) -> list[Match]:
     return _with_copies(call, _softmax(call))
 
 
 @rule(
     "aten::_softmax_backward_data(grad, x, dim)", "aten::_log_softmax_backward_data(grad, x, dim)"
 )
-def softmax_backward(call: Call) -> list[Match]:
+def softmax_backward(call: AtenCall) -> list[Match]:
     """A plain softmax first multiplies the gradient by its output, in a kernel of its own."""
     return _with_copies(call, _backward(_softmax(call), launches=1 if "log" in call.name else 2))
 
 
 @rule("aten::_safe_softmax(x, dim)", wrapper=True)
-def safe_softmax(call: Call) -> list[Match]:
+def safe_softmax(call: AtenCall) -> list[Match]:
     """After the softmax it finds the rows that are wholly masked, and clears them."""
     x = Tensor(call.tensor("x").sizes or (1,), call.tensor("x").dtype)
     masked, rows = Tensor(x.sizes, "bool"), Tensor((*x.sizes[:-1], 1), "bool")

@@ -106,7 +106,11 @@ def extents(xp: Any, op: Op, s: Shape, element_bytes: Value) -> dict[str, Value]
 
 def tree_inputs(op: Op, s: Shape, cost: Cost, hw: Hardware) -> dict[str, Value]:
     """What the trees read."""
-    shape = {name: getattr(s, name) for name in op.field_names if name not in op.hidden_from_trees}
+    shape = {
+        name: getattr(s, name)
+        for name in op.field_names
+        if name not in op.fit_hints.hidden_from_trees
+    }
     return {**cost.features, **shape, "element_bytes": hw.element_bytes}
 
 
@@ -139,7 +143,7 @@ def _corrected(
 
 def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Trees) -> Answer:
     cost, time_us = _corrected(xp, op, model, s, p, trees)
-    for half in op.halvings(xp, s):
+    for half in op.fit_hints.halvings(xp, s):
         _, half_us = _corrected(xp, op, model, half, p, trees)
         time_us = xp.maximum(time_us, _LEAST_AFTER_DOUBLING * half_us)
     # The audit allows for overclocked memory and warm weights. An answer counts on neither.

@@ -23,7 +23,9 @@ from latpred.predicting.model.formula import KNOTS_US
 from latpred.predicting.model.kinship import nearest_sibling
 
 SHARED = "shared"
-TRANSFER = "transfer"  # a forest on what the shared constants leave; see `Op.differs_by_gpu_class`
+TRANSFER = (
+    "transfer"  # a forest on what the shared constants leave; see `FitHints.differs_by_gpu_class`
+)
 FEWEST_LIBRARY_ROWS = 100  # of one op, to say how fast a vendor's library is
 
 
@@ -134,7 +136,7 @@ class Head:
     sampled_rows: int = 0
     carry_over: float = 1.0  # how much of `unseen_forest` holds on an unseen family
     unseen_spread: Spread | None = None  # on held-out GPU families
-    # The same on those of each `Op.interval_class`, for an op that has classes.
+    # The same on those of each `link_class`, for a collective.
     class_spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)
     # A card takes at least this share of its family's constants and trees, however unlike its
     # sibling it is.
@@ -148,7 +150,7 @@ class Head:
     # By vendor and family, for those outside `vendors`: how much slower their other ops were
     # than heads like this one predicted.
     slowdowns: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
-    reads_usual_floor: bool = True  # `Op.usual_floor_us`, which version 1 of the format predates
+    reads_usual_floor: bool = True  # version 1 of the format predates `FitHints.usual_floor_us`
     fp16_apart: bool = True  # as `hardware` takes it, which version 1 predates too
     # Read only when a query needs them: LightGBM's text by key, and the JSON of the formula for
     # this op and for each that may borrow from it.

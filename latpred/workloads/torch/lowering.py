@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from latpred.core.gpu_spec import GpuSpec
 from latpred.ops.aten import elementwise
-from latpred.ops.aten.registry import Call, Match, Tensor, Unusable, find_rule, is_list, lower
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, find_rule, is_list, lower
 from latpred.schedule.kernel import Kernel, as_op
 from latpred.workloads.torch.graph import Invocation
 
@@ -48,7 +48,7 @@ def kernels_of(call: Invocation, tf32: bool | None) -> tuple[Lowered, ...]:
 def _matches(call: Invocation, tf32: bool | None) -> list[Match]:
     if call.pointwise and not find_rule(call.operator):
         named = {str(at): value for at, value in enumerate(call.args)}
-        return [elementwise.pointwise(Call(call.operator, named, (), call.outputs))]
+        return [elementwise.pointwise(AtenCall(call.operator, named, (), call.outputs))]
     return lower(call.operator, call.args, outputs=call.outputs, tf32=tf32)
 
 
