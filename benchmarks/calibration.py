@@ -19,19 +19,20 @@ from pages import replace_section
 from latpred.core.catalog import resolve_gpu
 from latpred.core.progress import silent
 from latpred.fitting import scoring
-from latpred.fitting.calibration import choose, fit
-from latpred.fitting.evaluation import folds
-from latpred.fitting.training import splits
-from latpred.fitting.training.model import fit_model
+from latpred.fitting.calibration import choose_shapes, fit_corrections
+from latpred.fitting.evaluation import splits
+from latpred.fitting.training import holdouts
+from latpred.fitting.training.kernel_models import fit_model
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.measurements.sources import corpus
-from latpred.predicting import batch, calibrations
-from latpred.predicting.model import bundle
-from latpred.predicting.planner import Planner
+from latpred.predicting import query_table
+from latpred.predicting.calibration import storage
+from latpred.predicting.model import model_folder
+from latpred.predicting.selector import ModelSelector
 
 OPS = ("gemm", "attention", "moe", "mla", "rms_norm", "silu_mul")
-REPORTED = (*folds.FOUR_GPUS, "L4", "T4")
+REPORTED = (*splits.FOUR_GPUS, "L4", "T4")
 COUNTS = (4, 8, 16, 32, 64)
 RANDOM_DRAWS, CHOSEN_DRAWS = 100, 20
 MOST_ROWS, FEWEST_ROWS = 2_000, 150  # of one table
@@ -49,23 +50,23 @@ def tables(rows, validation):
             yield gpu, origin, table[table["backend"] == backend]
 
 
-def planner_without(op, rows, held, name, folder):
+def selector_without(op, rows, held, name, folder):
     path = folder / f"{op}-{name}"
     if not path.exists():
         settings = Settings(own_levels=name == "shapes")
-        bundle.save(fit_model({op: rows[~held]}, settings, jobs=1), path)
-    return Planner(bundle.load(path))
+        model_folder.save(fit_model({op: rows[~held]}, settings, jobs=1), path)
+    return ModelSelector(model_folder.load(path))
 
 
 class Table:
     """One card's rows, as points to calibrate on and as queries."""
 
-    def __init__(self, planner, rows):
-        self.planner, self.rows = planner, rows
-        self.points = fit.points_of(planner, rows)
-        asked = scoring.as_asked(planner, rows)
-        self.plans = list(batch.plans(planner, schema.check_queries(asked)))
-        self.candidates = choose.Candidates.of(planner, asked)
+    def __init__(self, selector, rows):
+        self.selector, self.rows = selector, rows
+        self.points = fit_corrections.points_of(selector, rows)
+        asked = scoring.as_asked(selector, rows)
+        self.estimators = list(query_table.estimators(selector, schema.check_queries(asked)))
+        self.candidates = choose_shapes.CandidateShapes.of(selector, asked)
         # A table may time one shape twice; every copy of a revealed shape goes with it.
         self.shape = np.unique(self.candidates.coordinates, axis=0, return_inverse=True)[1].ravel()
         self.measured_us = rows["gpu_time_ms"].to_numpy() * 1e3
@@ -74,8 +75,10 @@ class Table:
     def score(self, corrections):
         """Each row's error in per cent, and whether its interval holds the measurement."""
         times_us = np.empty((3, len(self.rows)))
-        for plan, at, shapes in self.plans:
-            for chosen, own in calibrations.split(corrections, self.planner.plan, plan, shapes):
+        for estimator, at, shapes in self.estimators:
+            for chosen, own in storage.split(
+                corrections, self.selector.estimator, estimator, shapes
+            ):
                 times_us[:, at[own]] = chosen.engine.many(shapes[own])[:3]
         time_us, low_us, high_us = times_us
         inside = (low_us <= self.measured_us) & (self.measured_us <= high_us)
@@ -83,8 +86,8 @@ class Table:
 
     def draw(self, revealed):
         """What calibrating adds to the mean error of the other shapes, and their coverage."""
-        corrections = fit.kept(
-            fit.fit_points(self.planner.plan, [self.points[i] for i in revealed])
+        corrections = fit_corrections.kept(
+            fit_corrections.fit_points(self.selector.estimator, [self.points[i] for i in revealed])
         )
         hidden = ~np.isin(self.shape, self.shape[revealed])
         errors, inside = self.score(corrections) if corrections else (self.errors, self.inside)
@@ -107,16 +110,16 @@ class Result(NamedTuple):
     coverage: np.ndarray
 
 
-def result_of(op, planner, rows):
-    table = Table(planner, rows.sample(min(len(rows), MOST_ROWS), random_state=0))
+def result_of(op, selector, rows):
+    table = Table(selector, rows.sample(min(len(rows), MOST_ROWS), random_state=0))
     count = len(table.rows)
     at_random = [np.random.default_rng(seed).permutation(count) for seed in range(RANDOM_DRAWS)]
     chosen = []
     # The choice is fixed by its candidates, so each draw offers it another half of them.
     for order in at_random[:CHOSEN_DRAWS]:
         half = order[: count // 2]
-        offered = choose.Candidates(*(part[half] for part in table.candidates))
-        chosen.append(half[choose.most_informative(offered, max(COUNTS))])
+        offered = choose_shapes.CandidateShapes(*(part[half] for part in table.candidates))
+        chosen.append(half[choose_shapes.most_informative(offered, max(COUNTS))])
     (random_errors, coverage), (chosen_errors, _) = table.curve(at_random), table.curve(chosen)
     return Result(op, table.errors.mean(), random_errors, chosen_errors, coverage)
 
@@ -142,18 +145,18 @@ def main():
     gathered = corpus.load_all(silent, OPS).rows
     results = {"unseen": {}, "seen": {}}
     for op in OPS:
-        rows = folds.tuned_16bit(gathered.pop(op))
-        new_shapes = pd.Series(splits.shape_folds(rows, HELD_OUT_SHAPES, 0)[0], rows.index)
+        rows = splits.tuned_16bit(gathered.pop(op))
+        new_shapes = pd.Series(holdouts.shape_folds(rows, HELD_OUT_SHAPES, 0)[0], rows.index)
         for gpu, origin, table in tables(rows, args.validation):
             spec = resolve_gpu(gpu)
             hold_outs = {
-                "unseen": (splits.of_family(rows, spec), spec.family, table),
+                "unseen": (holdouts.of_family(rows, spec), spec.family, table),
                 "seen": (new_shapes, "shapes", table[new_shapes[table.index]]),
             }
             for kind, (held, name, scored) in hold_outs.items():
                 if len(scored) >= FEWEST_ROWS:
-                    planner = planner_without(op, rows, held, name, args.folder)
-                    result = result_of(op, planner, scored)
+                    selector = selector_without(op, rows, held, name, args.folder)
+                    result = result_of(op, selector, scored)
                     results[kind].setdefault(gpu, []).append(result)
                     print(kind, gpu, op, origin, *cells([result]), sep="  ", flush=True)
     headers = ["Card", "Tables", "None", *COUNTS, "Worst rise", "Least coverage"]

@@ -10,12 +10,12 @@ import typer
 from latpred.cli.output import JsonFlag, print_json, print_table, progress, say, warn
 
 if TYPE_CHECKING:
-    from latpred.fitting.calibration.fit import Outcome
+    from latpred.fitting.calibration.fit_corrections import CalibrationResult
 
 _DEFAULT_SHAPES = 64
 
 
-def _cells(outcome: Outcome) -> list[object]:
+def _cells(outcome: CalibrationResult) -> list[object]:
     errors = ["-" if e is None else f"{e:.1f}%" for e in (outcome.before_mape, outcome.after_mape)]
     failing = "too few shapes" if outcome.before_mape is None else "no gain"
     if outcome.correction is None:
@@ -25,7 +25,7 @@ def _cells(outcome: Outcome) -> list[object]:
     return [*outcome.key[1:], f"{outcome.rows:,}", *errors, verdict]
 
 
-def _described(outcome: Outcome) -> dict[str, object]:
+def _described(outcome: CalibrationResult) -> dict[str, object]:
     return {
         "op": outcome.key.op,
         "kernels": outcome.key.kernels,
@@ -86,7 +86,7 @@ def calibrate(
     if (known := catalog.identify(spec.id)) not in (None, spec):
         raise QueryError(f"This spec differs from the {spec.id} that is known. Give it its own id.")
 
-    base = predictor.planner_of(predictor.load(model, use_measurements=False))
+    base = predictor.selector_of(predictor.load(model, use_measurements=False))
     notes = []
     if measure:
         name, count = check_dtype(spec, dtype), shapes or _DEFAULT_SHAPES

@@ -20,12 +20,12 @@ def gpus(
 ) -> None:
     """List the known GPUs, and which ops the model has seen on each."""
     from latpred.core import catalog
-    from latpred.predicting.predictor import default_predictor, planner_of
+    from latpred.predicting.predictor import default_predictor, selector_of
 
     known = catalog.listed_gpus() | catalog.user_gpus()
     specs = [catalog.resolve_gpu(name)] if name else list(known.values())
-    heads = planner_of(default_predictor()).model.heads.values()
-    seen = {spec.id: sorted({head.op for head in heads if spec.id in head.gpus}) for spec in specs}
+    trained = selector_of(default_predictor()).model.kernel_models.values()
+    seen = {spec.id: sorted({m.op for m in trained if spec.id in m.gpus}) for spec in specs}
     if as_json:
         print_json([{**spec.to_dict(), "ops_with_data": seen[spec.id]} for spec in specs])
         return

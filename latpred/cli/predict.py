@@ -85,9 +85,9 @@ def _predict_file(
     as_json: bool,
 ) -> None:
     from latpred.measurements import columns, tables
-    from latpred.predicting import batch
+    from latpred.predicting import query_table
     from latpred.predicting.miss_policy import MissPolicy
-    from latpred.predicting.predictor import planner_of
+    from latpred.predicting.predictor import selector_of
 
     checked = MissPolicy(*policy)
     if out:
@@ -98,8 +98,8 @@ def _predict_file(
     for name, value in defaults.items():
         _fill(table, name, value)
     try:
-        answers = batch.predict_table(
-            planner_of(predictor), table, checked, with_notes=True, row_word="line"
+        answers = query_table.predict_table(
+            selector_of(predictor), table, checked, with_notes=True, row_word="line"
         )
     except LatpredError as error:
         raise type(error)(f"{file}: {error}") from error

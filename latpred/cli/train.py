@@ -74,25 +74,25 @@ def train(
 
     from latpred.core import paths
     from latpred.fitting import scoring
-    from latpred.fitting.training import run
-    from latpred.fitting.training.model import ops_of
+    from latpred.fitting.training import command as training
+    from latpred.fitting.training.kernel_models import ops_of
     from latpred.fitting.training.settings import Settings
     from latpred.measurements.store import store
-    from latpred.predicting.model import bundle
+    from latpred.predicting.model import model_folder
 
     ops = _op_names(op)
-    own = run.own_tables(data or [], not no_public, output.note)
-    held = run.HoldOut.named(holdout or [], holdout_gpu or [], holdout_family or [], own)
+    own = training.own_tables(data or [], not no_public, output.note)
+    held = training.HoldOut.named(holdout or [], holdout_gpu or [], holdout_family or [], own)
     paths.check_writable(out or paths.home())
     if out:
-        bundle.check_destination(out)
+        model_folder.check_destination(out)
     with progress() as report:
-        gathered = run.gather_rows(own, not no_public, report, ops_of(ops))
+        gathered = training.gather_rows(own, not no_public, report, ops_of(ops))
     _announce(gathered)
     with progress() as report:
-        trained = run.train(gathered, held, Settings(seed=seed), report, ops)
-    out = (out or run.default_folder("model")).resolve()
-    bundle.save(trained.model, out)
+        trained = training.train(gathered, held, Settings(seed=seed), report, ops)
+    out = (out or training.default_folder("model")).resolve()
+    model_folder.save(trained.model, out)
 
     keys = ["op", "gpu", "origin"]
     figures = [] if trained.scored is None else scoring.errors_by(trained.scored, keys)
@@ -124,23 +124,23 @@ def evaluate(
 ) -> None:
     """Retrain on each held-out split of the public sources, and report the errors."""
     from latpred.core import paths
+    from latpred.fitting.evaluation import command as evaluation
     from latpred.fitting.evaluation import report as reports
-    from latpred.fitting.evaluation import splits
-    from latpred.fitting.training import run
+    from latpred.fitting.training import command as training
     from latpred.measurements.sources import corpus
     from latpred.ops import resolve_op, with_neighbours
 
     ops = [resolve_op(name).name for name in op or []]
-    chosen = splits.select(split or [], ops)
+    chosen = evaluation.select(split or [], ops)
     paths.check_writable(out or paths.home())
     if out and (out / "holdout.json").exists():
         raise QueryError(f"{out} holds a hold-out's predictions, which stay. Choose another --out.")
     with progress() as report:
-        gathered = corpus.load_all(report, with_neighbours(splits.scored_ops(chosen, ops)))
+        gathered = corpus.load_all(report, with_neighbours(evaluation.scored_ops(chosen, ops)))
     _announce(gathered)
     with progress() as report:
-        scored, notes = splits.run(gathered.rows, chosen, seed, report, ops)
-    out = (out or run.default_folder("evaluation")).resolve()
+        scored, notes = evaluation.run(gathered.rows, chosen, seed, report, ops)
+    out = (out or training.default_folder("evaluation")).resolve()
     summary = reports.write(scored, [*gathered.notes, *notes], seed, out)
     for note in notes:
         warn(f"Note: {note}")

@@ -9,9 +9,9 @@ import pandas as pd
 
 from latpred.measurements import features
 from latpred.ops import FIELDS
-from latpred.predicting import batch
-from latpred.predicting.model.bundle import Model
-from latpred.predicting.planner import Planner
+from latpred.predicting import query_table
+from latpred.predicting.model.model_folder import Model
+from latpred.predicting.selector import ModelSelector
 
 _KEPT = ["op", "gpu", "origin", "measured_ms", "gpu_time_ms", "low_ms", "high_ms", "baseline_ms"]
 
@@ -20,9 +20,9 @@ def _bare(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[["op", "gpu", "dtype", *(name for name in FIELDS if name in rows)]]
 
 
-def as_asked(planner: Planner, rows: pd.DataFrame) -> pd.DataFrame:
+def as_asked(selector: ModelSelector, rows: pd.DataFrame) -> pd.DataFrame:
     """Measurements as queries in their own conditions. An unknown backend counts as typical."""
-    backend = rows["backend"].where(rows["backend"].isin(planner.backends()))
+    backend = rows["backend"].where(rows["backend"].isin(selector.backends()))
     return _bare(rows).assign(backend=backend, **rows[["cache", "weight_copies"]])
 
 
@@ -32,8 +32,10 @@ def predict_rows(model: Model, rows: pd.DataFrame, *, as_measured: bool) -> pd.D
     `as_measured` asks with the row's own backend and cache state; otherwise it is the default call.
     The user's stored measurements and calibrations take no part.
     """
-    planner = Planner(model)
-    answers = batch.predict_table(planner, as_asked(planner, rows) if as_measured else _bare(rows))
+    selector = ModelSelector(model)
+    answers = query_table.predict_table(
+        selector, as_asked(selector, rows) if as_measured else _bare(rows)
+    )
     return beside_measurements(answers, rows)
 
 

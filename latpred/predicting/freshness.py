@@ -11,8 +11,8 @@ import os
 from time import perf_counter
 
 from latpred.measurements.store.lookup import Stored
-from latpred.predicting.calibrations import Corrections
-from latpred.predicting.planner import Planner
+from latpred.predicting.calibration.storage import Corrections
+from latpred.predicting.selector import ModelSelector
 
 # Shorter than what latpred itself does between changing a home and its next prediction.
 TRUSTED_S = 500e-6
@@ -26,7 +26,7 @@ class Look:
 
     measurements: Stored | None = None
     corrections: Corrections | None = None
-    planner: Planner | None = None
+    selector: ModelSelector | None = None
     home: object = None
     trusted_until_s: float = 0.0
     in_a_row: int = 0
@@ -35,15 +35,15 @@ class Look:
 _last = Look()
 
 
-def look(planner: Planner, home: object) -> Look:
+def look(selector: ModelSelector, home: object) -> Look:
     """`home` is the fingerprint of LATPRED_HOME."""
     global _last
     last, now_s = _last, perf_counter()
-    if now_s < last.trusted_until_s and planner is last.planner and home == last.home:
+    if now_s < last.trusted_until_s and selector is last.selector and home == last.home:
         return last
     in_a_row = last.in_a_row + 1 if now_s - last.trusted_until_s < TRUSTED_S else 0
     until_s = now_s + (TRUSTED_S if in_a_row >= _LOOKS_BEFORE_TRUST else 0.0)
-    _last = new = Look(*planner.own_data(), planner, home, until_s, in_a_row)
+    _last = new = Look(*selector.own_data(), selector, home, until_s, in_a_row)
     return new
 
 

@@ -12,9 +12,9 @@ from latpred.core.hardware import ASSUMED
 from latpred.core.memory import torch_fit
 from latpred.ops import FIELDS
 from latpred.ops.query import Context
-from latpred.predicting.model.engine import Engine
+from latpred.predicting.model.evaluator import Engine
 from latpred.predicting.model.formula import Answer, Parameters
-from latpred.predicting.model.head import Head, SeenGpu
+from latpred.predicting.model.kernel_model import KernelModel, SeenGpu
 
 # The codes of the notes that other code looks for.
 ALIGNMENT = "alignment"
@@ -42,60 +42,60 @@ def _has_variant(gpus: Iterable[SeenGpu], variant: str) -> bool:
     return any(variant in gpu.variants for gpu in gpus)
 
 
-def _rows_behind(head: Head, seen: SeenGpu | None) -> tuple[list[SeenGpu], str]:
-    return ([seen], f"on {seen.spec['id']}") if seen else (list(head.gpus.values()), "on any GPU")
+def _rows_behind(model: KernelModel, seen: SeenGpu | None) -> tuple[list[SeenGpu], str]:
+    return ([seen], f"on {seen.spec['id']}") if seen else (list(model.gpus.values()), "on any GPU")
 
 
-def _is_unmodelled(head: Head, c: Context) -> bool:
+def _is_unmodelled(model: KernelModel, c: Context) -> bool:
     """Whether the backend is one of the user's own, of which the model knows nothing."""
-    return c.backend is not None and c.backend not in (*KNOWN, *head.backends)
+    return c.backend is not None and c.backend not in (*KNOWN, *model.backends)
 
 
-def no_data(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
+def no_data(model: KernelModel, seen: SeenGpu | None, c: Context) -> Iterator[str]:
     """What the query asks for that the rows behind the answer are not. It is then `unseen`."""
-    gpus, where = _rows_behind(head, seen)
-    if head.op != c.op.name:
-        yield f"There are no {c.dtype} {c.op.name} measurements; this borrows from {head.op}."
+    gpus, where = _rows_behind(model, seen)
+    if model.op != c.op.name:
+        yield f"There are no {c.dtype} {c.op.name} measurements; this borrows from {model.op}."
     dtypes = sorted({dtype for gpu in gpus for dtype in gpu.dtypes})
     if DTYPES[c.dtype].group not in {DTYPES[dtype].group for dtype in dtypes}:
-        yield f"{head.op} has no {c.dtype} data {where}; this borrows from {', '.join(dtypes)}."
+        yield f"{model.op} has no {c.dtype} data {where}; this borrows from {', '.join(dtypes)}."
     for name in c.ignored_fields:
         yield f"This model is older than the field {name}, and answers as if it had its default."
-    if _is_unmodelled(head, c):
+    if _is_unmodelled(model, c):
         yield (
-            f"This is the typical {head.op}, which {c.backend} may be far from. "
+            f"This is the typical {model.op}, which {c.backend} may be far from. "
             "Run `latpred calibrate` to carry its rows to other shapes."
         )
     if c.other_link:
-        yield f"There is no {head.op} data for {c.spec.id} over this kind of link."
+        yield f"There is no {model.op} data for {c.spec.id} over this kind of link."
     variant = c.op.variants[c.variant]
-    if head.op == c.op.name and not _has_variant(head.gpus.values(), variant):
+    if model.op == c.op.name and not _has_variant(model.gpus.values(), variant):
         yield f"There is no data for {variant} on any GPU; this borrows from the op's other uses."
         if variant in c.op.hints:
             yield c.op.hints[variant]
 
 
-def partial_data(head: Head, seen: SeenGpu | None, c: Context) -> Iterator[str]:
+def partial_data(model: KernelModel, seen: SeenGpu | None, c: Context) -> Iterator[str]:
     """As `no_data`, for what widens the interval but still counts as data for the op and dtype."""
-    gpus, where = _rows_behind(head, seen)
+    gpus, where = _rows_behind(model, seen)
     variant = c.op.variants[c.variant]
-    if _has_variant(head.gpus.values(), variant) and not _has_variant(gpus, variant):
+    if _has_variant(model.gpus.values(), variant) and not _has_variant(gpus, variant):
         yield f"There is no data for {variant} {where}; this borrows from the op's other uses."
-    if _is_unmodelled(head, c):
+    if _is_unmodelled(model, c):
         return
     if c.backend and not any(c.backend in gpu.backends for gpu in gpus):
-        yield f"{c.backend} has no {head.op} data {where}; this borrows from the other backends."
+        yield f"{c.backend} has no {model.op} data {where}; this borrows from the other backends."
     elif (
-        "+" in head.kernels
-        and c.op.dispatch(c.backend, c.variant, c.dtype, c.spec) not in head.backends
+        "+" in model.kernels
+        and c.op.dispatch(c.backend, c.variant, c.dtype, c.spec) not in model.backends
     ):
-        yield f"Only {head.backends[0]} has {head.op} data; tuned kernels may be much faster."
+        yield f"Only {model.backends[0]} has {model.op} data; tuned kernels may be much faster."
 
 
-def other_vendor(head: Head, spec: GpuSpec) -> str:
+def other_vendor(model: KernelModel, spec: GpuSpec) -> str:
     note = f"This card's vendor is {spec.vendor!r}, and the rows behind this are another vendor's"
-    note += ", so the interval is wide." if head.other_vendor_factor > 1 else "."
-    if log_slowdown := head.log_slowdown(spec):
+    note += ", so the interval is wide." if model.other_vendor_factor > 1 else "."
+    if log_slowdown := model.log_slowdown(spec):
         note += (
             f" The time is scaled by {math.exp(log_slowdown):.2f}, an estimate from this vendor's "
             "other kernels. That may be too much for one that only reads weights or a cache, as in "
@@ -104,9 +104,9 @@ def other_vendor(head: Head, spec: GpuSpec) -> str:
     return note
 
 
-def assumptions(head: Head, c: Context) -> Iterator[str]:
+def assumptions(model: KernelModel, c: Context) -> Iterator[str]:
     """What stands in for the cache state, or for a figure of the GPU."""
-    if c.cache == "cold" and all(gpu.caches == ["warm"] for gpu in head.gpus.values()):
+    if c.cache == "cold" and all(gpu.caches == ["warm"] for gpu in model.gpus.values()):
         yield "The training rows all had a warm L2; the cost of a cold one is analytic."
     if c.spec.tdp_w is None:
         yield Note(f"{c.spec.id} has no tdp_w, so no power limit is modelled.", ASSUMED_FIGURE)

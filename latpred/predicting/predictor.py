@@ -28,15 +28,16 @@ from latpred.ops.query import (
     check_shape,
     query_work,
 )
-from latpred.predicting import calibrations, miss_policy
+from latpred.predicting import miss_policy
+from latpred.predicting.calibration import storage
+from latpred.predicting.estimator import Estimator
 from latpred.predicting.fast import shape_reader
-from latpred.predicting.fast.route import Route, branching, route_of
+from latpred.predicting.fast.shortcuts import Route, branching, route_of
 from latpred.predicting.freshness import Look, forget, look
 from latpred.predicting.miss_policy import MissPolicy, OnMiss
-from latpred.predicting.model import bundle
-from latpred.predicting.plan import Plan
-from latpred.predicting.planner import MAX_CACHED_PLANS, Planner
+from latpred.predicting.model import model_folder
 from latpred.predicting.prediction import Prediction, bound_of
+from latpred.predicting.selector import MAX_CACHED_PLANS, ModelSelector
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,7 +58,7 @@ class _Target:
     backend: str | None
     cache: str
     read: shape_reader.Reader  # for the fields that were given
-    plans: dict[int, Plan] = dataclasses.field(default_factory=dict)  # by variant
+    estimators: dict[int, Estimator] = dataclasses.field(default_factory=dict)  # by variant
     # By variant, with the calibrations that each was made under.
     routes: dict[int, tuple[object, Route]] = dataclasses.field(default_factory=dict)
 
@@ -85,10 +86,10 @@ _token_of = functools.lru_cache(MAX_CACHED_PLANS)(_Token)
 class Predictor:
     """A trained model. Get one from `latpred.load`; it is safe to share between threads."""
 
-    def __init__(self, model: bundle.Model, *, use_measurements: bool = True) -> None:
-        if not isinstance(model, bundle.Model):
+    def __init__(self, model: model_folder.Model, *, use_measurements: bool = True) -> None:
+        if not isinstance(model, model_folder.Model):
             raise ModelError("To get a Predictor, call latpred.load(folder).")
-        self._planner = Planner(model, use_measurements=use_measurements)
+        self._selector = ModelSelector(model, use_measurements=use_measurements)
         self._targets: dict[tuple[Any, ...], _Target] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -132,7 +133,7 @@ class Predictor:
         except (KeyError, TypeError):
             target = self._target(key)
         values, numbers, variant = target.read(*shape.values()) or target.checked(shape)
-        own = own or look(self._planner, key[_HOME_IN_KEY])
+        own = own or look(self._selector, key[_HOME_IN_KEY])
         stored, spec = own.measurements, target.spec
         may_have = stored and stored.may_have(target.op, target.gpu, target.dtype, values)
         if may_have and (found := _measured(stored, target.query(values), spec)):
@@ -155,10 +156,12 @@ class Predictor:
         notes: bool = False,
     ) -> pd.DataFrame:
         """As `latpred.predict_many`, which explains the arguments, with this model."""
-        from latpred.predicting import batch
+        from latpred.predicting import query_table
 
-        answers = batch.predict_table(self._planner, frame, MissPolicy(on_miss, tolerance), notes)
-        return batch.with_column_notes(frame, answers, notes)
+        answers = query_table.predict_table(
+            self._selector, frame, MissPolicy(on_miss, tolerance), notes
+        )
+        return query_table.with_column_notes(frame, answers, notes)
 
     def _target(self, key: tuple[Any, ...]) -> _Target:
         op, gpu, dtype, backend, cache, _, *fields = key
@@ -173,7 +176,7 @@ class Predictor:
             spec=spec,
             gpu=spec.id if spec else CPU,
             dtype=dtype,
-            backend=self._planner.check_backend(backend),
+            backend=self._selector.check_backend(backend),
             cache=check_cache(cache),
             read=shape_reader.reader(definition, tuple(fields), dtype),
         )
@@ -190,31 +193,31 @@ class Predictor:
         spec: GpuSpec,
         shape: Sequence[float],
         variant: int,
-        corrections: calibrations.Corrections | None,
+        corrections: storage.Corrections | None,
     ) -> Route:
         op = target.op
-        if (plan := target.plans.get(variant)) is None:
+        if (estimator := target.estimators.get(variant)) is None:
             context = Context(op, spec, target.dtype, target.backend, target.cache, variant)
-            plan = target.plans[variant] = self._planner.plan(context)
+            estimator = target.estimators[variant] = self._selector.estimator(context)
 
-        def corrected(plan: Plan) -> Route:
-            choose = calibrations.chooser(corrections, self._planner.plan, plan)
-            return branching(choose, route_of) if choose else route_of(plan)
+        def corrected(estimator: Estimator) -> Route:
+            choose = storage.chooser(corrections, self._selector.estimator, estimator)
+            return branching(choose, route_of) if choose else route_of(estimator)
 
-        if plan.has_exceptions:
-            choose = functools.partial(self._planner.plan_for, plan)
-            route, plan = branching(choose, corrected), choose(shape)
+        if estimator.has_exceptions:
+            choose = functools.partial(self._selector.plan_for, estimator)
+            route, estimator = branching(choose, corrected), choose(shape)
         else:
-            route = corrected(plan)
+            route = corrected(estimator)
         # Not kept while a compiled route is soon to come.
-        if plan.engine.is_warm:
+        if estimator.engine.is_warm:
             target.routes[variant] = corrections, route
         return route
 
 
-def planner_of(predictor: Predictor) -> Planner:
+def selector_of(predictor: Predictor) -> ModelSelector:
     """A function, not an attribute, so that it stays out of the public class."""
-    return predictor._planner
+    return predictor._selector
 
 
 def asker(predictor: Predictor, gpu: GpuSpec) -> Callable[..., Prediction]:
@@ -223,7 +226,7 @@ def asker(predictor: Predictor, gpu: GpuSpec) -> Callable[..., Prediction]:
     It serves one piece of work, and answers from the home as it is now.
     """
     home, _ = fingerprints()
-    own = look(predictor._planner, home)
+    own = look(predictor._selector, home)
     # Hashing a spec reads all of its figures, so the calls name it by a token.
     token = _token_of(gpu)
 
@@ -298,8 +301,8 @@ def load(
     if not isinstance(folder, str | os.PathLike | None):
         raise ModelError(f"Expected the path of a model's folder, not {type(folder).__name__}.")
     chosen = folder or os.environ.get("LATPRED_MODEL")
-    path = paths.expanded(chosen) if chosen else bundle.bundled_folder()
-    return Predictor(bundle.load(path), use_measurements=use_measurements)
+    path = paths.expanded(chosen) if chosen else model_folder.bundled_folder()
+    return Predictor(model_folder.load(path), use_measurements=use_measurements)
 
 
 _defaults: dict[object, Predictor] = {}  # by the fingerprint of LATPRED_MODEL
@@ -381,6 +384,6 @@ def featurize(frame: pd.DataFrame) -> pd.DataFrame:
     Args:
         frame: A table of queries, as `predict_many` takes.
     """
-    from latpred.predicting import batch
+    from latpred.predicting import query_table
 
-    return batch.feature_table(planner_of(default_predictor()), frame)
+    return query_table.feature_table(selector_of(default_predictor()), frame)

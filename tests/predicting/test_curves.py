@@ -8,7 +8,7 @@ import pytest
 import latpred
 from latpred.core.catalog import listed_gpus
 from latpred.ops import OPS
-from latpred.predicting.model import bundle
+from latpred.predicting.model import model_folder
 from random_queries import random_queries
 
 ARITHMETIC = ("fp32_tflops", "fp16_tflops", "bf16_tflops")
@@ -108,7 +108,7 @@ def test_twice_the_rate_that_bounds_a_kernel_about_halves_its_time():
 
 @pytest.mark.parametrize("op", ["gemm", "attention", "rms_norm", "silu_mul", "moe"])
 def test_nothing_jumps_at_the_edge_of_the_training_range(op):
-    heads = bundle.load(bundle.bundled_folder()).heads
+    heads = model_folder.load(model_folder.bundled_folder()).kernel_models
     ranges = (heads.get(f"{op}.16bit") or heads[f"{op}.any"]).ranges
     rows = random_queries(op, 200, seed=5, gpus=GPUS)
     for name in {"M", "N", "K", "kv_len", "rows", "numel", "tokens"} & set(rows):

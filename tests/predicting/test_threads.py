@@ -11,8 +11,9 @@ import pytest
 import latpred
 from latpred.measurements import schema
 from latpred.measurements.store import store
-from latpred.predicting import calibrated_engine, planner, predictor
-from latpred.predicting.model import bundle
+from latpred.predicting import predictor, selector
+from latpred.predicting.calibration import apply
+from latpred.predicting.model import model_folder
 
 THREADS = 16
 
@@ -31,7 +32,10 @@ def counted(monkeypatch, module, name):
 
 
 def test_the_model_is_loaded_and_its_plan_made_once(monkeypatch):
-    loads, plans = counted(monkeypatch, bundle, "load"), counted(monkeypatch, planner, "make_plan")
+    loads, estimators = (
+        counted(monkeypatch, model_folder, "load"),
+        counted(monkeypatch, selector, "make_estimator"),
+    )
     monkeypatch.setattr(predictor, "_defaults", {})
     together = threading.Barrier(THREADS)
 
@@ -41,7 +45,7 @@ def test_the_model_is_loaded_and_its_plan_made_once(monkeypatch):
 
     with ThreadPoolExecutor(THREADS) as pool:
         answers = set(pool.map(ask, range(THREADS)))
-    assert (len(loads), len(plans), len(answers)) == (1, 1, 1)
+    assert (len(loads), len(estimators), len(answers)) == (1, 1, 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -52,7 +56,7 @@ def test_a_child_answers_although_a_thread_was_compiling_a_calibration(monkeypat
     compiling, forked, record = (
         threading.Event(),
         threading.Event(),
-        calibrated_engine._program,
+        apply._program,
     )
 
     def held_up(*arguments):
@@ -64,7 +68,7 @@ def test_a_child_answers_although_a_thread_was_compiling_a_calibration(monkeypat
     def ask():
         assert latpred.predict(**query).support == "calibrated"
 
-    monkeypatch.setattr(calibrated_engine, "_program", held_up)
+    monkeypatch.setattr(apply, "_program", held_up)
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
     assert compiling.wait(60)

@@ -11,13 +11,13 @@ import pytest
 import latpred
 from latpred.core.catalog import listed_gpus, resolve_gpu
 from latpred.core.hardware import COLD_COPIES, hardware
-from latpred.fitting.training.model import fit_model
+from latpred.fitting.training.kernel_models import fit_model
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.ops import OPS, physics
 from latpred.ops.query import Context
-from latpred.predicting.model import kinship
-from latpred.predicting.predictor import planner_of
+from latpred.predicting.model import similar_gpus
+from latpred.predicting.predictor import selector_of
 from made_up import gemms
 
 POWER = SimpleNamespace(**{name: c.start for name, c in physics.POWER_CONSTANTS.items()})
@@ -64,7 +64,9 @@ def test_the_distance_between_families_by_hand():
     sibling = dataclasses.replace(a100, id="sibling", tdp_w=200)
     other = dataclasses.replace(a100, id="other", compute_capability="9.0", sms=216)
     # The three cards lie one, two and one doubling from the nearest of another family.
-    assert kinship.distance_between_families([a100, sibling, other]) == pytest.approx(math.log(2))
+    assert similar_gpus.distance_between_families([a100, sibling, other]) == pytest.approx(
+        math.log(2)
+    )
 
 
 def test_the_interval_widens_with_distance_and_with_want_of_power():
@@ -89,7 +91,7 @@ def test_families_that_agree_do_not_make_an_unseen_one_certain(gpus, factor):
 
 
 def test_no_bundled_head_is_surer_of_an_unseen_family_than_of_a_measured_card():
-    heads = planner_of(latpred.load()).model.heads.values()
+    heads = selector_of(latpred.load()).model.kernel_models.values()
     spreads = [head.unseen_spread for head in heads if head.unseen_spread]
     assert min(abs(end) for s in spreads for end in (*s.low, *s.high)) > math.log(1.15)
 
@@ -180,4 +182,4 @@ def test_the_default_interval_spans_an_older_library_and_a_named_backends_does_n
 @pytest.mark.parametrize("gpu", ["A100-SXM4-80GB", "L40S", "B200"])
 def test_attentions_trees_count_in_full_where_the_shortest_kernels_were_measured(gpu):
     asked = Context(OPS["attention"], resolve_gpu(gpu), "bf16", "sglang", "warm", 0)
-    assert planner_of(latpred.load()).plan(asked).engine.parameters.floor_unmeasured == 0
+    assert selector_of(latpred.load()).estimator(asked).engine.parameters.floor_unmeasured == 0

@@ -8,7 +8,7 @@ import pytest
 
 import latpred
 from latpred.core.catalog import resolve_gpu
-from latpred.predicting import calibrations
+from latpred.predicting.calibration import storage as calibrations
 
 SWEEP = {"op": "gemm", "gpu": "H100"} | dict.fromkeys("MNK", 4096)  # an autotuner's
 LOOP = {"op": "gemm", "gpu": "A100", "M": 1, "N": 4096, "K": 4096}  # stays in L2

@@ -11,7 +11,7 @@ from latpred.collectors import misses
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.progress import Report
 from latpred.errors import DataError
-from latpred.fitting.calibration import choose, fit
+from latpred.fitting.calibration import choose_shapes, fit_corrections
 from latpred.fitting.training.sample import without_host_time
 from latpred.measurements.audit import physics, units
 from latpred.measurements.importing import ledger
@@ -19,8 +19,8 @@ from latpred.measurements.store import keys, lookup, store
 from latpred.measurements.store.index import Index
 from latpred.ops import OPS
 from latpred.ops.query import Query
-from latpred.predicting import calibrations
-from latpred.predicting.planner import Planner
+from latpred.predicting.calibration import storage
+from latpred.predicting.selector import ModelSelector
 
 
 def _is_stored(stored: Index, query: Query) -> bool:
@@ -31,11 +31,16 @@ def _is_stored(stored: Index, query: Query) -> bool:
 
 
 def measure(
-    planner: Planner, spec: GpuSpec, ops: Sequence[str], dtype: str, count: int, report: Report
+    selector: ModelSelector,
+    spec: GpuSpec,
+    ops: Sequence[str],
+    dtype: str,
+    count: int,
+    report: Report,
 ) -> list[str]:
     """Time the most informative shapes that are not stored yet. Returns notes on any failures."""
     stored = store.current_index()
-    chosen = choose.shapes_to_measure(planner, spec, ops, dtype, count)
+    chosen = choose_shapes.shapes_to_measure(selector, spec, ops, dtype, count)
     wanted = [query for query in chosen if not _is_stored(stored, query)]
     reasons = Counter(misses.measure(wanted, report=report).values())
     if wanted and reasons.total() == len(chosen):
@@ -62,7 +67,7 @@ def _without_overhead(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _usable_rows(
-    planner: Planner, spec: GpuSpec, ops: Sequence[str]
+    selector: ModelSelector, spec: GpuSpec, ops: Sequence[str]
 ) -> tuple[pd.DataFrame, list[str]]:
     """The stored rows to fit, and notes on those left out. With none to fit, it is an error."""
     stored = store.load(usable_only=False, gpu=spec.id)
@@ -72,7 +77,7 @@ def _usable_rows(
         ("they are marked held_out", lambda r: r[~r["held_out"]]),
         ("physics rules them out", lambda r: r[physics.impossible(r).isna()]),
         ("they are so slow that their unit may be microseconds", lambda r: r[~units.too_slow(r)]),
-        ("the model lacks their op", lambda r: r[[planner.knows(op) for op in r["op"]]]),
+        ("the model lacks their op", lambda r: r[[selector.knows(op) for op in r["op"]]]),
         ("launch overhead dominates them", _without_overhead),
     )
     for why, keep in sieves:
@@ -90,34 +95,34 @@ def _usable_rows(
     else:
         cause = f"No measurement of {spec.id} is usable."
         notes = notes or ["`latpred data summary` says why."]
-    if calibrations.path_of(spec.id).exists():
+    if storage.path_of(spec.id).exists():
         notes.append("Its earlier calibration still applies: --reset removes it.")
     raise DataError(" ".join([cause, *notes]))
 
 
 def calibrate(
-    planner: Planner, spec: GpuSpec, ops: Sequence[str], *, force: bool = False
-) -> tuple[list[fit.Outcome], list[str]]:
+    selector: ModelSelector, spec: GpuSpec, ops: Sequence[str], *, force: bool = False
+) -> tuple[list[fit_corrections.CalibrationResult], list[str]]:
     """Refit `ops`, or with none every op that has rows. Also returns notes on rows left out."""
     # From reading the rows to storing the result, so that no undo or other calibrate comes between.
     with store.exclusively():
-        rows, notes = _usable_rows(planner, spec, ops)
-        outcomes = fit.fit(planner, rows, force=force)
-        refitted = [op for op in ops or OPS if planner.knows(op)]
+        rows, notes = _usable_rows(selector, spec, ops)
+        outcomes = fit_corrections.fit(selector, rows, force=force)
+        refitted = [op for op in ops or OPS if selector.knows(op)]
         try:
-            known = calibrations.read(calibrations.path_of(spec.id))
-        except calibrations.DamagedError:
+            known = storage.read(storage.path_of(spec.id))
+        except storage.DamagedError:
             if ops:
                 raise
-            known = calibrations.Corrections()
+            known = storage.Corrections()
             notes.append("The earlier calibration was damaged, and is replaced.")
         others = [correction for key, correction in known.items() if key.op not in refitted]
-        calibrations.write(spec, [*others, *fit.kept(outcomes).values()])
+        storage.write(spec, [*others, *fit_corrections.kept(outcomes).values()])
     return outcomes, notes
 
 
 def reset(spec: GpuSpec, ops: Sequence[str]) -> None:
     """Forget the calibration of `ops`, or with none of every op. The measurements stay."""
     with store.exclusively():
-        known = calibrations.read(calibrations.path_of(spec.id)).items() if ops else ()
-        calibrations.write(spec, [correction for key, correction in known if key.op not in ops])
+        known = storage.read(storage.path_of(spec.id)).items() if ops else ()
+        storage.write(spec, [correction for key, correction in known if key.op not in ops])

@@ -15,9 +15,9 @@ import pandas as pd
 from latpred.measurements import schema
 from latpred.measurements.store import store
 from latpred.ops.query import Query
-from latpred.predicting import calibrations
-from latpred.predicting.calibrations import Key
-from latpred.predicting.correction_fit import Point
+from latpred.predicting.calibration import storage
+from latpred.predicting.calibration.fit import Point
+from latpred.predicting.calibration.storage import Key
 
 
 def _times_us(rows: pd.DataFrame) -> dict[Query, list[float]]:
@@ -37,7 +37,7 @@ def _loses_rows(point: Point, going_us: list[float], staying_us: list[float]) ->
 
 def fitted_to(batch: str) -> list[Key]:
     """The stored corrections with a measurement that would leave the store with this batch."""
-    known = calibrations.read_all()
+    known = storage.read_all()
     others = [name for name in store.batches() if name != batch]
     lost = []
     for gpu in dict.fromkeys(key.gpu for key in known):
@@ -53,8 +53,8 @@ def fitted_to(batch: str) -> list[Key]:
 
 def forget(keys: Collection[Key]) -> None:
     """Remove these corrections, and keep the others of their GPUs."""
-    calibrations.settle_older_files()
+    storage.settle_older_files()
     for gpu in {key.gpu for key in keys}:
-        known = calibrations.read(calibrations.path_of(gpu))
+        known = storage.read(storage.path_of(gpu))
         spec = next(iter(known.values())).points[0].context.spec
-        calibrations.write(spec, [known[key] for key in known if key not in keys])
+        storage.write(spec, [known[key] for key in known if key not in keys])

@@ -8,27 +8,27 @@ import numpy as np
 import pandas as pd
 
 from latpred.fitting import scoring
-from latpred.fitting.calibration import choose, fit
-from latpred.predicting import batch
-from latpred.predicting.model.bundle import Model
-from latpred.predicting.planner import OwnData, Planner
+from latpred.fitting.calibration import choose_shapes, fit_corrections
+from latpred.predicting import query_table
+from latpred.predicting.model.model_folder import Model
+from latpred.predicting.selector import ModelSelector, OwnData
 
 
 def replay(
     model: Model, rows: pd.DataFrame, counts: Sequence[int], seed: int
 ) -> Iterator[tuple[int, pd.DataFrame]]:
     """For each count, the rows that stayed hidden, scored. The choice sees shapes, never times."""
-    planner = Planner(model)
-    asked = scoring.as_asked(planner, rows)
-    candidates = choose.Candidates.of(planner, asked)
-    order = choose.most_informative(candidates, max(counts), seed)
+    selector = ModelSelector(model)
+    asked = scoring.as_asked(selector, rows)
+    candidates = choose_shapes.CandidateShapes.of(selector, asked)
+    order = choose_shapes.most_informative(candidates, max(counts), seed)
     # A table may time one shape twice; every copy of a revealed shape goes with it.
     same = np.unique(candidates.coordinates, axis=0, return_inverse=True)[1].ravel()
     for count in counts:
         revealed = order[:count]
-        corrections = fit.kept(fit.fit(planner, rows.iloc[revealed]))
+        corrections = fit_corrections.kept(fit_corrections.fit(selector, rows.iloc[revealed]))
         hidden = ~np.isin(same, same[revealed])
-        answers = batch.predict_table(
-            planner, asked[hidden], own_data=OwnData(corrections=corrections)
+        answers = query_table.predict_table(
+            selector, asked[hidden], own_data=OwnData(corrections=corrections)
         )
         yield count, scoring.beside_measurements(answers, rows[hidden])

@@ -1,206 +1,202 @@
-"""The named splits, and running their folds side by side."""
+"""Which rows each split trains on, and which it is scored on."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import joblib
+import numpy as np
 import pandas as pd
 
-from latpred.core.progress import Report
-from latpred.errors import DataError, QueryError, suggest
-from latpred.fitting import scoring
-from latpred.fitting.evaluation import folds, kernel_sets
-from latpred.fitting.evaluation.folds import Fold, unseen_family, unseen_shapes
-from latpred.fitting.evaluation.replay import replay
-from latpred.fitting.training.model import fit_model, worker_count
-from latpred.fitting.training.settings import Settings
-from latpred.fitting.training.subjects import by_head
-from latpred.measurements.sources import own
+from latpred.core import backends
+from latpred.core.catalog import resolve_gpu
+from latpred.fitting.training import holdouts
+from latpred.fitting.training.command import HoldOut, tagged
+from latpred.measurements import features
+from latpred.measurements.schema import LABELS, Mask
+from latpred.measurements.sources import neusight, own
 from latpred.ops import OPS
-from latpred.predicting.model.head import without_backend
+
+FOUR_GPUS = ("A100-SXM4-80GB", "H100-SXM", "L40S", "B200")
+REVEALED = (8, 16, 32, 64, 128, 256, 512)
+
+_TEST_SHARE = 0.2
+_BEYOND_M = 8192
+_SINGLE_GPUS = ("RTX3090", "RTX4090", "A40", "L4", "T4")
+_FP32_GPUS = ("H100-SXM", "L4", "A100-PCIE-80GB")
+_FP32_LEAST_MS = 0.5
 
 
-class Split(NamedTuple):
-    held_out: str
-    ops: Sequence[str]
-    folds: folds.Folds
-    pools_sets: bool = False  # also scores `kernel_sets`, with the backend and without
+@dataclasses.dataclass
+class Fold:
+    """Only the heads that answer the test rows are trained."""
+
+    op: str
+    train: pd.DataFrame
+    test: pd.DataFrame
+    as_measured: bool = True  # ask with each row's backend and cache state, not the default call
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    reveal: tuple[int, ...] = ()  # how many test rows to calibrate on, for each point of a curve
+    # Of an op's neighbours' rows, those that the fold may learn from too.
+    lends: Callable[[pd.DataFrame], Mask] | None = None
 
 
-_BOTH = ("gemm", "attention")
-_NO_TREES = {
-    name: stage._replace(trees=1, min_leaf_rows=10**9)
-    for name, stage in Settings().stages().items()
-}
-_SHAPES = "a fifth of the (N, K) pairs or head geometries, on every GPU"
-_FAMILY = "the GPU and all of its compute capability"
-_BEYOND = "every GEMM with M >= 8192"
-_PLAIN = "; trained on the plain columns of SGLang's tables alone"
+Folds = Callable[[str, pd.DataFrame, int], Iterator[Fold]]  # from an op, its rows and a seed
 
-_GEMM = ("gemm",)
 
-SPLITS = {
-    "off-grid": Split(
-        "a fifth of our own random shapes, by shape family. They are asked about with their "
-        "backend, and under `default` without it; `sets` and `default` pool like kernels",
-        kernel_sets.OPS,
-        folds.off_grid,
-        pools_sets=True,
-    ),
-    "new-sizes": Split(
-        "a tenth of the values of N and of K, or a fifth of the (group, head_dim) pairs",
-        _BOTH,
-        folds.new_sizes,
-    ),
-    "source": Split(
-        "one project's rows of a GPU that another measured too; the default call on them",
-        _BOTH,
-        folds.one_source,
-    ),
-    "tables": Split(
-        "a fifth of the shape families of the op's public tables, on every GPU",
-        ("conv2d", "mla", "linear_attention", "all_gather", "reduce_scatter", "all_to_all"),
-        folds.other_tables,
-    ),
-    "shapes": Split(_SHAPES, _BOTH, unseen_shapes()),
-    "shapes-plain": Split(_SHAPES + _PLAIN, _BOTH, unseen_shapes(plain=True)),
-    "family": Split(_FAMILY, _BOTH, unseen_family()),
-    "family-plain": Split(_FAMILY + _PLAIN, _BOTH, unseen_family(plain=True)),
-    "beyond": Split(_BEYOND, _GEMM, folds.beyond_the_range()),
-    "beyond-plain": Split(_BEYOND + _PLAIN, _GEMM, folds.beyond_the_range(plain=True)),
-    "calibration": Split(
-        f"{_FAMILY}; calibrated on as many of its GEMMs as the name says, and scored on the rest",
-        _GEMM,
-        folds.calibration,
-    ),
-    "moe": Split("a fifth of the MoE models, scored at skew 1.2", ("moe",), unseen_shapes()),
-    "qwen72b": Split(
-        "Qwen-72B's shapes; the default call on Vidur's rows of it", _GEMM, folds.qwen72b
-    ),
-    "gpu": Split(
-        "one GPU; the default call on its in-model rows",
-        (*_BOTH, "rms_norm", "silu_mul"),
-        folds.one_gpu,
-    ),
-    "vendor": Split(
-        "every AMD card; the default call on its rows, of NeuSight's those whose baseline is over "
-        "0.5 ms",
-        ("gemm", "bmm", "conv2d"),
-        folds.other_vendor,
-    ),
-    "fp32": Split(
-        "H100, L4 and A100-PCIE-80GB; NeuSight's rows whose baseline is over 0.5 ms",
-        ("bmm", "gemm"),
-        folds.fp32,
-    ),
-}
-for _name, _make, _held in (("shapes", unseen_shapes, _SHAPES), ("family", unseen_family, _FAMILY)):
-    SPLITS[f"{_name}-no-tiles"] = Split(
-        f"{_held}{_PLAIN}, with the tile features hidden from the trees",
-        _BOTH,
-        _make(plain=True, tile_features=False),
+def tuned_16bit(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["dtype"].isin(["bf16", "fp16"]) & ~rows["backend"].isin(backends.APART)]
+
+
+def sglang_tables(rows: pd.DataFrame) -> Mask:
+    """AIConfigurator's SGLang bf16 rows; for attention, causal with no window and a bf16 cache."""
+    mask = (rows["origin"] == "aiconfigurator") & (rows["backend"] == "sglang")
+    if "window" in rows:
+        mask &= (rows["window"] == 0) & (rows["kv_dtype"] == "bf16") & (rows["causal"] == 1)
+    if "skew" in rows:
+        mask &= rows["skew"] == 1.2
+    chosen: Mask = mask.to_numpy()
+    return chosen
+
+
+def four_tables(rows: pd.DataFrame) -> Mask:
+    chosen: Mask = sglang_tables(rows) & rows["gpu"].isin(FOUR_GPUS).to_numpy()
+    return chosen
+
+
+def _pool(rows: pd.DataFrame, plain: bool) -> tuple[pd.DataFrame, Mask]:
+    """The rows to split, and which are the four tables'. Plain rows have no labels at all."""
+    pool = tuned_16bit(rows)
+    if not plain:
+        return pool, four_tables(pool)
+    pool = pool[sglang_tables(pool)]
+    blank = dict.fromkeys([*LABELS, "weight_copies"], float("nan"))
+    return pool.assign(**blank), four_tables(pool)
+
+
+def unseen_shapes(*, plain: bool = False, **settings: Any) -> Folds:
+    def folds(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+        pool, scored = _pool(rows, plain)
+        test = pool[scored]
+        test = test[holdouts.held_out_shapes(OPS[op], test, _TEST_SHARE, seed)]
+        yield Fold(op, pool[~_same_family(op, pool, test)], test, settings=settings)
+
+    return folds
+
+
+def unseen_family(*, plain: bool = False, **settings: Any) -> Folds:
+    def folds(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+        pool, scored = _pool(rows, plain)
+        for gpu in FOUR_GPUS:
+            kept = pool[~holdouts.of_family(pool, resolve_gpu(gpu))]
+            test = pool[scored & (pool["gpu"] == gpu)]
+            yield Fold(op, kept, test, settings={"own_levels": False, **settings})
+
+    return folds
+
+
+def calibration(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    for fold in unseen_family()(op, rows, seed):
+        yield dataclasses.replace(fold, reveal=REVEALED)
+
+
+def beyond_the_range(*, plain: bool = False) -> Folds:
+    def folds(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+        pool, scored = _pool(rows, plain)
+        held = pool["M"] >= _BEYOND_M
+        yield Fold(op, pool[~held], pool[held & scored])
+
+    return folds
+
+
+def qwen72b(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    pool, holdout = tuned_16bit(rows), HoldOut.named(["qwen72b"])
+    test = pool[tagged(pool, holdout.models[0])]
+    yield Fold(op, pool[~holdout.mask(op, pool)], test, as_measured=False)
+
+
+def one_gpu(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    pool = tuned_16bit(rows)
+    for gpu in _SINGLE_GPUS:
+        held = pool["gpu"] == gpu
+        yield Fold(op, pool[~held], pool[held], as_measured=False)
+
+
+def other_vendor(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    """Every AMD card at once, so that nothing of that vendor's libraries is known."""
+    amd = rows["gpu"].isin(
+        [gpu for gpu in rows["gpu"].unique() if resolve_gpu(gpu).vendor == "amd"]
     )
-    SPLITS[f"{_name}-no-trees"] = Split(
-        f"{_held}{_PLAIN}, with the fitted analytic time and no trees",
-        _BOTH,
-        _make(plain=True, **_NO_TREES),
-    )
+    test = rows[amd]
+    test = test[(test["origin"] != neusight.ORIGIN) | _hides_the_host(test)]
+    yield Fold(op, rows[~amd], test, as_measured=False)
 
 
-def split_of(label: str) -> str:
-    """The split that scored rows belong to. Each point of a curve has a label of its own."""
-    return label if label in SPLITS else label.rpartition("-")[0]
+def _hides_the_host(rows: pd.DataFrame) -> Mask:
+    """NeuSight's times include the host's, which only a long kernel hides."""
+    long: Mask = features.baseline_ms(rows) > _FP32_LEAST_MS
+    return long
 
 
-def select(names: Sequence[str], ops: Sequence[str] = ()) -> list[str]:
-    """The named splits; with no names, all that score any of `ops`."""
-    fitting = [name for name, split in SPLITS.items() if not ops or set(ops) & set(split.ops)]
-    for name in names:
-        if name not in SPLITS:
-            raise QueryError(f"Unknown split {name!r}. {suggest(name, SPLITS)}")
-        if name not in fitting:
-            raise QueryError(f"The {name} split scores only {', '.join(SPLITS[name].ops)}.")
-    if not fitting:
-        raise QueryError(f"No split scores {' or '.join(ops)}.")
-    return [name for name in fitting if not names or name in names]
+def fp32(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    pool = rows[rows["dtype"] == "fp32"]
+    held = pool["gpu"].isin(_FP32_GPUS)
+    test = pool[held & (pool["origin"] == neusight.ORIGIN)]
+    yield Fold(op, pool[~held], test[_hides_the_host(test)], as_measured=False)
 
 
-def scored_ops(names: Sequence[str], ops: Sequence[str] = ()) -> list[str]:
-    """The ops that the named splits score, or those of them that are among `ops`."""
-    scored = dict.fromkeys(op for name in names for op in SPLITS[name].ops)
-    return [op for op in scored if not ops or op in ops]
+def _same_family(op: str, rows: pd.DataFrame, test: pd.DataFrame) -> Mask:
+    fields = list(OPS[op].family_fields)
+    families = pd.MultiIndex.from_frame(test[fields].drop_duplicates())
+    held: Mask = pd.MultiIndex.from_frame(rows[fields]).isin(families)
+    return held
 
 
-def score_fold(
-    name: str, fold: Fold, settings: Settings, lent: Mapping[str, pd.DataFrame] | None = None
-) -> pd.DataFrame:
-    """`lent` holds the rows of the op's neighbours."""
-    off_grid = SPLITS[name].pools_sets
-    named, default = fold.test, fold.test.assign(backend=None)
-    tables = [named, default] if off_grid else [named if fold.as_measured else default]
-    parts = [part for rows in tables for part in by_head(OPS[fold.op], rows)]
-    # Where the fold leaves a backend's own head no rows, the typical one answers.
-    left = {subject.name for subject, _ in by_head(OPS[fold.op], fold.train)}
-    heads = {s.name if s.name in left else without_backend(s.name) for s, _ in parts}
-    entries = pd.concat([rows[["gpu", "backend"]].astype(object).fillna("") for _, rows in parts])
-    asked = tuple(entries.drop_duplicates().itertuples(index=False, name=None))
-    settings = dataclasses.replace(settings, asked=asked, **fold.settings)
-    model = fit_model({**(lent or {}), fold.op: fold.train}, settings, jobs=1, only=heads)
-    if fold.reveal:
-        curve = replay(model, fold.test, fold.reveal, settings.seed)
-        return pd.concat([scored.assign(split=f"{name}-{count}") for count, scored in curve])
-    scored = scoring.predict_rows(model, fold.test, as_measured=fold.as_measured).assign(split=name)
-    if not off_grid:
-        return scored
-    sets = kernel_sets.of_rows(fold.test)
-    pooled = {"sets": scored, "default": scoring.predict_rows(model, fold.test, as_measured=False)}
-    return pd.concat(
-        [scored, *(rows.assign(split=f"{name}-{how}", op=sets) for how, rows in pooled.items())]
-    )
+def off_grid(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    def kept(table: pd.DataFrame) -> Mask:
+        return ~holdouts.shape_folds(table, round(1 / _TEST_SHARE), seed)[0]
+
+    ours = rows[rows["origin"] == own.ORIGIN]
+    test = ours[~kept(ours)]
+    yield Fold(op, rows[~_same_family(op, rows, test)], test, lends=kept)
 
 
-def run(
-    rows: Mapping[str, pd.DataFrame],
-    names: Sequence[str],
-    seed: int,
-    report: Report,
-    ops: Sequence[str] = (),
-) -> tuple[pd.DataFrame, list[str]]:
-    """Every scored row, and a sentence on each split that the sources at hand cannot make."""
+def new_sizes(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    """Whole values of N and of K, or whole pairs of a group and a head width."""
+    pool, scored = _pool(rows, plain=False)
+    rng = np.random.default_rng(seed)
 
-    def lent_to(fold: Fold) -> dict[str, pd.DataFrame]:
-        tables = {op: rows[op] for op in OPS[fold.op].neighbours if op in rows}
-        ours = {op: table[table["origin"] == own.ORIGIN] for op, table in tables.items()}
-        return {op: table[fold.lends(table)] for op, table in ours.items()} if fold.lends else {}
+    def held_values(values: pd.Series, share: float) -> Mask:
+        distinct = np.unique(values[scored])
+        held: Mask = values.isin(
+            rng.choice(distinct, math.ceil(share * len(distinct)), replace=False)
+        ).to_numpy()
+        return held
 
-    def tasks() -> Iterator[object]:
-        for name in names:
-            for op in filter(rows.__contains__, scored_ops([name], ops)):
-                for fold in SPLITS[name].folds(op, rows[op], seed):
-                    if len(fold.train) and len(fold.test):
-                        yield joblib.delayed(score_fold)(
-                            name, fold, Settings(seed=seed), lent_to(fold)
-                        )
+    if op == "gemm":
+        held = held_values(pool["N"], _TEST_SHARE / 2) | held_values(pool["K"], _TEST_SHARE / 2)
+    else:
+        pairs = pool.groupby([pool["n_heads"] / pool["kv_heads"], "head_dim"]).ngroup()
+        held = held_values(pairs, _TEST_SHARE)
+    yield Fold(op, pool[~held], pool[held & scored])
 
-    jobs = worker_count()
-    parallel = joblib.Parallel(
-        jobs, return_as="generator", pre_dispatch=jobs + 1, batch_size=1, max_nbytes=None
-    )
-    scored = []
-    report("Evaluating", 0, len(names))
-    for part in parallel(tasks()):
-        scored.append(part)
-        report("Evaluating", names.index(split_of(part["split"].iloc[0])) + 0.5, len(names))
-    report("Evaluating", len(names), len(names))
-    made = {split_of(part["split"].iloc[0]) for part in scored}
-    notes = [
-        f"The {name} split has no rows: its source is missing."
-        for name in names
-        if name not in made
-    ]
-    if not scored:
-        raise DataError(" ".join([*notes, "Run `latpred data fetch`."]))
-    return pd.concat(scored, ignore_index=True), notes
+
+def one_source(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    """Each project's in-model rows of a GPU that AIConfigurator measured too."""
+    pool = tuned_16bit(rows)
+    benched = pool["origin"] == "aiconfigurator"
+    shared = ~benched & pool["gpu"].isin(pool["gpu"][benched].unique())
+    shared &= ~pool["origin"].isin(backends.OLD_LIBRARY_ORIGINS)
+    for gpu, origin in pool.loc[shared, ["gpu", "origin"]].drop_duplicates().values:
+        held = (pool["gpu"] == gpu) & (pool["origin"] == origin)
+        # No other source has unaligned sizes, so they would not be a test of sources.
+        test = pool[held][~features.unaligned(pool[held])]
+        yield Fold(op, pool[~held], test, as_measured=False)
+
+
+def other_tables(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    public = rows[(rows["origin"] != own.ORIGIN) & (rows["backend"] != "triton")]
+    test = public[holdouts.held_out_shapes(OPS[op], public, _TEST_SHARE, seed)]
+    yield Fold(op, rows[~_same_family(op, rows, test)], test)

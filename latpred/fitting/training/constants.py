@@ -86,7 +86,7 @@ def refine(sample: Sample, prior: dict[str, float], stiffness: float) -> dict[st
     return fit_constants(
         sample.log_analytic_us,
         sample.log_us,
-        sample.subject.model.constants,
+        sample.kernel_group.model.constants,
         prior,
         stiffness,
         sample.gradient,
@@ -95,7 +95,7 @@ def refine(sample: Sample, prior: dict[str, float], stiffness: float) -> dict[st
 
 def fit_from_scratch(sample: Sample, stiffness: float) -> dict[str, float]:
     """As `refine`, with the op's own starting values as the prior."""
-    start = {name: constant.start for name, constant in sample.subject.model.constants.items()}
+    start = {name: constant.start for name, constant in sample.kernel_group.model.constants.items()}
     fitted = refine(sample, start, stiffness)
     if "unstated_copies" not in start or (sample.hw.copies != UNSTATED_COPIES).all():
         return fitted

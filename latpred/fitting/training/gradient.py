@@ -14,7 +14,7 @@ import numpy as np
 
 from latpred.core.hardware import Hardware, Value
 from latpred.ops.base import CostModel, Op
-from latpred.predicting.model.graph import INPUT, Graph, Tracer
+from latpred.predicting.model.graph import INPUT, FormulaGraph, Tracer
 
 # For each operand, its derivative from the result and the operands. Other operations are flat.
 _DERIVATIVES: dict[str, tuple[Callable[..., Value] | None, ...]] = {
@@ -36,7 +36,7 @@ _DERIVATIVES: dict[str, tuple[Callable[..., Value] | None, ...]] = {
 }
 
 
-def trace_time(op: Op, model: CostModel) -> Graph:
+def trace_time(op: Op, model: CostModel) -> FormulaGraph:
     tracer = Tracer()
     shape = op.named(tracer.input(f"shape.{name}") for name in op.field_names)
     hw = Hardware(*(tracer.input(f"hw.{name}") for name in Hardware._fields))
@@ -44,7 +44,7 @@ def trace_time(op: Op, model: CostModel) -> Graph:
     return tracer.graph({"time_us": model.cost(tracer, shape, hw, k).time_us})
 
 
-def log_time_gradient(graph: Graph, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def log_time_gradient(graph: FormulaGraph, inputs: Mapping[str, Value]) -> dict[str, Value]:
     """d log(time) / d log(constant) for each row, by the name of each constant that has a say."""
     last = graph.outputs["time_us"]
     values = graph.values(np, inputs.__getitem__, sum)

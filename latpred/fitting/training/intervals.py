@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 
 from latpred.core.catalog import resolve_gpu
-from latpred.fitting.training.head import HeadFit, groups, input_matrix
-from latpred.fitting.training.sample import ALL_BACKENDS, Positions, Sample, Subject, draw
+from latpred.fitting.training.holdouts import held_out_shapes, shape_folds
+from latpred.fitting.training.levels import LevelFit, groups, input_matrix
+from latpred.fitting.training.sample import ALL_BACKENDS, KernelGroup, Positions, Sample, draw
 from latpred.fitting.training.settings import SPARSE_ROWS, Settings
-from latpred.fitting.training.splits import held_out_shapes, shape_folds
 from latpred.measurements import features
 from latpred.measurements.features import Array
 from latpred.measurements.schema import Mask
 from latpred.ops.collectives import link_class
-from latpred.predicting.model import kinship
-from latpred.predicting.model.engine import walk
+from latpred.predicting.model import similar_gpus
+from latpred.predicting.model.evaluator import walk
 from latpred.predicting.model.formula import KNOTS_US
-from latpred.predicting.model.head import SHARED, Head, Spread, gpu_key
+from latpred.predicting.model.kernel_model import SHARED, KernelModel, Spread, gpu_key
 
 _TAIL = 0.05  # of the errors, beyond each end of the interval
 _FEWEST_ROWS = 40  # to size an interval from
@@ -65,11 +65,13 @@ def _spread(parts: list[Part]) -> Spread | None:
 
 
 def _errors(
-    head: Head, sample: Sample, level: str, forests: list[str]
+    kernel_model: KernelModel, sample: Sample, level: str, forests: list[str]
 ) -> tuple[Array, Array, Array]:
     """The log of the analytic time, the trees' correction to it, and the true one."""
-    _, inputs, residual = input_matrix(sample, head.constants[level])
-    learned = sum(walk(head.forest(key), inputs) for key in forests if key in head.texts)
+    _, inputs, residual = input_matrix(sample, kernel_model.constants[level])
+    learned = sum(
+        walk(kernel_model.forest(key), inputs) for key in forests if key in kernel_model.texts
+    )
     return sample.log_us - residual, learned + np.zeros(len(sample)), residual
 
 
@@ -85,7 +87,7 @@ def _unseen_spread(families: list[Part]) -> Spread | None:
     return spread and spread.times(_NEXT_FAMILY_WIDENING).widest(least)
 
 
-def hold_out_families(fit: HeadFit) -> None:
+def hold_out_families(fit: LevelFit) -> None:
     """Find how far the shared trees carry to an unseen family, and the errors that remain."""
     common = np.flatnonzero(fit.sample.backend == ALL_BACKENDS)
     families = list(groups(fit.sample.family, common))
@@ -97,30 +99,33 @@ def hold_out_families(fit: HeadFit) -> None:
         trial = fit.without_family(family)
         folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest(None)]))
         cards = map(resolve_gpu, set(scored.gpu))
-        is_collective = fit.sample.subject.op.kind == "collective"
+        is_collective = fit.sample.kernel_group.op.kind == "collective"
         classes.append(set(map(link_class, cards)) if is_collective else set())
 
     def error(weight: float) -> float:
         return float(np.mean([np.abs(_part(*fold, weight)[1]).mean() for fold in folds]))
 
-    fit.head.carry_over = weight = min(_CARRY_OVERS, key=error)
+    fit.kernel_model.carry_over = weight = min(_CARRY_OVERS, key=error)
     parts = [_part(*fold, weight) for fold in folds]
-    fit.head.unseen_spread = _unseen_spread(parts)
+    fit.kernel_model.unseen_spread = _unseen_spread(parts)
     for name in sorted(set.union(*classes)):
         own = [part for part, among in zip(parts, classes, strict=True) if name in among]
         if len(own) > 1 and (spread := _unseen_spread(own)):
-            fit.head.class_spreads[name] = spread
+            fit.kernel_model.class_spreads[name] = spread
     specs = [resolve_gpu(gpu) for gpu in sorted(set(fit.sample.gpu))]
-    fit.head.held_out_distance = round(kinship.distance_between_families(specs), 3)
+    fit.kernel_model.held_out_distance = round(similar_gpus.distance_between_families(specs), 3)
 
 
-def _held_out(subject: Subject, rows: pd.DataFrame, seed: int) -> list[Mask]:
+def _held_out(kernel_group: KernelGroup, rows: pd.DataFrame, seed: int) -> list[Mask]:
     """Few rows, or lent ones, are each held out in turn. Of many, one share is enough."""
-    if len(rows) < SPARSE_ROWS or len(subject.models) > 1:
+    if len(rows) < SPARSE_ROWS or len(kernel_group.models) > 1:
         return shape_folds(rows, _FOLDS, seed)
-    held, odd = held_out_shapes(subject.op, rows, _HELD_OUT_SHARE, seed), features.unaligned(rows)
+    held, odd = (
+        held_out_shapes(kernel_group.op, rows, _HELD_OUT_SHARE, seed),
+        features.unaligned(rows),
+    )
     # Unaligned shapes have an interval of their own, and are few.
-    held[odd] = held_out_shapes(subject.op, rows[odd], _UNALIGNED_HELD_OUT_SHARE, seed)
+    held[odd] = held_out_shapes(kernel_group.op, rows[odd], _UNALIGNED_HELD_OUT_SHARE, seed)
     return [held]
 
 
@@ -144,7 +149,7 @@ def _joined(parts: list[Part]) -> list[Part]:
     return [(np.concatenate(log_us), np.concatenate(errors))] if parts else []
 
 
-def _score(trial: Head, scored: Sample, asked: Asked, errors: _Errors) -> None:
+def _score(trial: KernelModel, scored: Sample, asked: Asked, errors: _Errors) -> None:
     def part(gpu: str, backend: str, at: Positions) -> Part:
         level, forests = trial.key(gpu_key(gpu), backend), trial.own_forests(gpu, backend)
         return _part(*_errors(trial, scored[at], level, forests))
@@ -174,30 +179,32 @@ def _bench_backends(rows: pd.DataFrame) -> dict[str, str]:
     return {gpu: backend for gpu, backend in sorted(cold.index[~cold], reverse=True) if gpu in both}
 
 
-def _trial_entries(head: Head, asked: Asked, sources: list[tuple[str, str]]) -> Asked:
+def _trial_entries(
+    kernel_model: KernelModel, asked: Asked, sources: list[tuple[str, str]]
+) -> Asked:
     """The entries whose errors the intervals of what is `asked` are sized from."""
-    families = {resolve_gpu(gpu).family for gpu, _ in asked if gpu not in head.gpus}
-    siblings = [gpu for gpu, spec in head.specs().items() if spec.family in families]
+    families = {resolve_gpu(gpu).family for gpu, _ in asked if gpu not in kernel_model.gpus}
+    siblings = [gpu for gpu, spec in kernel_model.specs().items() if spec.family in families]
     entries = {(gpu, backend) for _, backend in asked for gpu in siblings}
     for gpu, backend in [*asked, *entries]:
-        alone = gpu in head.gpus and len(head.gpus[gpu].backends) < 2
+        alone = gpu in kernel_model.gpus and len(kernel_model.gpus[gpu].backends) < 2
         entries.add((gpu, ALL_BACKENDS if alone else backend))
     if any(backend == ALL_BACKENDS for _, backend in asked):
         entries.update(sources)
-    return tuple(sorted(entry for entry in entries if entry[0] in head.gpus))
+    return tuple(sorted(entry for entry in entries if entry[0] in kernel_model.gpus))
 
 
-def _scored(subject: Subject, rows: pd.DataFrame) -> Mask:
+def _scored(kernel_group: KernelGroup, rows: pd.DataFrame) -> Mask:
     """The op's own rows and, on a GPU where those are too few, its nearest neighbours'."""
     scored = pd.Series(False, rows.index)
-    for op in subject.models:
+    for op in kernel_group.models:
         too_few = scored.groupby(rows["gpu"], observed=True).transform("sum") < _ENOUGH_OWN_ROWS
         scored |= too_few & (rows["op"] == op)
     mask: Mask = scored.to_numpy()
     return mask
 
 
-def _older_library_errors(trial: Head, older: Sample) -> list[Part]:
+def _older_library_errors(trial: KernelModel, older: Sample) -> list[Part]:
     """For each GPU, those of the default answer on rows that no level learns from."""
     return [
         _part(*_errors(trial, older[at], gpu_key(gpu), trial.own_forests(gpu, ALL_BACKENDS)))
@@ -207,7 +214,11 @@ def _older_library_errors(trial: Head, older: Sample) -> list[Part]:
 
 
 def size_seen_spreads(
-    head: Head, subject: Subject, rows: pd.DataFrame, outdated: pd.DataFrame, settings: Settings
+    kernel_model: KernelModel,
+    kernel_group: KernelGroup,
+    rows: pd.DataFrame,
+    outdated: pd.DataFrame,
+    settings: Settings,
 ) -> None:
     """Size each seen GPU's intervals from trial fits that leave some shapes out.
 
@@ -216,22 +227,24 @@ def size_seen_spreads(
     """
     errors, older = _Errors(_bench_backends(rows)), outdated[outdated["cache"] == "cold"]
     sources = [*errors.bench_backends.items(), *((gpu, ALL_BACKENDS) for gpu in set(older["gpu"]))]
-    asked = settings.asked and _trial_entries(head, settings.asked, sources)
+    asked = settings.asked and _trial_entries(kernel_model, settings.asked, sources)
     trial_settings = dataclasses.replace(settings.scaled(rows=0.5, trees=0.75), asked=asked)
-    own, scored = (rows["op"] == head.op).to_numpy(), _scored(subject, rows)
-    for held in _held_out(subject, rows, settings.seed + 1):
+    own, scored = (rows["op"] == kernel_model.op).to_numpy(), _scored(kernel_group, rows)
+    for held in _held_out(kernel_group, rows, settings.seed + 1):
         if (held & scored).any() and own[~held].any():
-            fit = HeadFit(subject, rows[~held], trial_settings)
+            fit = LevelFit(kernel_group, rows[~held], trial_settings)
             trial = fit.fit_forests()
-            _score(trial, draw(subject, rows[held & scored], _SCORED_ROWS, fit.rng), asked, errors)
+            _score(
+                trial, draw(kernel_group, rows[held & scored], _SCORED_ROWS, fit.rng), asked, errors
+            )
             if len(older):
-                some = draw(subject, older, _SCORED_ROWS, fit.rng)
+                some = draw(kernel_group, older, _SCORED_ROWS, fit.rng)
                 errors.across_sources += _older_library_errors(trial, some)
-    head.unaligned_spread = _spread(_joined(errors.unaligned))
+    kernel_model.unaligned_spread = _spread(_joined(errors.unaligned))
     other_source = (_spread(errors.across_sources) or _OTHER_SOURCE).widest(_OTHER_SOURCE)
-    for gpu, seen in head.gpus.items():
+    for gpu, seen in kernel_model.gpus.items():
         # A GPU with too few rows to test on is little better known than an unseen one.
-        spread = _spread(errors.of(gpu, ALL_BACKENDS)) or head.unseen_spread
+        spread = _spread(errors.of(gpu, ALL_BACKENDS)) or kernel_model.unseen_spread
         for backend in seen.backends:
             if named := _spread(errors.of(gpu, backend)) or spread:
                 seen.named_spreads[backend] = named

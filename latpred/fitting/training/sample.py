@@ -37,7 +37,7 @@ _DURATION_STEP = 1.5  # in log time
 _traced = functools.lru_cache(maxsize=16)(gradient.trace_time)
 
 
-class Subject(NamedTuple):
+class KernelGroup(NamedTuple):
     """What one head is about."""
 
     op: Op
@@ -56,7 +56,7 @@ class Subject(NamedTuple):
 
 @dataclasses.dataclass
 class Sample:
-    subject: Subject
+    kernel_group: KernelGroup
     shape: SimpleNamespace  # a field that a row's op lacks is zero
     hw: Hardware
     log_us: Array
@@ -84,7 +84,7 @@ class Sample:
     @functools.cached_property
     def _by_op(self) -> list[tuple[str, Positions, SimpleNamespace, Hardware]]:
         parts = []
-        for name in self.subject.models:
+        for name in self.kernel_group.models:
             if len(at := np.flatnonzero(self.op == name)):
                 own = self[at]
                 # One GPU's figures as scalars spare the formula most of its powers.
@@ -96,7 +96,7 @@ class Sample:
         """With the time and the features alone."""
         time_us, columns = np.empty(len(self)), defaultdict[str, Array](lambda: np.empty(len(self)))
         for op, at, shape, hw in self._by_op:
-            cost = self.subject.models[op].cost(np, shape, hw, SimpleNamespace(**constants))
+            cost = self.kernel_group.models[op].cost(np, shape, hw, SimpleNamespace(**constants))
             time_us[at] = cost.time_us
             for name, values in cost.features.items():
                 columns[name][at] = values
@@ -112,7 +112,7 @@ class Sample:
         for op, at, shape, hw in self._by_op:
             groups = {"shape": vars(shape), "hw": hw._asdict(), "k": constants}
             inputs = {f"{g}.{name}": v for g, group in groups.items() for name, v in group.items()}
-            graph = _traced(OPS[op], self.subject.models[op])
+            graph = _traced(OPS[op], self.kernel_group.models[op])
             for name, column in gradient.log_time_gradient(graph, inputs).items():
                 columns[name][at] = column
         return columns
@@ -132,15 +132,15 @@ class Sample:
         return self[balanced(at, [*self._strata, duration], count, rng)]
 
     @classmethod
-    def of(cls, subject: Subject, rows: pd.DataFrame, backend: npt.NDArray[Any]) -> Sample:
+    def of(cls, kernel_group: KernelGroup, rows: pd.DataFrame, backend: npt.NDArray[Any]) -> Sample:
         gpus = pd.Categorical(rows["gpu"])
         specs = [resolve_gpu(name) for name in gpus.categories]
-        columns = {name: np.zeros(len(rows)) for name in subject.op.field_names}
+        columns = {name: np.zeros(len(rows)) for name in kernel_group.op.field_names}
         for op, at in features.by_op(rows):
             for name, values in vars(features.shape_columns(op, rows.iloc[at])).items():
                 columns.setdefault(name, np.zeros(len(rows)))[at] = values
         return cls(
-            subject=subject,
+            kernel_group=kernel_group,
             shape=SimpleNamespace(**columns),
             hw=features.hardware_columns(rows),
             log_us=np.log(rows["gpu_time_ms"].to_numpy() * 1e3),
@@ -199,7 +199,9 @@ def balanced(at: Positions, levels: list[Any], total: int, rng: np.random.Genera
     return np.concatenate([balanced(group, levels[1:], share, rng) for group, share in parts])
 
 
-def draw(subject: Subject, rows: pd.DataFrame, each: int, rng: np.random.Generator) -> Sample:
+def draw(
+    kernel_group: KernelGroup, rows: pd.DataFrame, each: int, rng: np.random.Generator
+) -> Sample:
     """Up to `each` rows for each of a head's entries for each GPU.
 
     Every GPU has an entry for ALL_BACKENDS, which takes its sources and backends evenly. One that
@@ -208,9 +210,9 @@ def draw(subject: Subject, rows: pd.DataFrame, each: int, rng: np.random.Generat
     names = sorted(rows["backend"].dropna().unique())
     code = pd.Categorical(rows["backend"]).set_categories(names).codes
     levels = [pd.factorize(rows["origin"].astype(object), sort=True)[0], code]
-    shape = features.shape_columns(subject.op, rows)
+    shape = features.shape_columns(kernel_group.op, rows)
     atypical = np.broadcast_to(
-        subject.op.fit_hints.only_when_named(shape, rows["backend"].array), len(rows)
+        kernel_group.op.fit_hints.only_when_named(shape, rows["backend"].array), len(rows)
     )
     parts: list[tuple[str, Positions]] = []
     for _, at in sorted(rows.groupby("gpu", observed=True).indices.items()):
@@ -222,4 +224,4 @@ def draw(subject: Subject, rows: pd.DataFrame, each: int, rng: np.random.Generat
                 (names[c], balanced(at[code[at] == c], levels, each, rng)) for c in own if c >= 0
             ]
     backend = np.concatenate([np.full(len(at), name, object) for name, at in parts])
-    return Sample.of(subject, rows.iloc[np.concatenate([at for _, at in parts])], backend)
+    return Sample.of(kernel_group, rows.iloc[np.concatenate([at for _, at in parts])], backend)

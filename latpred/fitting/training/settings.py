@@ -6,7 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 
-class Stage(NamedTuple):
+class ForestSettings(NamedTuple):
     rows: int
     trees: int
     leaves: int
@@ -29,23 +29,23 @@ class Settings:
     """A stage's figures hold for each backend, and for all of them together."""
 
     seed: int = 0
-    shared: Stage = Stage(
+    shared: ForestSettings = ForestSettings(
         rows=80_000, trees=192, leaves=63, depth=9, learning_rate=0.8, min_leaf_rows=40
     )
-    family: Stage = Stage(
+    family: ForestSettings = ForestSettings(
         rows=80_000, trees=128, leaves=63, depth=9, learning_rate=0.8, min_leaf_rows=15
     )
-    gpu: Stage = Stage(
+    gpu: ForestSettings = ForestSettings(
         rows=50_000, trees=128, leaves=63, depth=10, learning_rate=0.6, min_leaf_rows=10
     )
     # For an unseen GPU, where one library serves them all. More trees learn single cards' quirks.
-    library_transfer: Stage = Stage(
+    library_transfer: ForestSettings = ForestSettings(
         rows=20_000, trees=64, leaves=31, depth=7, learning_rate=0.8, min_leaf_rows=40
     )
-    in_model: Stage = Stage(
+    in_model: ForestSettings = ForestSettings(
         rows=20_000, trees=32, leaves=15, depth=5, learning_rate=0.6, min_leaf_rows=100
     )
-    sparse: Stage = Stage(
+    sparse: ForestSettings = ForestSettings(
         rows=SPARSE_ROWS,
         trees=128,
         leaves=31,
@@ -63,8 +63,10 @@ class Settings:
     # that none of them reads are then left out, which changes no answer and saves most of the time.
     asked: tuple[tuple[str, str], ...] = ()
 
-    def stages(self) -> dict[str, Stage]:
-        return {name: stage for name, stage in vars(self).items() if isinstance(stage, Stage)}
+    def stages(self) -> dict[str, ForestSettings]:
+        return {
+            name: stage for name, stage in vars(self).items() if isinstance(stage, ForestSettings)
+        }
 
     def scaled(self, rows: float, trees: float) -> Settings:
         stages = {

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from latpred.predicting.fast.llvm_text import constants, each, exactly, load, loop, splat, store
 from latpred.predicting.fast.packed import INPUT_GROUP
-from latpred.predicting.model.graph import CONSTANT, INPUT, TREES, Graph
+from latpred.predicting.model.graph import CONSTANT, INPUT, TREES, FormulaGraph
 
 _ROWS_AT_A_TIME = 8  # of a table: the doubles of an AVX-512 register
 
@@ -108,7 +108,9 @@ class Code:
     Nodes go by their positions in the graph. A truth value is stored as 0.0 or 1.0.
     """
 
-    def __init__(self, graph: Graph, shape: Sequence[str], parameters: Sequence[str]) -> None:
+    def __init__(
+        self, graph: FormulaGraph, shape: Sequence[str], parameters: Sequence[str]
+    ) -> None:
         self._nodes, self._parameters, self._field_count = graph.nodes, parameters, len(shape)
         self.outputs = list(graph.outputs.values())
         needed = set(self.outputs)

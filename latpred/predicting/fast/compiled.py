@@ -15,7 +15,7 @@ from latpred.predicting.fast.codegen import Code
 from latpred.predicting.fast.walk_many import BLOCK_ROWS
 from latpred.predicting.model.forest import Forest
 from latpred.predicting.model.formula import Answer
-from latpred.predicting.model.graph import Graph
+from latpred.predicting.model.graph import FormulaGraph
 
 Array = npt.NDArray[np.float64]
 
@@ -56,7 +56,9 @@ def walk(forest: Forest, inputs: Array) -> Array:
 class CompiledGraph:
     """Shared by all the GPUs that a formula answers for. It needs `jit.is_available`."""
 
-    def __init__(self, graph: Graph, shape: Sequence[str], parameters: Sequence[str]) -> None:
+    def __init__(
+        self, graph: FormulaGraph, shape: Sequence[str], parameters: Sequence[str]
+    ) -> None:
         self.code = code = Code(graph, shape, parameters)
         width = max(code.width + -code.width % walk_one.FEATURE_STEP, walk_one.FEATURE_STEP)
         walk_source = functools.partial(walk_one.source, width, jit.has_avx512())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from latpred.predicting.fast.packed import INPUT_GROUP
 
 
-class Carried(NamedTuple):
+class LoopVariable(NamedTuple):
     """A value that a loop updates. Its body reads `%name`, and sets `%name.next`."""
 
     name: str
@@ -21,11 +21,13 @@ def each(template: str, count: int) -> str:
     return "\n".join(template.replace("#", str(number)) for number in range(count))
 
 
-def loop(index: str, stop: str, body: str, *carried: Carried, start: int = 0, step: int = 1) -> str:
+def loop(
+    index: str, stop: str, body: str, *carried: LoopVariable, start: int = 0, step: int = 1
+) -> str:
     """`for %index in range(start, stop, step)`. After it, each carried value is its last."""
     phis = "\n".join(
         f"%{name} = phi {kind} [{first}, %{index}.enter], [%{name}.next, %{index}.again]"
-        for name, kind, first in (Carried(index, "i64", str(start)), *carried)
+        for name, kind, first in (LoopVariable(index, "i64", str(start)), *carried)
     )
     return f"""
   br label %{index}.enter
@@ -105,12 +107,12 @@ def search(begin: str) -> str:
   %before = sub i64 %half, 1
   %middle = getelementptr double, ptr %thresholds, i64 %before
   {each(halve, INPUT_GROUP)}"""
-    found = (Carried(f"found{at}", "i64", f"%base{at}") for at in range(INPUT_GROUP))
+    found = (LoopVariable(f"found{at}", "i64", f"%base{at}") for at in range(INPUT_GROUP))
     return f"""
   {each(begin, INPUT_GROUP)}
   %first.half = lshr i64 %row_length, 1
   %halvings = call i64 @llvm.cttz.i64(i64 %row_length, i1 true)
-  {loop("halving", "%halvings", step, Carried("half", "i64", "%first.half"), *found)}
+  {loop("halving", "%halvings", step, LoopVariable("half", "i64", "%first.half"), *found)}
   {each("%rank# = sub i64 %found#, %base#", INPUT_GROUP)}"""
 
 

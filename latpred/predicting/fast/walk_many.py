@@ -7,7 +7,7 @@ reaches it with two instructions, whatever the rows are.
 from __future__ import annotations
 
 from latpred.predicting.fast import llvm_text
-from latpred.predicting.fast.llvm_text import Carried, constants, each, load, loop, store
+from latpred.predicting.fast.llvm_text import LoopVariable, constants, each, load, loop, store
 from latpred.predicting.fast.packed import INPUT_GROUP, MOST_LEAVES, ByRow
 
 BLOCK_ROWS = 512  # the bits of an AVX-512 register; a set of rows is one such vector
@@ -27,7 +27,7 @@ def _find_sets() -> str:
   {load("input#", "double", "%column", "%row#")}
   %base# = mul i64 %feature, %row_length"""
     # The rows of one search are the bits of one byte.
-    mark = "\n".join(
+    indicator = "\n".join(
         f"""
   %set{at} = getelementptr {_SET}, ptr %own_sets, i64 %rank{at}
   {load(f"byte{at}", "i8", f"%set{at}", "%byte")}
@@ -35,7 +35,7 @@ def _find_sets() -> str:
   store i8 %marked{at}, ptr %byte{at}.at"""
         for at in range(INPUT_GROUP)
     )
-    rank_rows = f"%first_row = mul i64 %byte, {INPUT_GROUP}{llvm_text.search(begin)}{mark}"
+    rank_rows = f"%first_row = mul i64 %byte, {INPUT_GROUP}{llvm_text.search(begin)}{indicator}"
     accumulate = f"""
   %rank = sub i64 %top, %down
   {load("exactly", _SET, "%own_sets", "%rank")}
@@ -49,7 +49,7 @@ def _find_sets() -> str:
   %top = sub i64 %count, 1
   {loop("clear", "%count", store("zeroinitializer", _SET, "%own_sets", "%clear", "cleared"))}
   {loop("byte", str(_SET_BYTES), rank_rows)}
-  {loop("down", "%count", accumulate, Carried("higher", _SET, "zeroinitializer"))}"""
+  {loop("down", "%count", accumulate, LoopVariable("higher", _SET, "zeroinitializer"))}"""
 
 
 def _divide_rows() -> str:
@@ -97,16 +97,16 @@ def _number_leaves() -> str:
   {store("zeroinitializer", _SET, "%reach", "%unpaired", "unpaired.at")}
   %last.next = lshr i64 %last, 1
   %pairs = add i64 %last.next, 1
-  {loop("pair", "%pairs", pair, Carried("odds", _SET, "zeroinitializer"))}
+  {loop("pair", "%pairs", pair, LoopVariable("odds", _SET, "zeroinitializer"))}
   store volatile {_SET} %odds, ptr %plane
   {each(spread, _WORDS)}
   %weight.next = add {_BYTES} %weight, %weight"""
-    numbers = (Carried(f"number{at}", _BYTES, "zeroinitializer") for at in range(_WORDS))
-    weight = Carried("weight", _BYTES, constants("i8", 64, 1))
+    numbers = (LoopVariable(f"number{at}", _BYTES, "zeroinitializer") for at in range(_WORDS))
+    weight = LoopVariable("weight", _BYTES, constants("i8", 64, 1))
     return f"""
   %zeros = call i64 @llvm.ctlz.i64(i64 %size, i1 false)
   %bits = sub i64 64, %zeros
-  {loop("bit", "%bits", bit, Carried("last", "i64", "%size"), weight, *numbers)}
+  {loop("bit", "%bits", bit, LoopVariable("last", "i64", "%size"), weight, *numbers)}
   {each(store("%number#", _BYTES, "%own_numbers", "#", "number#.at"), _WORDS)}"""
 
 

@@ -7,7 +7,15 @@ nodes are read in order, a round of slots at a time, and each lane keeps the one
 from __future__ import annotations
 
 from latpred.predicting.fast import llvm_text
-from latpred.predicting.fast.llvm_text import Carried, constants, each, load, loop, splat, store
+from latpred.predicting.fast.llvm_text import (
+    LoopVariable,
+    constants,
+    each,
+    load,
+    loop,
+    splat,
+    store,
+)
 from latpred.predicting.fast.packed import (
     INPUT_GROUP,
     MOST_FEATURES,
@@ -127,8 +135,8 @@ def _group(tables: int) -> str:
   %round_nodes = getelementptr [{ROUND_SLOTS * TREE_GROUP} x i32], ptr %group_nodes, i64 %round
   %end.next = add {_WORDS} %end, {_all(ROUND_SLOTS)}
   {each(one_round, _VECTORS)}"""
-    places = (Carried(f"at{v}", _WORDS, at.replace("#", str(v))) for v in range(_VECTORS))
-    end = Carried("end", _WORDS, _all(ROUND_SLOTS))
+    places = (LoopVariable(f"at{v}", _WORDS, at.replace("#", str(v))) for v in range(_VECTORS))
+    end = LoopVariable("end", _WORDS, _all(ROUND_SLOTS))
     top = "\n".join(lines)
     return f"""
   {load("count", "i64", "%rounds", "%group")}
@@ -153,9 +161,9 @@ def source(width: int, avx512: bool) -> str:
     """
     tables = width // FEATURE_STEP if avx512 else 0
     carried = (
-        Carried("sum", "i64", "0"),
-        Carried("group_nodes", "ptr", "%nodes"),
-        Carried("group_values", "ptr", "%values"),
+        LoopVariable("sum", "i64", "0"),
+        LoopVariable("group_nodes", "ptr", "%nodes"),
+        LoopVariable("group_values", "ptr", "%values"),
     )
     return f"""{llvm_text.SEARCH_DECLARATIONS}
 {f"declare {_WORDS} {_PERMUTE}({_WORDS}, {_WORDS}, {_WORDS})" if avx512 else ""}

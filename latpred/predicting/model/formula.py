@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from latpred.core.hardware import Hardware, Value
 from latpred.ops.base import Constant, Cost, CostModel, Op, Shape
 from latpred.ops.limits import least_us
-from latpred.predicting.model.graph import TREES, Graph, Tracer
+from latpred.predicting.model.graph import TREES, FormulaGraph, Tracer
 
 # The interval's width is fitted at these times and interpolated in log time between them.
 KNOTS_US = (3.0, 15.0, 100.0, 1000.0)
@@ -77,7 +77,7 @@ class Parameters(NamedTuple):
 class Formula(NamedTuple):
     """What a head stores for each op that it answers for."""
 
-    graph: Graph
+    graph: FormulaGraph
     fields: Sequence[str]  # the op's, when this was traced
     extents: Sequence[str]  # the quantities whose training range it checks
     tree_inputs: Sequence[str]  # the names of the operands of its `trees` nodes
@@ -90,7 +90,7 @@ class Formula(NamedTuple):
     def from_json(cls, text: str) -> Formula:
         stored = json.loads(text)
         constants = {name: Constant(*figures) for name, figures in stored["constants"].items()}
-        return cls(**stored | {"graph": Graph(**stored["graph"]), "constants": constants})
+        return cls(**stored | {"graph": FormulaGraph(**stored["graph"]), "constants": constants})
 
 
 def extent_names(op: Op) -> list[str]:

@@ -119,12 +119,12 @@ class Tracer:
             raise AttributeError(f"a formula cannot use xp.{operation}")
         return functools.partial(self.apply, operation)
 
-    def graph(self, outputs: Mapping[str, Value]) -> Graph:
+    def graph(self, outputs: Mapping[str, Value]) -> FormulaGraph:
         positions = {name: self._position(value) for name, value in outputs.items()}
-        return Graph(list(self._positions), positions)
+        return FormulaGraph(list(self._positions), positions)
 
 
-class Graph(NamedTuple):
+class FormulaGraph(NamedTuple):
     nodes: Sequence[Node]  # each after its operands
     outputs: Mapping[str, int]  # positions among the nodes
 

@@ -28,8 +28,8 @@ def _formula_json(op: str) -> str:
     return zipfile.Path(paths.packaged("_data") / "formulas-v1.zip", f"{op}.json").read_text()
 
 
-def formulas(head_op: str) -> dict[str, Callable[[], str]]:
-    [group] = (group for group in _GROUPS if head_op in group)
+def formulas(own_op: str) -> dict[str, Callable[[], str]]:
+    [group] = (group for group in _GROUPS if own_op in group)
     return {op: functools.partial(_formula_json, op) for op in group}
 
 

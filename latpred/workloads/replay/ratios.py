@@ -13,7 +13,7 @@ from latpred.ops.aten.registry import Match
 from latpred.ops.query import make_query, variant_of
 from latpred.ops.sdpa import torch_choice
 from latpred.predicting.prediction import Prediction
-from latpred.predicting.predictor import Predictor, planner_of
+from latpred.predicting.predictor import Predictor, selector_of
 from latpred.schedule.own_data import OwnShares
 
 # In log units: how far a call may be from the op that only stands in for it, on any GPU alike.
@@ -138,9 +138,9 @@ class Ratios:
 
     def __init__(self, predictor: Predictor) -> None:
         self._own = predictor
-        planner = planner_of(predictor)
-        has_own_data = any(planner.own_data())
-        self.bare = Predictor(planner.model, use_measurements=False) if has_own_data else predictor
+        selector = selector_of(predictor)
+        has_own_data = any(selector.own_data())
+        self.bare = Predictor(selector.model, use_measurements=False) if has_own_data else predictor
 
     def carry(
         self, matches: Sequence[Match], measured_ms: float, source: GpuSpec, target: GpuSpec

@@ -1,7 +1,7 @@
 import pytest
 
 import latpred
-from latpred.predicting.predictor import planner_of
+from latpred.predicting.predictor import selector_of
 
 
 @pytest.fixture
@@ -15,5 +15,5 @@ def run(cli):
 
 
 @pytest.fixture(scope="module")
-def planner():
-    return planner_of(latpred.load(use_measurements=False))
+def selector():
+    return selector_of(latpred.load(use_measurements=False))

@@ -13,14 +13,14 @@ from latpred.collectors import misses
 from latpred.collectors.benchmarks import why_not
 from latpred.core.catalog import resolve_gpu
 from latpred.errors import DataError
-from latpred.fitting.calibration import choose, fit
+from latpred.fitting.calibration import choose_shapes, fit_corrections
 from latpred.measurements import schema
 from latpred.measurements.store import store
-from latpred.predicting import batch
-from latpred.predicting import calibrations as stored
-from latpred.predicting.correction_fit import interval_of, trust_in
-from latpred.predicting.planner import OwnData
-from latpred.predicting.predictor import planner_of
+from latpred.predicting import query_table
+from latpred.predicting.calibration import storage
+from latpred.predicting.calibration.fit import interval_of, trust_in
+from latpred.predicting.predictor import selector_of
+from latpred.predicting.selector import OwnData
 from made_up import law_ms
 from random_queries import random_queries
 
@@ -102,15 +102,15 @@ def test_a_correction_that_does_not_help_is_not_kept(calibrate):
 
 @pytest.mark.parametrize("count", [4, 8, 16, 32, 64])
 def test_rows_that_only_scatter_about_the_model_seldom_move_it(count):
-    planner, rng = planner_of(latpred.load(use_measurements=False)), np.random.default_rng(0)
+    selector, rng = selector_of(latpred.load(use_measurements=False)), np.random.default_rng(0)
     queries = random_queries("gemm", 400, 0, ["A10"])
     model_ms = latpred.predict_many(queries)["gpu_time_ms"]
     true_ms = model_ms * np.exp(rng.laplace(0, 0.1, len(queries)))
     rows, added = schema.check_measurements(queries.assign(gpu_time_ms=true_ms)), []
     for _ in range(8):
         shown = rng.permutation(len(rows)) < count
-        own = OwnData(corrections=fit.kept(fit.fit(planner, rows[shown])))
-        times_ms = batch.predict_table(planner, queries, own_data=own)["gpu_time_ms"]
+        own = OwnData(corrections=fit_corrections.kept(fit_corrections.fit(selector, rows[shown])))
+        times_ms = query_table.predict_table(selector, queries, own_data=own)["gpu_time_ms"]
         added.append((abs(times_ms / true_ms - 1) - abs(model_ms / true_ms - 1))[~shown].mean())
     assert np.mean(added) < 0.001
 
@@ -145,14 +145,17 @@ def test_a_few_uneven_rows_raise_a_card_less_than_they_lower_it():
 
 @pytest.mark.parametrize("gpu", ["H100", "A10"])
 @pytest.mark.parametrize(("count", "most_error"), [(8, 0.1), (16, 0.06), (64, 0.05)])
-def test_a_card_that_is_slower_all_over_is_mended(planner, gpu, count, most_error):
+def test_a_card_that_is_slower_all_over_is_mended(selector, gpu, count, most_error):
     # The model starts 23% off, and the noise alone is 4%.
     queries, rng = random_queries("gemm", 300, 3, [gpu]), np.random.default_rng(1)
-    model_ms = batch.predict_table(planner, queries)["gpu_time_ms"]
+    model_ms = query_table.predict_table(selector, queries)["gpu_time_ms"]
     true_ms = 1.3 * model_ms * np.exp(rng.normal(0, 0.05, len(queries)))
     rows = schema.check_measurements(queries.assign(gpu_time_ms=true_ms)[:count])
-    own = OwnData(corrections=fit.kept(fit.fit(planner, rows)))
-    after, true_ms = batch.predict_table(planner, queries[count:], own_data=own), true_ms[count:]
+    own = OwnData(corrections=fit_corrections.kept(fit_corrections.fit(selector, rows)))
+    after, true_ms = (
+        query_table.predict_table(selector, queries[count:], own_data=own),
+        true_ms[count:],
+    )
     assert abs(after["gpu_time_ms"] / true_ms - 1).mean() < most_error
     assert true_ms.between(after["low_ms"], after["high_ms"]).mean() > 0.85
 
@@ -160,8 +163,8 @@ def test_a_card_that_is_slower_all_over_is_mended(planner, gpu, count, most_erro
 def test_any_first_few_of_the_chosen_shapes_are_a_fair_sample():
     # Three in four lie in one cluster, and the rest in another that is fitted apart.
     rng, apart = np.random.default_rng(0), np.arange(300) % 4 == 0
-    candidates = choose.Candidates(rng.normal(0, 0.5, (300, 3)), apart.astype(int))
-    few, many = (choose.most_informative(candidates, count) for count in (16, 999))
+    candidates = choose_shapes.CandidateShapes(rng.normal(0, 0.5, (300, 3)), apart.astype(int))
+    few, many = (choose_shapes.most_informative(candidates, count) for count in (16, 999))
     assert list(many[:16]) == list(few) and sorted(many) == list(range(300))
     assert 3 <= apart[few].sum() <= 5
     assert np.abs(candidates.coordinates[few].mean(axis=0)).max() < 0.1
@@ -199,7 +202,7 @@ def test_thousands_of_rows_are_thinned(calibrate):
     assert calibrate()["corrections"][0]["rows"] == 1000
     p = latpred.predict(**ASKED)
     assert p.gpu_time_ms == pytest.approx(law_ms("A10", 700, 6144, 3072), rel=0.08)
-    assert f"{fit.MAX_POINTS} of your" in p.notes[0]
+    assert f"{fit_corrections.MAX_POINTS} of your" in p.notes[0]
 
 
 def test_rows_that_are_left_out_are_counted(calibrate):
@@ -251,7 +254,9 @@ def test_measure_times_the_chosen_shapes_once(calibrate, monkeypatch):
 
 
 def test_the_chosen_shapes_span_each_op_and_can_be_timed():
-    chosen = choose.shapes_to_measure(planner_of(latpred.load()), resolve_gpu("L4"), [], "bf16", 64)
+    chosen = choose_shapes.shapes_to_measure(
+        selector_of(latpred.load()), resolve_gpu("L4"), [], "bf16", 64
+    )
     assert not any(map(why_not, chosen)) and len(set(chosen)) == len(chosen)
     rows = latpred.featurize(pd.DataFrame([query.to_row() for query in chosen]))
     assert rows["op"].nunique() == 19 and (rows["op"] == "gemm").sum() == 64
@@ -280,7 +285,7 @@ def test_bad_input(cli, args, cause):
 def test_a_damaged_or_newer_file_is_named(calibrate):
     store.append(lawful(12, seed=1))
     calibrate()
-    path = stored.path_of("A10")
+    path = storage.path_of("A10")
     good = json.loads(path.read_text())
     point = good["corrections"][0]["points"][0]
     changes = [{"points": []}, {"points": [point | {"time_us": -1}]}, {"op": "x"}]
@@ -294,7 +299,7 @@ def test_a_damaged_or_newer_file_is_named(calibrate):
     calibrate()
     assert latpred.predict(**ASKED).support == "calibrated"
     path.unlink()
-    path.write_text(json.dumps(good | {"format_version": stored.FORMAT_VERSION + 1}))
+    path.write_text(json.dumps(good | {"format_version": storage.FORMAT_VERSION + 1}))
     with pytest.raises(DataError, match="Upgrade latpred"):
         latpred.predict(**ASKED)
 

@@ -7,13 +7,14 @@ import pandas as pd
 import pytest
 
 import latpred
-from latpred.fitting.calibration import fit
+from latpred.fitting.calibration import fit_corrections
 from latpred.measurements import schema
 from latpred.measurements.store import store
-from latpred.predicting import batch, calibrations
+from latpred.predicting import query_table
+from latpred.predicting.calibration import storage
 from latpred.predicting.fast import jit
-from latpred.predicting.planner import OwnData
-from latpred.predicting.predictor import planner_of
+from latpred.predicting.predictor import selector_of
+from latpred.predicting.selector import OwnData
 from random_queries import random_queries
 
 INPUTS = Path(__file__).parent / "inputs"
@@ -48,9 +49,9 @@ def grown(op, queries, rng):
     return larger
 
 
-def random_rows(planner, queries, rng):
+def random_rows(selector, queries, rng):
     """From a tight cluster to a scatter, too fast or too slow, by a factor or by a fixed cost."""
-    model_ms = batch.predict_table(planner, queries)["gpu_time_ms"].to_numpy()
+    model_ms = query_table.predict_table(selector, queries)["gpu_time_ms"].to_numpy()
     nearby = np.argsort(np.abs(np.log(model_ms / rng.choice(model_ms))))
     chosen = rng.choice(nearby[: rng.choice([40, len(queries)])], rng.choice([1, 4, 12, 40]), False)
     rows, model_ms = queries.iloc[chosen], model_ms[chosen]
@@ -62,20 +63,22 @@ def random_rows(planner, queries, rng):
 
 
 @pytest.mark.parametrize("op", GROWTH)
-def test_no_rows_make_a_larger_shape_faster(planner, op):
+def test_no_rows_make_a_larger_shape_faster(selector, op):
     rng = np.random.default_rng(0)
     small = random_queries(op, 400, 0, ["H100"])
     both = pd.concat([small, grown(op, small, rng)], ignore_index=True)
 
     def times(corrections):
-        answers = batch.predict_table(planner, both, own_data=OwnData(corrections=corrections))
+        answers = query_table.predict_table(
+            selector, both, own_data=OwnData(corrections=corrections)
+        )
         assert answers["gpu_time_ms"].between(answers["low_ms"], answers["high_ms"]).all()
         return answers["gpu_time_ms"].to_numpy().reshape(2, -1)
 
     before, moved = times(None), 0
     for _ in range(6):
-        rows = random_rows(planner, both.drop_duplicates(), rng)
-        after = times(fit.kept(fit.fit(planner, rows, force=True)))
+        rows = random_rows(selector, both.drop_duplicates(), rng)
+        after = times(fit_corrections.kept(fit_corrections.fit(selector, rows, force=True)))
         least = np.minimum(before[1] / before[0], 1)
         assert (after[1] / after[0] >= least * (1 - 1e-12)).all()
         moved += (np.abs(np.log(after / before)) > 0.2).sum()
@@ -115,16 +118,20 @@ def test_a_second_query_token_does_not_make_attention_faster(cli, measured, fact
 @pytest.mark.parametrize(("op", "compiled"), [("gemm", True), ("gemm", False), ("attention", True)])
 def test_one_call_gives_what_a_table_does(monkeypatch, op, compiled):
     monkeypatch.setattr(jit, "is_available", lambda: compiled)
-    planner = planner_of(latpred.load(use_measurements=False))
+    selector = selector_of(latpred.load(use_measurements=False))
     rows = random_queries(op, 23, 1, ["A10"])
     factors = np.exp(np.random.default_rng(0).normal(0.5, 0.2, len(rows)))
-    rows = rows.assign(gpu_time_ms=batch.predict_table(planner, rows)["gpu_time_ms"] * factors)
-    known = fit.kept(fit.fit(planner, schema.check_measurements(rows), force=True))
+    rows = rows.assign(
+        gpu_time_ms=query_table.predict_table(selector, rows)["gpu_time_ms"] * factors
+    )
+    known = fit_corrections.kept(
+        fit_corrections.fit(selector, schema.check_measurements(rows), force=True)
+    )
     supports, asked = set(), schema.check_queries(random_queries(op, 40, 2, ["A10"]))
-    for plan, _, shapes in batch.plans(planner, asked):
-        choose = calibrations.chooser(known, planner.plan, plan)
+    for estimator, _, shapes in query_table.estimators(selector, asked):
+        choose = storage.chooser(known, selector.estimator, estimator)
         alone = [(choose(shape), choose(shape).engine.one(shape)) for shape in shapes]
-        for chosen, at in calibrations.split(known, planner.plan, plan, shapes):
+        for chosen, at in storage.split(known, selector.estimator, estimator, shapes):
             supports.add(chosen.support)
             for row, *expected in zip(at, *chosen.engine.many(shapes[at]), strict=True):
                 assert alone[row] == (chosen, pytest.approx(tuple(expected), rel=1e-12))

@@ -10,11 +10,11 @@ import pytest
 import latpred
 from latpred.cli import importing
 from latpred.core.catalog import resolve_gpu
-from latpred.fitting.calibration import command, fit
+from latpred.fitting.calibration import command, fit_corrections
 from latpred.measurements.importing import ledger
 from latpred.measurements.store import store
-from latpred.predicting import calibrations
-from latpred.predicting.predictor import planner_of
+from latpred.predicting.calibration import storage
+from latpred.predicting.predictor import selector_of
 from random_queries import random_queries
 
 INPUTS = Path(__file__).parent / "inputs"  # their times are made up
@@ -92,8 +92,8 @@ def store_as_version_3(rows):
     fitted = {"op": "gemm", "scales": None, "fitted_to": "0", "log_bounds": [-0.1, 0.1]}
     spec = resolve_gpu("A100")
     document = {"gpu": spec.to_dict(), "corrections": [fitted | {"points": points}]}
-    calibrations.path_of(spec.id).parent.mkdir(parents=True)
-    calibrations.path_of(spec.id).write_text(json.dumps(document | {"format_version": 3}))
+    storage.path_of(spec.id).parent.mkdir(parents=True)
+    storage.path_of(spec.id).write_text(json.dumps(document | {"format_version": 3}))
 
 
 def test_an_old_calibration_that_pooled_backends_is_divided(imported):
@@ -121,7 +121,7 @@ def test_an_old_calibration_of_launch_overhead_stops_and_an_undo_does_not_revive
     store_as_version_3(rows)
     assert latpred.predict_many(asked)["gpu_time_ms"][0] == pytest.approx(0.03, rel=0.1)
     name = imported(rows)
-    assert not calibrations.read_all()
+    assert not storage.read_all()
     run("import", "--undo", name)
     assert latpred.predict_many(asked).equals(before)
 
@@ -130,7 +130,7 @@ def test_rows_of_launch_overhead_do_not_calibrate(cli):
     small = pd.DataFrame(ASKED | {"M": [1, 2, 4, 8, 16, 32], "N": 512, "K": 512})
     store.append(small.assign(gpu_time_ms=0.049, timer="host"))
     code, _, err = cli("calibrate", "--gpu", "A100", "--force")
-    assert code and "launch overhead" in err and not calibrations.read_all()
+    assert code and "launch overhead" in err and not storage.read_all()
 
 
 def test_a_calibration_stays_while_another_import_has_its_rows(run, imported):
@@ -141,7 +141,7 @@ def test_a_calibration_stays_while_another_import_has_its_rows(run, imported):
     assert json.loads(run("import", "--undo", first, "--json"))["calibrations"] == []
     assert latpred.predict(**ASKED).support == "calibrated"
     assert json.loads(run("import", "--undo", second, "--json"))["calibrations"]
-    assert not calibrations.read_all()
+    assert not storage.read_all()
 
 
 def test_it_goes_with_one_of_two_timings_of_its_shapes(run, imported):
@@ -149,12 +149,12 @@ def test_it_goes_with_one_of_two_timings_of_its_shapes(run, imported):
     slower = imported(slowed(3))
     run("calibrate", "--gpu", "A100")
     run("import", "--undo", slower)
-    assert not calibrations.read_all()
+    assert not storage.read_all()
 
 
 def calibrate(*ops):
-    planner = planner_of(latpred.load(use_measurements=False))
-    command.calibrate(planner, resolve_gpu("A100"), ops)
+    selector = selector_of(latpred.load(use_measurements=False))
+    command.calibrate(selector, resolve_gpu("A100"), ops)
 
 
 def meanwhile(monkeypatch, owner, name, action):
@@ -174,15 +174,17 @@ def meanwhile(monkeypatch, owner, name, action):
 
 def test_an_undo_while_calibrate_fits_leaves_no_calibration(monkeypatch, imported):
     name = imported(slowed(2))
-    undoing = meanwhile(monkeypatch, fit, "fit", lambda: importing._undo([name], True, False))
+    undoing = meanwhile(
+        monkeypatch, fit_corrections, "fit", lambda: importing._undo([name], True, False)
+    )
     calibrate()
     undoing.join()
-    assert store.load().empty and not calibrations.read_all()
+    assert store.load().empty and not storage.read_all()
 
 
 def test_two_calibrates_at_once_keep_both_ops(monkeypatch, imported):
     imported(pd.concat([slowed(2), slowed(2, op="gelu")]))
-    other = meanwhile(monkeypatch, calibrations, "read", lambda: calibrate("gelu"))
+    other = meanwhile(monkeypatch, storage, "read", lambda: calibrate("gelu"))
     calibrate("gemm")
     other.join()
-    assert {key.op for key in calibrations.read_all()} == {"gemm", "gelu"}
+    assert {key.op for key in storage.read_all()} == {"gemm", "gelu"}

@@ -9,14 +9,15 @@ import pytest
 from latpred.core.catalog import resolve_gpu
 from latpred.errors import LatpredError
 from latpred.fitting import scoring
-from latpred.fitting.evaluation import folds, report, splits
+from latpred.fitting.evaluation import command as evaluation
+from latpred.fitting.evaluation import report, splits
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
 from made_up import gemms
 
-GPUS = (*folds.FOUR_GPUS, "H200-SXM", "B300", "RTX4090")
+GPUS = (*splits.FOUR_GPUS, "H200-SXM", "B300", "RTX4090")
 
 
 @pytest.fixture(scope="module")
@@ -31,15 +32,15 @@ def pairs(table):
 
 @pytest.mark.parametrize(("seed", "plain"), [(0, False), (1, False), (0, True)])
 def test_a_held_out_shape_is_gone_from_every_gpu_and_backend(rows, seed, plain):
-    (fold,) = folds.unseen_shapes(plain=plain)("gemm", rows, seed)
+    (fold,) = splits.unseen_shapes(plain=plain)("gemm", rows, seed)
     assert len(pairs(fold.test)) == 2 and len(pairs(fold.train)) == 8
     assert not pairs(fold.test) & pairs(fold.train)
-    assert set(fold.test["gpu"]) == set(folds.FOUR_GPUS) and len(fold.test) == 4 * 2 * 5
+    assert set(fold.test["gpu"]) == set(splits.FOUR_GPUS) and len(fold.test) == 4 * 2 * 5
     assert fold.train["backend"].isna().all() == plain
 
 
 def test_a_held_out_family_takes_its_siblings(rows):
-    gone = [set(GPUS) - set(fold.train["gpu"]) for fold in folds.unseen_family()("gemm", rows, 0)]
+    gone = [set(GPUS) - set(fold.train["gpu"]) for fold in splits.unseen_family()("gemm", rows, 0)]
     assert gone == [
         {"A100-SXM4-80GB"},
         {"H100-SXM", "H200-SXM"},
@@ -50,12 +51,12 @@ def test_a_held_out_family_takes_its_siblings(rows):
 
 def test_a_held_out_vendor_takes_all_of_its_cards():
     table = schema.check_measurements(gemms(("A40", "MI210", "MI300X"), origin="collect"))
-    (fold,) = folds.other_vendor("gemm", table, 0)
+    (fold,) = splits.other_vendor("gemm", table, 0)
     assert set(fold.train["gpu"]) == {"A40"} and set(fold.test["gpu"]) == {"MI210", "MI300X"}
 
 
 def test_beyond_the_range_trains_on_nothing_as_large(rows):
-    (fold,) = folds.beyond_the_range()("gemm", rows, 0)
+    (fold,) = splits.beyond_the_range()("gemm", rows, 0)
     assert fold.train["M"].max() < 8192 == fold.test["M"].min()
 
 
@@ -73,11 +74,13 @@ def test_the_baseline_by_hand(rows):
 
 
 def test_a_report_of_a_split_and_a_curve(rows, tmp_path):
-    (fold,) = folds.beyond_the_range()("gemm", rows, 0)
-    curve = next(folds.calibration("gemm", rows, 0))
+    (fold,) = splits.beyond_the_range()("gemm", rows, 0)
+    curve = next(splits.calibration("gemm", rows, 0))
     curve.reveal = (8, 16)
     named = (("beyond", fold), ("calibration", curve))
-    scored = pd.concat([splits.score_fold(name, f, Settings(intervals=False)) for name, f in named])
+    scored = pd.concat(
+        [evaluation.score_fold(name, f, Settings(intervals=False)) for name, f in named]
+    )
     report.write(scored, ["A note."], 0, tmp_path)
     means = json.loads((tmp_path / "evaluation.json").read_text())["means"]
     counts = [(line["split"], line["rows"]) for line in means]
@@ -89,13 +92,13 @@ def test_a_report_of_a_split_and_a_curve(rows, tmp_path):
 
 def test_an_unknown_split_is_refused():
     with pytest.raises(LatpredError, match="Did you mean shapes"):
-        splits.select(["shape"])
+        evaluation.select(["shape"])
 
 
 def test_an_op_selects_the_splits_that_score_it():
-    assert splits.select([], ["moe"]) == ["moe"]
-    assert splits.select(["shapes"], ["attention"]) == ["shapes"]
+    assert evaluation.select([], ["moe"]) == ["moe"]
+    assert evaluation.select(["shapes"], ["attention"]) == ["shapes"]
     with pytest.raises(LatpredError, match="scores only gemm"):
-        splits.select(["beyond"], ["attention"])
+        evaluation.select(["beyond"], ["attention"])
     with pytest.raises(LatpredError, match="No split scores all_reduce"):
-        splits.select([], ["all_reduce"])
+        evaluation.select([], ["all_reduce"])

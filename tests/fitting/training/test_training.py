@@ -10,12 +10,12 @@ import pytest
 import latpred
 from latpred.core.catalog import resolve_gpu
 from latpred.errors import ModelError
-from latpred.fitting.training import run as training
+from latpred.fitting.training import command as training
 from latpred.measurements import schema
 from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
 from latpred.measurements.store import store
-from latpred.predicting.model import bundle
+from latpred.predicting.model import model_folder
 from made_up import WEIGHTS, gemms, law_ms
 
 ASKED = {"op": "gemm", "gpu": "A40", "dtype": "fp16", "M": 512, "N": 7168, "K": 3072}
@@ -205,12 +205,12 @@ def test_the_same_seed_gives_the_same_bytes_in_a_new_folder(train, home):
 
 
 def test_training_activates_nothing_and_says_how_to(cli, table, tmp_path, monkeypatch):
-    bundled, before = contents(bundle.bundled_folder()), latpred.predict(**ASKED)
+    bundled, before = contents(model_folder.bundled_folder()), latpred.predict(**ASKED)
     out = tmp_path / "my model"
     code, text, _ = cli("train", "--no-public", "--data", table(FEW), "--out", out)
     assert code == 0 and f"--model '{out}'" in text and "LATPRED_MODEL" in text
     assert latpred.load().predict(**ASKED) == before
-    assert contents(bundle.bundled_folder()) == bundled
+    assert contents(model_folder.bundled_folder()) == bundled
 
     own = latpred.load(out).predict(**ASKED)
     assert own.gpu_time_ms != before.gpu_time_ms
@@ -225,7 +225,7 @@ def test_the_bundled_folder_and_other_files_are_never_replaced(cli, table, tmp_p
     # A stand-in, so that a fault here cannot cost the real one.
     bundled = tmp_path / "site" / "_trained"
     bundled.mkdir(parents=True)
-    monkeypatch.setattr(bundle, "bundled_folder", lambda: bundled)
+    monkeypatch.setattr(model_folder, "bundled_folder", lambda: bundled)
     (tmp_path / "link").symlink_to(bundled)
     path = table(FEW)
     for out in (bundled, bundled / "inner", tmp_path / "link", tmp_path, path):
@@ -308,6 +308,6 @@ def test_one_op_can_be_trained_alone(cli, table, tmp_path):
     data = table(pd.concat([FEW, pd.DataFrame([relu])]))
     train = ("train", "--no-public", "--data", data, "--out", tmp_path / "one")
     assert cli(*train, "--op", "relu")[0] == 0
-    assert list(bundle.load(tmp_path / "one").heads) == ["relu.any"]
+    assert list(model_folder.load(tmp_path / "one").kernel_models) == ["relu.any"]
     code, _, err = cli(*train, "--op", "softmax")
     assert code == 1 and "no softmax rows" in err

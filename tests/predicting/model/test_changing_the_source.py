@@ -10,15 +10,15 @@ import latpred
 from latpred import ops
 from latpred.core import catalog
 from latpred.errors import ModelError
-from latpred.fitting.training.model import fit_model
+from latpred.fitting.training.kernel_models import fit_model
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.measurements.store import lookup, store
 from latpred.ops.attention import Attention
 from latpred.ops.base import Constant, Field
 from latpred.ops.matmul import Gemm
-from latpred.predicting import calibrations
-from latpred.predicting.model import bundle
+from latpred.predicting.calibration import storage
+from latpred.predicting.model import model_folder
 from made_up import gemms
 
 HEADS = {"op": "attention", "bs": 4, "n_heads": 16, "head_dim": 128, "dtype": "fp16"}
@@ -44,13 +44,13 @@ def model():
 @pytest.fixture
 def answers(model, cli, tmp_path):
     """Gives the answers from a user's files, as a new process would read them."""
-    bundle.save(model, tmp_path / "model")
+    model_folder.save(model, tmp_path / "model")
     slow = gemms(("A10",))
     store.append(slow.assign(gpu_time_ms=1.5 * slow["gpu_time_ms"]))
     assert cli("calibrate", "--gpu", "A10", "--model", tmp_path / "model")[0] == 0
 
     def read(queries=QUERIES):
-        lookup.measurements._cached = calibrations.corrections._cached = None
+        lookup.measurements._cached = storage.corrections._cached = None
         predictor = latpred.load(tmp_path / "model")
         return {name: predictor.predict(**query) for name, query in queries.items()}
 
@@ -123,7 +123,7 @@ def test_a_corrected_figure_of_a_listed_gpu(answers, monkeypatch):
 
 
 def test_a_damaged_head_fails_only_its_own_queries(model, tmp_path):
-    bundle.save(model, tmp_path / "model")
+    model_folder.save(model, tmp_path / "model")
     (tmp_path / "model" / "attention.16bit.zip").write_bytes(b"")
     predictor = latpred.load(tmp_path / "model")
     assert predictor.predict(**QUERIES["seen"]).support == "seen"
@@ -132,10 +132,10 @@ def test_a_damaged_head_fails_only_its_own_queries(model, tmp_path):
 
 
 def test_a_tree_input_that_the_formula_lacks_is_an_error(model):
-    head = model.heads["gemm.16bit"]
+    head = model.kernel_models["gemm.16bit"]
     renamed = dataclasses.replace(head, inputs=["gone", *head.inputs[1:]])
     with pytest.raises(ModelError, match="lacks the tree input gone"):
-        latpred.Predictor(bundle.Model({head.name: renamed}, {})).predict(**QUERIES["seen"])
+        latpred.Predictor(model_folder.Model({head.name: renamed}, {})).predict(**QUERIES["seen"])
 
 
 def test_an_op_newer_than_the_model_is_answered_by_the_bundled_one(model):
@@ -148,5 +148,5 @@ def test_an_op_newer_than_the_model_is_answered_by_the_bundled_one(model):
 
 
 def test_a_calibration_names_its_fields(answers):
-    [correction] = json.loads(calibrations.path_of("A10").read_text())["corrections"]
+    [correction] = json.loads(storage.path_of("A10").read_text())["corrections"]
     assert {"M", "N", "K", "layout"} <= correction["points"][0]["shape"].keys()

@@ -9,12 +9,12 @@ import pytest
 
 import latpred
 from latpred.errors import ModelError
-from latpred.fitting.training import run as training
+from latpred.fitting.training import command as training
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
-from latpred.predicting.model import bundle
+from latpred.predicting.model import model_folder
 from made_up import gemms
 
 ASKED = {"op": "gemm", "gpu": "A40", "M": 8, "N": 2048, "K": 2048}
@@ -29,7 +29,7 @@ def model():
 
 @pytest.fixture
 def folder(model, tmp_path):
-    bundle.save(model, tmp_path / "models" / "mine")
+    model_folder.save(model, tmp_path / "models" / "mine")
     return tmp_path / "models" / "mine"
 
 
@@ -75,7 +75,7 @@ def test_damage_to_any_file_is_named_with_the_fix(folder, damage):
 
 @pytest.mark.parametrize(("step", "fix"), [(1, "Upgrade latpred"), (-2, "Train it again")])
 def test_another_format_version_is_refused(folder, step, fix):
-    path, version = folder / bundle.MANIFEST, bundle.FORMAT_VERSION + step
+    path, version = folder / model_folder.MANIFEST, model_folder.FORMAT_VERSION + step
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": version}))
     with pytest.raises(ModelError, match=f"version {version}.*{fix}"):
         latpred.load(folder)
@@ -110,23 +110,23 @@ def test_an_interrupted_save_changes_nothing(model, folder, monkeypatch, name, s
 
     monkeypatch.setattr(Path, step, interrupted)
     with pytest.raises(ModelError if isinstance(fault, OSError) else KeyboardInterrupt):
-        bundle.save(model, target)
+        model_folder.save(model, target)
     assert contents(folder.parent) == before
 
 
 def test_a_model_is_replaced_but_not_with_other_files_in_its_folder(model, folder):
     before = contents(folder.parent)
     (folder / "holdout.json").write_text("[]")
-    bundle.save(model, folder)
+    model_folder.save(model, folder)
     assert contents(folder.parent) == before
     (folder / "thesis.tex").write_text("mine")
     with pytest.raises(ModelError, match="not a model's"):
-        bundle.save(model, folder)
+        model_folder.save(model, folder)
     assert (folder / "thesis.tex").read_text() == "mine"
 
 
 def test_a_manifest_is_checked_by_its_figures_whatever_its_layout(folder):
-    path = folder / bundle.MANIFEST
+    path = folder / model_folder.MANIFEST
     written = path.read_text()
     path.write_text(json.dumps(json.loads(written), indent=1))
     assert latpred.load(folder).predict(**ASKED).gpu_time_ms > 0

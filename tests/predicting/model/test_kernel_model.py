@@ -2,7 +2,7 @@
 
 import pytest
 
-from latpred.predicting.model.head import Head
+from latpred.predicting.model.kernel_model import KernelModel
 
 
 @pytest.mark.parametrize("backend", ["vllm", "transfer-engine"])
@@ -12,7 +12,7 @@ from latpred.predicting.model.head import Head
 )
 def test_the_constants_are_those_whose_errors_the_trees_learned(backend, forests, is_own):
     common, own = {"floor_us": 1.0}, {"floor_us": 2.0}
-    head = Head(
+    head = KernelModel(
         op="gemm",
         kernels="16bit",
         inputs=[],

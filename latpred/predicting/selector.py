@@ -17,11 +17,11 @@ from latpred.core.locks import SETTING_UP
 from latpred.errors import LatpredError, ModelError, QueryError, suggest
 from latpred.measurements.store import lookup
 from latpred.ops.query import Context
-from latpred.predicting import calibrations
-from latpred.predicting.model import bundle
-from latpred.predicting.model.bundle import Model
-from latpred.predicting.model.engine import Array
-from latpred.predicting.plan import Plan, choose_head, make_plan
+from latpred.predicting.calibration import storage
+from latpred.predicting.estimator import Estimator, choose_kernel_model, make_estimator
+from latpred.predicting.model import model_folder
+from latpred.predicting.model.evaluator import Array
+from latpred.predicting.model.model_folder import Model
 
 MAX_CACHED_PLANS = 256
 
@@ -30,34 +30,40 @@ class OwnData(NamedTuple):
     """What the user has stored."""
 
     measurements: lookup.Stored | None = None
-    corrections: calibrations.Corrections | None = None
+    corrections: storage.Corrections | None = None
 
 
 @functools.cache
 def _bundled() -> Model:
-    return bundle.load(bundle.bundled_folder())
+    return model_folder.load(model_folder.bundled_folder())
 
 
-class Planner:
+class ModelSelector:
     """The part of a `Predictor` that the rest of latpred uses."""
 
     def __init__(self, model: Model, *, use_measurements: bool = False) -> None:
         self.model = model
         self._use_measurements = use_measurements
-        self._plans: dict[Context, Plan] = {}
+        self._estimators: dict[Context, Estimator] = {}
 
     def own_data(self) -> OwnData:
         if not self._use_measurements:
             return OwnData()
         home = os.environ.get("LATPRED_HOME")
-        return OwnData(lookup.measurements.get(home), calibrations.corrections.get(home))
+        return OwnData(lookup.measurements.get(home), storage.corrections.get(home))
 
     def knows(self, op: str) -> bool:
         """Whether the model has data for the op, or for a neighbour to borrow from."""
-        return any(op in head.formulas for head in self.model.heads.values())
+        return any(
+            op in kernel_model.formulas for kernel_model in self.model.kernel_models.values()
+        )
 
     def backends(self) -> list[str]:
-        trained = (name for head in self.model.heads.values() for name in head.backends)
+        trained = (
+            name
+            for kernel_model in self.model.kernel_models.values()
+            for name in kernel_model.backends
+        )
         return list(dict.fromkeys([*backends.KNOWN, *trained]))
 
     def check_backend(self, backend: object) -> str | None:
@@ -71,63 +77,73 @@ class Planner:
             raise QueryError(f"Unknown backend {backend!r}. {suggest(backend, known)}")
         return name
 
-    def plan(self, context: Context) -> Plan:
-        if (plan := self._plans.get(context)) is None:
+    def estimator(self, context: Context) -> Estimator:
+        if (estimator := self._estimators.get(context)) is None:
             with SETTING_UP:
-                if len(self._plans) >= MAX_CACHED_PLANS:
-                    self._plans.clear()
-                plan = self._plans[context] = self._plans.get(context) or self._make_plan(context)
-        return plan
+                if len(self._estimators) >= MAX_CACHED_PLANS:
+                    self._estimators.clear()
+                estimator = self._estimators[context] = self._estimators.get(
+                    context
+                ) or self._make_estimator(context)
+        return estimator
 
-    def _make_plan(self, context: Context) -> Plan:
+    def _make_estimator(self, context: Context) -> Estimator:
         if DTYPES[context.dtype].weights_only and context.op.kind not in ("matmul", "moe"):
             raise QueryError(
                 f"{context.dtype} is a format for weights, and {context.op.name} runs on 16-bit "
                 "activations. Ask in bf16 or fp16; a cache's format is kv_dtype."
             )
-        head = choose_head(self.model, context)
-        if head is None:
+        kernel_model = choose_kernel_model(self.model, context)
+        if kernel_model is None:
             return self._bundled_plan(context)
         try:
-            return make_plan(head, context)
+            return make_estimator(kernel_model, context)
         except LatpredError:
             raise
         except (ValueError, LookupError, AttributeError, TypeError) as error:
             raise ModelError(
-                f"The model's head {head.name} is damaged ({error}). Train it again."
+                f"The model's head {kernel_model.name} is damaged ({error}). Train it again."
             ) from error
 
-    def _bundled_plan(self, context: Context) -> Plan:
+    def _bundled_plan(self, context: Context) -> Estimator:
         """For an op that is newer than the model, or whose heads and neighbours' cannot answer."""
-        op, trained = context.op, {head.op for head in self.model.heads.values()}
+        op, trained = (
+            context.op,
+            {kernel_model.op for kernel_model in self.model.kernel_models.values()},
+        )
         excused = op.name not in self.model.ops or trained & {op.name, *op.neighbours}
-        if not (excused and (head := choose_head(_bundled(), context))):
+        if not (excused and (kernel_model := choose_kernel_model(_bundled(), context))):
             raise ModelError(
                 f"This model has no data for {op.name}; it knows {', '.join(sorted(trained))}. "
                 "Train with rows of that op, or use the bundled model."
             )
-        plan = make_plan(head, context)
+        estimator = make_estimator(kernel_model, context)
         what = f"this backend's {context.dtype} {op.name}" if op.name in trained else op.name
         note = f"Your model has no data for {what}; this is the bundled model's answer."
-        return dataclasses.replace(plan, notes=(note, *plan.notes))
+        return dataclasses.replace(estimator, notes=(note, *estimator.notes))
 
-    def plan_for(self, plan: Plan, shape: Sequence[float]) -> Plan:
+    def plan_for(self, estimator: Estimator, shape: Sequence[float]) -> Estimator:
         """`plan`, unless the shape is one of its exceptions."""
-        exceptions = plan.exceptions(shape)
-        return self.plan(plan.excepted(exceptions)) if any(exceptions) else plan
+        exceptions = estimator.exceptions(shape)
+        return self.estimator(estimator.excepted(exceptions)) if any(exceptions) else estimator
 
-    def plans(self, context: Context, shapes: Array) -> Iterator[tuple[Plan, npt.NDArray[np.intp]]]:
+    def estimators(
+        self, context: Context, shapes: Array
+    ) -> Iterator[tuple[Estimator, npt.NDArray[np.intp]]]:
         """Each plan that the shapes need, with the positions of its own among them."""
         op = context.op
         variants = np.broadcast_to(op.variant(op.named(shapes.T)), len(shapes))
         for variant in np.unique(variants).tolist():
             at = np.flatnonzero(variants == variant)
-            plan = self.plan(context._replace(variant=int(variant)))
-            columns = plan.exceptions(list(shapes[at].T)) if plan.has_exceptions else []
+            estimator = self.estimator(context._replace(variant=int(variant)))
+            columns = estimator.exceptions(list(shapes[at].T)) if estimator.has_exceptions else []
             # Most tables have none, and need not pay for the sort below.
             if not any(map(np.any, columns)):
-                yield plan, at
+                yield estimator, at
                 continue
             exceptions = np.column_stack(np.broadcast_arrays(*columns))
             for pattern in np.unique(exceptions, axis=0):
-                yield self.plan(plan.excepted(pattern)), at[(exceptions == pattern).all(axis=1)]
+                yield (
+                    self.estimator(estimator.excepted(pattern)),
+                    at[(exceptions == pattern).all(axis=1)],
+                )

@@ -11,20 +11,20 @@ import pandas as pd
 
 from latpred.core.progress import Report, silent
 from latpred.errors import DataError
-from latpred.fitting.training import intervals, subjects
-from latpred.fitting.training.head import HeadFit
-from latpred.fitting.training.sample import Subject, without_host_time
+from latpred.fitting.training import intervals, kernel_groups
+from latpred.fitting.training.levels import LevelFit
+from latpred.fitting.training.sample import KernelGroup, without_host_time
 from latpred.fitting.training.settings import Settings
 from latpred.ops import OPS
 from latpred.ops.base import CostModel, Op
-from latpred.predicting.model.bundle import Model
 from latpred.predicting.model.formula import trace
-from latpred.predicting.model.head import Head
+from latpred.predicting.model.kernel_model import KernelModel
+from latpred.predicting.model.model_folder import Model
 
 # Most users ask about 16-bit GEMMs and attention, so those get most of the time and the size.
-_MAIN_HEADS = ("gemm.16bit", "attention.16bit")
+_MAIN_MODELS = ("gemm.16bit", "attention.16bit")
 _MINOR_ROWS, _MINOR_TREES = 0.3, 0.375
-_EFFORT_OF_ANY_HEAD = 10_000  # in rows
+_LEAST_EFFORT = 10_000  # in rows
 _MAX_JOBS = 4  # each job holds a copy of its rows
 
 
@@ -38,25 +38,29 @@ def _cost_model_like(op: Op, other: CostModel) -> CostModel | None:
     return next((model for model in own if model.constants.keys() == other.constants.keys()), None)
 
 
-def train_head(subject: Subject, rows: pd.DataFrame, settings: Settings) -> Head:
+def train_kernel_model(
+    kernel_group: KernelGroup, rows: pd.DataFrame, settings: Settings
+) -> KernelModel:
     """A fitted head with its intervals and its formulas."""
-    rows, outdated = subjects.split_outdated(rows)
-    fit = HeadFit(subject, rows, settings)
+    rows, outdated = kernel_groups.split_outdated(rows)
+    fit = LevelFit(kernel_group, rows, settings)
     if settings.intervals and fit.asks_unseen_gpu:
         intervals.hold_out_families(fit)
-    head = fit.fit_forests()
+    kernel_model = fit.fit_forests()
     del fit
     if settings.intervals and settings.own_levels:
-        intervals.size_seen_spreads(head, subject, rows, outdated, settings)
-    head.parsed.clear()
-    askers = {head.op: subject.model} | {
+        intervals.size_seen_spreads(kernel_model, kernel_group, rows, outdated, settings)
+    kernel_model.parsed.clear()
+    askers = {kernel_model.op: kernel_group.model} | {
         name: model
         for name, op in OPS.items()
-        if head.op in op.neighbours and (model := _cost_model_like(op, subject.model))
+        if kernel_model.op in op.neighbours and (model := _cost_model_like(op, kernel_group.model))
     }
     for name, model in askers.items():
-        head.formulas[name] = functools.partial(str, trace(OPS[name], model, subject.op).to_json())
-    return head
+        kernel_model.formulas[name] = functools.partial(
+            str, trace(OPS[name], model, kernel_group.op).to_json()
+        )
+    return kernel_model
 
 
 def ops_of(names: Collection[str]) -> list[str]:
@@ -78,19 +82,19 @@ def fit_model(
     work = []
     overhead: Counter[str] = Counter()
     for name in filter(rows.__contains__, ops_of(only) or rows):
-        for subject, timed in subjects.by_head(OPS[name], rows[name]):
-            if only and name not in only and subject.name not in only:
+        for kernel_group, timed in kernel_groups.by_kernel_group(OPS[name], rows[name]):
+            if only and name not in only and kernel_group.name not in only:
                 continue
             part = without_host_time(timed)
             shortened = part["gpu_time_ms"] < timed["gpu_time_ms"].loc[part.index]
             overhead.update(subtracted=int(shortened.sum()), left_out=len(timed) - len(part))
             if part.empty:
                 continue
-            subject, part = subjects.with_lent_rows(subject, part, rows)
-            main = subject.name in _MAIN_HEADS
+            kernel_group, part = kernel_groups.with_lent_rows(kernel_group, part, rows)
+            main = kernel_group.name in _MAIN_MODELS
             own = settings if main else settings.scaled(_MINOR_ROWS, _MINOR_TREES)
             effort = min(len(part), own.gpu.rows * part["gpu"].nunique()) * (1 + main)
-            work.append((effort + _EFFORT_OF_ANY_HEAD, (subject, part, own)))
+            work.append((effort + _LEAST_EFFORT, (kernel_group, part, own)))
     if not work and not overhead:
         raise DataError(f"No rows belong to {' or '.join(only)}.")
     if not work:
@@ -100,12 +104,12 @@ def fit_model(
     # Starting workers takes longer than fitting a small table.
     jobs = jobs or (min(worker_count(), len(work)) if total > 100_000 else 1)
     run = joblib.Parallel(jobs, return_as="generator", max_nbytes=None, batch_size=1)
-    heads, done = {}, 0
+    kernel_models, done = {}, 0
     report("Training", 0, total)
-    for head, (effort, _) in zip(
-        run(joblib.delayed(train_head)(*task) for _, task in work), work, strict=True
+    for kernel_model, (effort, _) in zip(
+        run(joblib.delayed(train_kernel_model)(*task) for _, task in work), work, strict=True
     ):
         done += effort
         report("Training", done, total)
-        heads[head.name] = head
-    return Model(heads, {"rows_with_launch_overhead": dict(overhead)})
+        kernel_models[kernel_model.name] = kernel_model
+    return Model(kernel_models, {"rows_with_launch_overhead": dict(overhead)})

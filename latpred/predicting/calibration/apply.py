@@ -10,10 +10,10 @@ import numpy as np
 from latpred.core.hardware import Hardware, Value
 from latpred.core.locks import cached_property
 from latpred.ops.base import Op
-from latpred.predicting import correction
-from latpred.predicting.correction import Curve, Neighbour
-from latpred.predicting.correction_fit import LogBounds
-from latpred.predicting.model.engine import Array, Engine, Program
+from latpred.predicting.calibration import correction
+from latpred.predicting.calibration.correction import Curve, Neighbour
+from latpred.predicting.calibration.fit import LogBounds
+from latpred.predicting.model.evaluator import Array, Engine, Program
 from latpred.predicting.model.formula import Answer, Formula
 from latpred.predicting.model.graph import Tracer
 

@@ -15,11 +15,11 @@ import pandas as pd
 
 from latpred.core.catalog import resolve_gpu
 from latpred.fitting import scoring
+from latpred.fitting.training.kernel_groups import by_kernel_group
 from latpred.fitting.training.sample import without_host_time
-from latpred.fitting.training.subjects import by_head
 from latpred.ops import OPS
-from latpred.predicting.model.bundle import Model
-from latpred.predicting.model.head import FEWEST_LIBRARY_ROWS, without_backend
+from latpred.predicting.model.kernel_model import FEWEST_LIBRARY_ROWS, without_backend
+from latpred.predicting.model.model_folder import Model
 
 
 def _is_library_kernel(op: str) -> bool:
@@ -29,9 +29,9 @@ def _is_library_kernel(op: str) -> bool:
 
 def _ratios(model: Model, op: str, rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
     """Measured over predicted times, where the op's typical head has not learned the vendor."""
-    for subject, part in by_head(OPS[op], rows):
-        typical = model.heads.get(without_backend(subject.name))
-        if typical is None or subject.name == typical.name:
+    for kernel_group, part in by_kernel_group(OPS[op], rows):
+        typical = model.kernel_models.get(without_backend(kernel_group.name))
+        if typical is None or kernel_group.name == typical.name:
             continue
         foreign = [g for g in part["gpu"].unique() if resolve_gpu(g).vendor not in typical.vendors]
         if len(part := without_host_time(part[part["gpu"].isin(foreign)])):
@@ -60,9 +60,11 @@ def measure(model: Model, rows: Mapping[str, pd.DataFrame]) -> dict[str, dict[st
     return found
 
 
-def carry_to_other_heads(model: Model, rows: Mapping[str, pd.DataFrame]) -> None:
+def carry_to_other_models(model: Model, rows: Mapping[str, pd.DataFrame]) -> None:
     """Give each head of a library's kernels the slowdowns of vendors that it has not learned."""
     slowdowns = measure(model, rows)
-    for head in model.heads.values():
-        if _is_library_kernel(head.op):
-            head.slowdowns = {v: by for v, by in slowdowns.items() if v not in head.vendors}
+    for kernel_model in model.kernel_models.values():
+        if _is_library_kernel(kernel_model.op):
+            kernel_model.slowdowns = {
+                v: by for v, by in slowdowns.items() if v not in kernel_model.vendors
+            }

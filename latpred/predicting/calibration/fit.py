@@ -18,16 +18,23 @@ import numpy.typing as npt
 from latpred.core.hardware import Hardware
 from latpred.ops.base import Op, changed
 from latpred.ops.query import Context, Query, as_values
-from latpred.predicting import correction
-from latpred.predicting.correction import RAMPS, WORK_SCALES, Basis, Confines, Curve, Place
-from latpred.predicting.model.engine import Array
-from latpred.predicting.plan import Plan
+from latpred.predicting.calibration import correction
+from latpred.predicting.calibration.correction import (
+    RAMPS,
+    WORK_SCALES,
+    Basis,
+    Curve,
+    ShapeScales,
+    TimeBounds,
+)
+from latpred.predicting.estimator import Estimator
+from latpred.predicting.model.evaluator import Array
 
-PlanOf = Callable[[Context], Plan]
+EstimatorOf = Callable[[Context], Estimator]
 LogBounds = tuple[float, float]  # of log(measured / predicted)
 
 # The prior's standard deviations, in log time. Neighbouring ramps' slopes are correlated.
-_OFFSET_SD, _MARK_SD = 0.3, 0.15
+_OFFSET_SD, _INDICATOR_SD = 0.3, 0.15
 _TIME_SLOPE_SD, _SIZE_SLOPE_SD = 0.05, 0.03
 _DAMPING_SD = 0.2  # of falling with the model's time and rising with the work alike
 _CORNERS_SD = 0.15  # of all the corners together
@@ -88,34 +95,37 @@ def by_context(points: Sequence[Point]) -> Iterator[tuple[Context, list[int], Ar
         yield context, own, np.array([points[at].shape for at in own], float)
 
 
-class Evidence(NamedTuple):
+class CalibrationRows(NamedTuple):
     """Measurements of one op beside a model's answers for them. The last axis is the rows'."""
 
     op: Op
     shapes: Array
-    place: Place
+    place: ShapeScales
     model_us: Array
     measured_us: Array
     unseen: bool  # whether the model has no rows of this card and op
 
     @classmethod
-    def of(cls, points: Sequence[Point], plan_of: PlanOf) -> Evidence:
+    def of(cls, points: Sequence[Point], estimator_of: EstimatorOf) -> CalibrationRows:
         # In one order, so that the fit does not depend on how the rows were stored.
         points = sorted(points, key=lambda point: (*point.shape, point.time_us))
         model_us, unseen = np.empty(len(points)), True
         # Each row has its own, since one correction can span dtypes of different widths.
         hw = np.empty((len(points), len(Hardware._fields)))
         for context, at, shapes in by_context(points):
-            plan = plan_of(context)
-            model_us[at], hw[at] = plan.engine.many(shapes).time_us, plan.engine.parameters.hw
-            unseen &= plan.support == "unseen"
+            estimator = estimator_of(context)
+            model_us[at], hw[at] = (
+                estimator.engine.many(shapes).time_us,
+                estimator.engine.parameters.hw,
+            )
+            unseen &= estimator.support == "unseen"
         op, shapes = points[0].context.op, np.array([point.shape for point in points], float).T
-        place = correction.place_of(np, op, op.named(shapes), Hardware(*hw.T))
+        place = correction.scales_of(np, op, op.named(shapes), Hardware(*hw.T))
         measured_us = np.array([point.time_us for point in points])
         return cls(op, shapes, place, model_us, measured_us, unseen)
 
 
-def _adds_work(rows: Evidence, size: str) -> bool:
+def _adds_work(rows: CalibrationRows, size: str) -> bool:
     """A stride does not, nor do the ranks that share a layer: more of those is a smaller kernel."""
     s = rows.op.named(rows.shapes)
     doubled = changed(s, **{size: 2 * getattr(s, size)})
@@ -123,7 +133,7 @@ def _adds_work(rows: Evidence, size: str) -> bool:
     return bool((then >= now).all())
 
 
-def _basis(rows: Evidence) -> Basis:
+def _basis(rows: CalibrationRows) -> Basis:
     scales = np.array(rows.place.scales)
     along = np.vstack([np.log(rows.model_us), scales])
     knots = np.linspace(along.min(axis=1), along.max(axis=1), RAMPS + 1, axis=1)
@@ -140,14 +150,14 @@ def _precision(op: Op) -> Array:
     slopes[:2, :2] = _TIME_SLOPE_SD**2 * np.eye(2) + _DAMPING_SD**2
     apart = np.abs(np.subtract.outer(range(RAMPS), range(RAMPS)))
     ramps = np.kron(slopes, _NEIGHBOURS_CORRELATION**apart)
-    corners, marks = len(correction.corners(op)), len(correction.marks(op))
-    rest = [_CORNERS_SD**2 / corners] * corners + [_MARK_SD**2] * marks
+    corners, indicators = len(correction.corners(op)), len(correction.indicators(op))
+    rest = [_CORNERS_SD**2 / corners] * corners + [_INDICATOR_SD**2] * indicators
     prior = np.diag([_OFFSET_SD**2, *ramps.diagonal(), *rest])
     prior[1 : 1 + len(ramps), 1 : 1 + len(ramps)] = ramps
     return np.linalg.inv(prior).astype(np.float64)
 
 
-def _limits(rows: Evidence) -> Array:
+def _limits(rows: CalibrationRows) -> Array:
     """The least and the greatest of the offset and of each weight. These keep shapes in order."""
     op, free = rows.op, (-np.inf, np.inf)
     rises = [True] * WORK_SCALES + [_adds_work(rows, size) for size in correction.size_names(op)]
@@ -157,7 +167,7 @@ def _limits(rows: Evidence) -> Array:
     ]
     rising = [(0.0, np.inf if allowed else 0.0) for allowed in terms]
     falling = [(0.0, _STEEPEST_FALL)] * RAMPS
-    return np.array([free, *falling, *rising, *[free] * len(correction.marks(op))]).T
+    return np.array([free, *falling, *rising, *[free] * len(correction.indicators(op))]).T
 
 
 class _Prior(NamedTuple):
@@ -208,7 +218,7 @@ def _weights(prior: _Prior, errors: Array, terms: Array) -> Array:
     return weights
 
 
-def _reach(rows: Evidence) -> float:
+def _reach(rows: CalibrationRows) -> float:
     """Rows of one size, above all tiny ones, have not shown that their error holds elsewhere."""
     shortest_us, longest_us = rows.model_us.min(), rows.model_us.max()
     cluster = _CLUSTER_REACH * (1 - _OVERHEAD_US / longest_us)
@@ -216,7 +226,7 @@ def _reach(rows: Evidence) -> float:
     return float(np.clip(max(cluster, spread), _SHORTEST_REACH, _LONGEST_REACH))
 
 
-def _confines(rows: Evidence, shifts: Array) -> Confines:
+def _time_bounds(rows: CalibrationRows, shifts: Array) -> TimeBounds:
     """From the fitted times, which one wild timing does not move as it would the measured ones."""
     multiples = np.log(rows.model_us) + shifts - np.array(rows.place.costs)
     margins = _reach(rows) * np.array([1, 1, 1, correction.FADING_POWER - 1])
@@ -224,31 +234,33 @@ def _confines(rows: Evidence, shifts: Array) -> Confines:
     choices = {
         field.name for field in op.fields if field.choices and not correction.pools_variants(op)
     }
-    return Confines(
+    return TimeBounds(
         ceilings=(multiples.max(axis=1) + margins).tolist(),
         floors=(multiples.min(axis=1) - margins).tolist(),
         best_speed=max(1.0, float((rows.place.roofline_us / rows.measured_us).max())),
         barred=[
-            float(name in choices and not mark.any())
-            for (name, _), mark in zip(correction.marks(op), rows.place.marks, strict=True)
+            float(name in choices and not indicator.any())
+            for (name, _), indicator in zip(
+                correction.indicators(op), rows.place.indicators, strict=True
+            )
         ],
     )
 
 
-def _curve(rows: Evidence, basis: Basis, weights: Array, shifts: Array) -> Curve:
+def _curve(rows: CalibrationRows, basis: Basis, weights: Array, shifts: Array) -> Curve:
     """`shifts` is what those weights make of each row, in log time."""
     slowness = rows.model_us * np.exp(shifts) / rows.place.traffic_us
     return Curve(
         basis=basis,
         offset=float(weights[0]),
         weights=weights[1:].tolist(),
-        confines=_confines(rows, shifts),
+        bounds=_time_bounds(rows, shifts),
         reach=_reach(rows),
         slowest=max(_USUAL_SLOWEST, float(slowness.max())),
     )
 
 
-def _groups(rows: Evidence) -> npt.NDArray[np.intp]:
+def _groups(rows: CalibrationRows) -> npt.NDArray[np.intp]:
     """What must not straddle a fold: a shape family, or a shape where the families are few."""
     family = rows.shapes[[rows.op.field_names.index(name) for name in rows.op.family_fields]]
     chosen = family if np.unique(family, axis=1).shape[1] >= _FEWEST_SHAPES else rows.shapes
@@ -319,7 +331,7 @@ def _mape(errors: Array) -> float:
     return round(100 * float(_relative(errors).mean()), 2)
 
 
-class Fit(NamedTuple):
+class CorrectionFit(NamedTuple):
     """What a set of measurements says about one model. With too few to check, only a `curve`."""
 
     curve: Curve
@@ -329,7 +341,7 @@ class Fit(NamedTuple):
     log_bounds: LogBounds | None = None  # the 90% interval of those errors
 
 
-def fit(rows: Evidence, *, whole: bool = False) -> Fit:
+def fit(rows: CalibrationRows, *, whole: bool = False) -> CorrectionFit:
     """If the correction helps, the curve is as much of it as is shown to, or with `whole` all."""
     op, basis, groups = rows.op, _basis(rows), _groups(rows)
     errors = np.log(rows.measured_us / rows.model_us)
@@ -345,12 +357,12 @@ def fit(rows: Evidence, *, whole: bool = False) -> Fit:
         return _curve(rows, basis, weights, weights[used] @ terms)
 
     if groups.max() + 1 < _FEWEST_SHAPES:
-        return Fit(curve(1.0))
+        return CorrectionFit(curve(1.0))
     shifts = _held_out_shifts(prior, errors, terms, groups % _FOLDS)
     trust = trust_in(errors, shifts, unseen=rows.unseen)
     share = trust if trust and not whole else 1.0
     left = errors - share * shifts
-    return Fit(curve(share), trust > 0, _mape(errors), _mape(left), interval_of(left))
+    return CorrectionFit(curve(share), trust > 0, _mape(errors), _mape(left), interval_of(left))
 
 
 def unchanged(like: Curve) -> Curve:

@@ -11,12 +11,12 @@ import pytest
 import latpred
 from latpred.measurements import schema
 from latpred.ops import OPS
-from latpred.predicting import batch
+from latpred.predicting import query_table
 from latpred.predicting.fast import jit
-from latpred.predicting.model import engine
+from latpred.predicting.model import evaluator
 from latpred.predicting.model.forest import Forest
 from latpred.predicting.model.formula import Answer
-from latpred.predicting.predictor import default_predictor, planner_of
+from latpred.predicting.predictor import default_predictor, selector_of
 from random_queries import random_queries
 
 
@@ -40,16 +40,16 @@ def trees_alone(forest, features):
         "tree_inputs": names,
         "constants": {},
     }
-    program = engine.Program(json.dumps(formula), tuple(names), tuple(names))
-    parameters = engine.Parameters(*[None] * len(engine.Parameters._fields))
-    return engine.Engine(program, parameters, forest)
+    program = evaluator.Program(json.dumps(formula), tuple(names), tuple(names))
+    parameters = evaluator.Parameters(*[None] * len(evaluator.Parameters._fields))
+    return evaluator.Engine(program, parameters, forest)
 
 
 @pytest.fixture(params=["as this processor does", "without AVX-512"])
 def instruction_set(request, monkeypatch):
     if request.param == "without AVX-512":
         monkeypatch.setattr(jit, "has_avx512", lambda: False)
-        monkeypatch.setattr(engine, "_linked", engine._linked.__wrapped__)
+        monkeypatch.setattr(evaluator, "_linked", evaluator._linked.__wrapped__)
 
 
 # The last two overflow one layout, and then both.
@@ -60,7 +60,7 @@ def test_both_walks_answer_as_lightgbm_does(leaves, features, instruction_set):
     # Thresholds lie halfway between the training rows, so these fall right on them.
     rows = np.concatenate([rows[:300], rows[:300] + 0.5, rows[:5] * 1e300])
     expected = booster.predict(rows)
-    np.testing.assert_allclose(engine.walk(forest, rows), expected, atol=1e-12)
+    np.testing.assert_allclose(evaluator.walk(forest, rows), expected, atol=1e-12)
     np.testing.assert_allclose(trees_alone(forest, features).many(rows)[0], expected, atol=1e-12)
 
 
@@ -74,24 +74,24 @@ def test_weighted_forests_add_up_with_stumps_and_with_none():
         ([], np.full(len(rows), -0.5)),
     ]:
         forest = Forest.weighted_sum(parts)
-        np.testing.assert_allclose(engine.walk(forest, rows), expected + 0.5, atol=1e-12)
-        assert (trees_alone(forest, 5).many(rows)[0] == engine.walk(forest, rows)).all()
+        np.testing.assert_allclose(evaluator.walk(forest, rows), expected + 0.5, atol=1e-12)
+        assert (trees_alone(forest, 5).many(rows)[0] == evaluator.walk(forest, rows)).all()
 
 
 @pytest.mark.parametrize("op", ["gemm", "attention", "rms_norm"])
 def test_a_long_table_equals_its_single_calls_to_the_last_bit(op):
     rows = schema.check_queries(random_queries(op, 4700, seed=3, gpus=["H100"]))
-    for plan, _, shapes in batch.plans(planner_of(latpred.load()), rows):
-        singles = np.array([plan.engine.figures(*shape) for shape in shapes.tolist()])
-        np.testing.assert_array_equal(np.array(plan.engine.many(shapes)).T, singles)
+    for estimator, _, shapes in query_table.estimators(selector_of(latpred.load()), rows):
+        singles = np.array([estimator.engine.figures(*shape) for shape in shapes.tolist()])
+        np.testing.assert_array_equal(np.array(estimator.engine.many(shapes)).T, singles)
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_the_first_answers_in_python_equal_the_compiled_ones_to_the_last_bit(op):
     rows = schema.check_queries(random_queries(op, 30, seed=4, gpus=["H100", "A10"]))
-    for plan, _, shapes in batch.plans(planner_of(default_predictor()), rows):
+    for estimator, _, shapes in query_table.estimators(selector_of(default_predictor()), rows):
         for shape in shapes.tolist():
-            assert plan.engine.one_in_python(shape) == plan.engine.figures(*shape)
+            assert estimator.engine.one_in_python(shape) == estimator.engine.figures(*shape)
 
 
 def test_a_process_with_one_question_compiles_nothing():
@@ -106,6 +106,6 @@ def test_a_threshold_may_be_infinite_but_must_be_a_number():
     tree = "tree\nTree=0\nsplit_feature=0 0\nthreshold=inf {}\nleft_child=1 -1\nright_child=-3 -2\n"
     tree += "leaf_value=1 2 4\nend of trees"
     rows = np.array([[0.0], [7.0], [np.inf]])
-    assert engine.walk(Forest.parse(tree.format(5)), rows).tolist() == [1, 2, 2]
+    assert evaluator.walk(Forest.parse(tree.format(5)), rows).tolist() == [1, 2, 2]
     with pytest.raises(ValueError, match="threshold that is not a number"):
         Forest.parse(tree.format("nan"))

@@ -21,8 +21,8 @@ from latpred.core.progress import Report, silent
 from latpred.core.version import VERSION
 from latpred.errors import DataError, LatpredError, QueryError
 from latpred.fitting import scoring
-from latpred.fitting.training import slowdowns, splits
-from latpred.fitting.training.model import fit_model, ops_of
+from latpred.fitting.training import holdouts, vendor_slowdowns
+from latpred.fitting.training.kernel_models import fit_model, ops_of
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema, tables
 from latpred.measurements.audit import units
@@ -33,7 +33,7 @@ from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
 from latpred.measurements.store import sharing, store
 from latpred.ops import OPS, with_neighbours
-from latpred.predicting.model.bundle import Model
+from latpred.predicting.model.model_folder import Model
 
 Note = Callable[[str], object]
 
@@ -77,7 +77,7 @@ class HoldOut:
         for spec in self.gpus:
             yield spec.id, (rows["gpu"] == spec.id).to_numpy()
         for spec in self.families:
-            yield f"the family of {spec.id}", splits.of_family(rows, spec)
+            yield f"the family of {spec.id}", holdouts.of_family(rows, spec)
 
     def mask(self, op: str, rows: pd.DataFrame) -> Mask:
         masks = [_flagged(op, rows), *(mask for _, mask in self.masks(op, rows))]
@@ -210,7 +210,7 @@ def train(
         raise DataError("The hold-outs remove every row. Hold out less, or add data.")
 
     model = fit_model(kept, settings, report, only=ops)
-    slowdowns.carry_to_other_heads(model, kept)
+    vendor_slowdowns.carry_to_other_models(model, kept)
     model.training |= _provenance(kept, settings) | {
         "held_out": holdout.describe() | {"rows": sum(map(len, held.values()))},
         "set_aside": dict(gathered.set_aside),
@@ -222,7 +222,7 @@ def train(
             f"Launch overhead was subtracted from {overhead['subtracted']:,} rows whose timer is "
             f"events or host, and {overhead['left_out']:,} that it dominates were left out."
         )
-    trained_ops = {head.op for head in model.heads.values()}
+    trained_ops = {kernel_model.op for kernel_model in model.kernel_models.values()}
     scored = []
     for op, rows in held.items():
         if ops and op not in ops_of(ops):

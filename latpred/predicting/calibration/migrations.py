@@ -14,8 +14,8 @@ from latpred.core.dtypes import dtype_of_width
 from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.measurements.store import keys, lookup
 from latpred.ops.base import Op
-from latpred.predicting import correction
-from latpred.predicting.correction_fit import Point
+from latpred.predicting.calibration import correction
+from latpred.predicting.calibration.fit import Point
 
 if TYPE_CHECKING:
     from latpred.measurements.store.index import Index, Timing
@@ -48,7 +48,7 @@ def named(op: Op, stored: list[Any]) -> dict[str, Any]:
 def _is_in_another_unit(point: Point) -> bool:
     c = point.context
     hw = hardware(c.spec, c.dtype, COLD_COPIES)
-    log_work_us = correction.place_of(np, c.op, c.op.named(point.shape), hw).scales[0]
+    log_work_us = correction.scales_of(np, c.op, c.op.named(point.shape), hw).scales[0]
     return bool(point.time_us > _WRONG_UNIT_FACTOR * np.exp(log_work_us))
 
 

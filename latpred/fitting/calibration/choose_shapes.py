@@ -18,45 +18,46 @@ from latpred.fitting.training.sample import Positions
 from latpred.measurements import schema
 from latpred.measurements.features import Array
 from latpred.ops.query import Query
-from latpred.predicting import batch, correction
-from latpred.predicting.calibrations import Key, key_of
-from latpred.predicting.plan import Plan
-from latpred.predicting.planner import Planner
+from latpred.predicting import query_table
+from latpred.predicting.calibration import correction
+from latpred.predicting.calibration.storage import Key, key_of
+from latpred.predicting.estimator import Estimator
+from latpred.predicting.selector import ModelSelector
 
 _MAX_CLUSTERED = 20_000  # shapes that k-means sees; of more, a seeded sample
 _MAX_COMPARED = 2_000  # each choice costs the square of this
 _LENGTH_SCALE = 4.0  # errors are alike over about this many log units
-_MARK_DISTANCE = 6.0  # between shapes that differ in a flag or a choice
+_INDICATOR_DISTANCE = 6.0  # between shapes that differ in a flag or a choice
 
 
-def coordinates(plan: Plan, shapes: Array) -> Array:
+def coordinates(estimator: Estimator, shapes: Array) -> Array:
     """Where each shape lies in a space in which near shapes have like errors."""
-    op = plan.context.op
-    place = correction.place_of(np, op, op.named(shapes.T), plan.engine.parameters.hw)
-    marks = [_MARK_DISTANCE * mark for mark in place.marks]
-    where: Array = np.column_stack([*place.scales, *marks]) / _LENGTH_SCALE
+    op = estimator.context.op
+    place = correction.scales_of(np, op, op.named(shapes.T), estimator.engine.parameters.hw)
+    indicators = [_INDICATOR_DISTANCE * indicator for indicator in place.indicators]
+    where: Array = np.column_stack([*place.scales, *indicators]) / _LENGTH_SCALE
     return where
 
 
-class Candidates(NamedTuple):
+class CandidateShapes(NamedTuple):
     """One op's queries, one in each row."""
 
     coordinates: Array
     corrections: Positions  # a number for the correction that each would be fitted in
 
     @classmethod
-    def of(cls, planner: Planner, rows: pd.DataFrame) -> Candidates:
-        groups = list(batch.plans(planner, schema.check_queries(rows)))
+    def of(cls, selector: ModelSelector, rows: pd.DataFrame) -> CandidateShapes:
+        groups = list(query_table.estimators(selector, schema.check_queries(rows)))
         numbers: dict[Key, int] = {}
         parts = []
-        for plan, at, shapes in groups:
-            number = numbers.setdefault(key_of(plan.context), len(numbers))
-            parts.append((coordinates(plan, shapes), np.full(len(at), number)))
+        for estimator, at, shapes in groups:
+            number = numbers.setdefault(key_of(estimator.context), len(numbers))
+            parts.append((coordinates(estimator, shapes), np.full(len(at), number)))
         order = np.argsort(np.concatenate([at for _, at, _ in groups]))
         return cls(*(np.concatenate(part)[order] for part in zip(*parts, strict=True)))
 
 
-def most_informative(candidates: Candidates, count: int, seed: int = 0) -> Positions:
+def most_informative(candidates: CandidateShapes, count: int, seed: int = 0) -> Positions:
     """The positions of `count` distinct shapes, the best first. A larger count adds to them.
 
     This is kernel herding (Chen, Welling and Smola): each in turn is the one that is most like all
@@ -91,7 +92,7 @@ def representatives(where: Array, count: int, seed: int = 0) -> Positions:
 
 
 def shapes_to_measure(
-    planner: Planner, spec: GpuSpec, ops: Sequence[str], dtype: str, count: int
+    selector: ModelSelector, spec: GpuSpec, ops: Sequence[str], dtype: str, count: int
 ) -> list[Query]:
     """For each op, `count` of the full sweep's shapes, on the typical backend. No `ops` is all."""
     candidates: dict[str, dict[Query, None]] = {}
@@ -105,8 +106,10 @@ def shapes_to_measure(
     if not candidates:
         raise QueryError(f"Nothing can be measured in {dtype}. Import rows of it instead.")
     chosen = []
-    for op in ops or [op for op in candidates if planner.knows(op)]:
+    for op in ops or [op for op in candidates if selector.knows(op)]:
         queries = list(candidates[op])
         rows = pd.DataFrame([query.to_row() for query in queries]).assign(gpu=spec)
-        chosen += [queries[at] for at in most_informative(Candidates.of(planner, rows), count)]
+        chosen += [
+            queries[at] for at in most_informative(CandidateShapes.of(selector, rows), count)
+        ]
     return chosen

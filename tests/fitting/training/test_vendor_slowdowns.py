@@ -8,13 +8,13 @@ import pytest
 
 import latpred
 from latpred.core.catalog import resolve_gpu
-from latpred.fitting.training import run as training
-from latpred.fitting.training import slowdowns
+from latpred.fitting.training import command as training
+from latpred.fitting.training import vendor_slowdowns
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
-from latpred.predicting.model import bundle
+from latpred.predicting.model import model_folder
 from made_up import gemms
 
 SHAPE = {"M": 32768, "N": 5376, "K": 4608}
@@ -68,7 +68,7 @@ NEXT_AMD = dataclasses.replace(resolve_gpu("MI355X"), id="next", compute_capabil
     ],
 )
 def test_a_gap_in_one_dtype_carries_to_another(model, before, tmp_path, gpu, factor):
-    bundle.save(model, tmp_path / "model")
+    model_folder.save(model, tmp_path / "model")
     after = latpred.load(tmp_path / "model")
     old, new = (p.predict("gemm", gpu=gpu, dtype="fp16", **SHAPE) for p in (before, after))
     assert new.gpu_time_ms / old.gpu_time_ms == pytest.approx(factor, rel=5e-3)
@@ -96,7 +96,7 @@ def test_a_few_rows_of_one_family_leave_the_vendors_others_scaled(nvidia, before
 
 def test_a_few_rows_show_no_gap(model, before):
     few = checked(slower(before, "MI300X", 1.4, sizes=[64, 128]))
-    assert slowdowns.measure(model, {"gemm": few}) == {}
+    assert vendor_slowdowns.measure(model, {"gemm": few}) == {}
 
 
 @pytest.mark.parametrize(

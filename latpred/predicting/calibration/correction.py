@@ -59,7 +59,7 @@ def size_names(op: Op) -> list[str]:
 
 
 @functools.cache
-def marks(op: Op) -> list[tuple[str, int]]:
+def indicators(op: Op) -> list[tuple[str, int]]:
     """Each flag, and each value of a choice. Shapes that have one get an offset of their own."""
     flags = [(field.name, 1) for field in op.fields if field.kind == "flag"]
     return flags + [(field.name, at) for field in op.fields for at in range(len(field.choices))]
@@ -73,31 +73,33 @@ def corners(op: Op) -> list[tuple[int, int, bool]]:
     return kinds * math.ceil(_FEWEST_CORNERS / len(kinds))
 
 
-class Place(NamedTuple):
+class ShapeScales(NamedTuple):
     """Where a shape lies. Nothing in `scales` or `costs` falls as the shape grows."""
 
     scales: Sequence[Value]  # the logs of its work, its arithmetic, its traffic and each size
     costs: Sequence[Value]  # the logs of what the bounds are multiples of
-    marks: Sequence[Value]
+    indicators: Sequence[Value]
     traffic_us: Value  # what a kernel that only moved its bytes would take
     roofline_us: Value  # at the datasheet's rates, if L2 was full of operands
     least_us: Value  # the audit's limit
 
 
-def place_of(xp: Any, op: Op, s: Shape, hw: Hardware) -> Place:
+def scales_of(xp: Any, op: Op, s: Shape, hw: Hardware) -> ShapeScales:
     flops, moved = op.work(xp, s, hw.element_bytes)
     math_us, memory_us = flops / hw.flops_per_us, moved / hw.dram_bytes_per_us
     floor_us = max(op.fit_hints.usual_floor_us, _FLOOR_US)
     log_math, log_memory = xp.log(math_us + floor_us), xp.log(memory_us + floor_us)
     log_work = xp.maximum(log_math, log_memory)
     sizes = [getattr(s, name) for name in size_names(op)]
-    return Place(
+    return ShapeScales(
         scales=[
             log_work,
             *map(xp.log, [math_us + _NEGLIGIBLE_US, memory_us + _NEGLIGIBLE_US, *sizes]),
         ],
         costs=[0 * log_work, log_math, log_memory, FADING_POWER * log_work],
-        marks=[xp.where(getattr(s, name) == value, 1.0, 0.0) for name, value in marks(op)],
+        indicators=[
+            xp.where(getattr(s, name) == value, 1.0, 0.0) for name, value in indicators(op)
+        ],
         traffic_us=memory_us + floor_us,
         roofline_us=xp.maximum(math_us, (moved - hw.l2_bytes) / hw.dram_bytes_per_us),
         least_us=least_us(xp, op, s, hw),
@@ -115,7 +117,7 @@ def _clip(xp: Any, value: Value, lowest: Value, highest: Value) -> Value:
     return xp.minimum(xp.maximum(value, lowest), highest)
 
 
-def terms(xp: Any, op: Op, basis: Basis, place: Place, model_us: Value) -> list[Value]:
+def terms(xp: Any, op: Op, basis: Basis, place: ShapeScales, model_us: Value) -> list[Value]:
     """The falling ramps, the rising ones, the corners and the marks."""
     ramps = [
         _clip(xp, along, knots[at], knots[at + 1])
@@ -126,10 +128,10 @@ def terms(xp: Any, op: Op, basis: Basis, place: Place, model_us: Value) -> list[
     for (a, b, both), (at_a, at_b) in zip(corners(op), basis.corners, strict=True):
         past = (xp.minimum if both else xp.maximum)(place.scales[a] - at_a, place.scales[b] - at_b)
         bends.append(_clip(xp, past, -_CORNER_WIDTH, _CORNER_WIDTH))
-    return [*(-ramp for ramp in ramps[:RAMPS]), *ramps[RAMPS:], *bends, *place.marks]
+    return [*(-ramp for ramp in ramps[:RAMPS]), *ramps[RAMPS:], *bends, *place.indicators]
 
 
-class Confines(NamedTuple):
+class TimeBounds(NamedTuple):
     """How far a correction may move a time. See `bounded`."""
 
     ceilings: Sequence[Value]  # the log of a multiple of each of `Place.costs`
@@ -137,24 +139,28 @@ class Confines(NamedTuple):
     best_speed: Value  # over the datasheet's rates, and at least 1: retail cards boost past them
     barred: Sequence[Value]  # for each mark, 1 where it is a choice that no row made
 
-    def bars(self, place: Place) -> Value:
-        return sum(mark * bar for mark, bar in zip(place.marks, self.barred, strict=True))
+    def bars(self, place: ShapeScales) -> Value:
+        return sum(
+            indicator * bar for indicator, bar in zip(place.indicators, self.barred, strict=True)
+        )
 
 
-def bounded(xp: Any, confines: Confines, place: Place, model_us: Value, wanted_us: Value) -> Value:
+def bounded(
+    xp: Any, bounds: TimeBounds, place: ShapeScales, model_us: Value, wanted_us: Value
+) -> Value:
     """A correction makes no shape much slower, or faster, than its rows were.
 
     That is in time, in time for each FLOP and for each byte, and in a measure that falls steeply
     with the work. So slow tiny kernels raise no large one, and fast large ones lower no tiny one.
     Nor is a speed believed that neither the datasheet, a row nor the model has shown.
     """
-    ceilings = (cost + log for cost, log in zip(place.costs, confines.ceilings, strict=True))
-    floors = (cost + log for cost, log in zip(place.costs, confines.floors, strict=True))
-    best_us = xp.maximum(place.roofline_us / confines.best_speed, place.least_us * _ROUNDING)
+    ceilings = (cost + log for cost, log in zip(place.costs, bounds.ceilings, strict=True))
+    floors = (cost + log for cost, log in zip(place.costs, bounds.floors, strict=True))
+    best_us = xp.maximum(place.roofline_us / bounds.best_speed, place.least_us * _ROUNDING)
     floor_us = xp.maximum(xp.exp(functools.reduce(xp.maximum, floors)), best_us)
     lowest_us = xp.minimum(model_us, xp.maximum(floor_us, _SHORTEST_KERNEL_US))
     highest_us = xp.maximum(model_us, xp.exp(functools.reduce(xp.minimum, ceilings)))
-    return xp.where(confines.bars(place) > 0, model_us, _clip(xp, wanted_us, lowest_us, highest_us))
+    return xp.where(bounds.bars(place) > 0, model_us, _clip(xp, wanted_us, lowest_us, highest_us))
 
 
 class Curve(NamedTuple):
@@ -163,17 +169,19 @@ class Curve(NamedTuple):
     basis: Basis
     offset: Value
     weights: Sequence[Value]  # of `terms`
-    confines: Confines
+    bounds: TimeBounds
     reach: Value  # in log work beyond the rows', to which an answer counts as calibrated
     slowest: Value  # a time over `Place.traffic_us` that none of its rows exceeds
 
 
-def _moved(xp: Any, op: Op, curve: Curve, place: Place, model_us: Value) -> tuple[Value, Value]:
+def _moved(
+    xp: Any, op: Op, curve: Curve, place: ShapeScales, model_us: Value
+) -> tuple[Value, Value]:
     """The time that the terms ask for, and what the bounds leave of it."""
     own = terms(xp, op, curve.basis, place, model_us)
     shift = sum(term * weight for term, weight in zip(own, curve.weights, strict=True))
     wanted_us = model_us * xp.exp(curve.offset + shift)
-    return wanted_us, bounded(xp, curve.confines, place, model_us, wanted_us)
+    return wanted_us, bounded(xp, curve.bounds, place, model_us, wanted_us)
 
 
 class Neighbour(NamedTuple):
@@ -185,20 +193,20 @@ class Neighbour(NamedTuple):
 
 def corrected(
     xp: Any, op: Op, s: Shape, hw: Hardware, model_us: Value, own: Curve, other: Neighbour | None
-) -> tuple[Value, Value, Place]:
+) -> tuple[Value, Value, ShapeScales]:
     """The calibrated time, what the correction would make of it unbounded, and the shape's place.
 
     Decode and prefill are corrected apart, yet a decode must not pass the prefill that it grows
     into. Below the longest that its decode may take, a prefill is raised to decode's correction.
     Above that, a decode is lowered to prefill's.
     """
-    place = place_of(xp, op, s, hw)
+    place = scales_of(xp, op, s, hw)
     wanted_us, time_us = _moved(xp, op, own, place, model_us)
     if other and other.is_longer:
         _, longer_us = _moved(xp, op, other.curve, place, model_us)
         time_us = xp.minimum(time_us, xp.maximum(longer_us, own.slowest * place.traffic_us))
     elif other:
-        decode = place_of(xp, op, changed(s, seq=0 * s.seq + 1), hw)
+        decode = scales_of(xp, op, changed(s, seq=0 * s.seq + 1), hw)
         _, decode_us = _moved(xp, op, other.curve, decode, model_us)
         longest_us = other.curve.slowest * decode.traffic_us
         time_us = xp.maximum(time_us, xp.minimum(decode_us, longest_us))
@@ -233,7 +241,7 @@ def answer(
         xp.maximum(knots[0] - scale, scale - knots[-1])
         for scale, knots in zip(place.scales, own.basis.knots[1:], strict=True)
     ]
-    reach = xp.where(own.confines.bars(place) > 0, -math.inf, own.reach)
+    reach = xp.where(own.bounds.bars(place) > 0, -math.inf, own.reach)
     near = (share >= _CALIBRATED_SHARE) & (outside[0] <= reach)
 
     low, high = xp.log(low_us / model_us), xp.log(high_us / model_us)

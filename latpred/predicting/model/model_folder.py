@@ -18,7 +18,7 @@ from latpred.core import paths
 from latpred.errors import ModelError
 from latpred.ops import OPS
 from latpred.predicting.model import version_1
-from latpred.predicting.model.head import Head
+from latpred.predicting.model.kernel_model import KernelModel
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -53,19 +53,19 @@ class _Archive:
 
 @dataclasses.dataclass
 class Model:
-    heads: dict[str, Head]
+    kernel_models: dict[str, KernelModel]
     training: dict[str, Any]  # how it was made: seed, sources, row counts and hold-outs
     damaged: dict[str, str] = dataclasses.field(default_factory=dict)  # why a head did not load
     ops: list[str] = dataclasses.field(default_factory=lambda: list(OPS))  # when it was trained
     archives: dict[str, _Archive] = dataclasses.field(default_factory=dict, repr=False)  # by head
 
-    def head(self, name: str) -> Head | None:
+    def kernel_model(self, name: str) -> KernelModel | None:
         """None if it was never trained. A damaged one must not pass for that, and so borrow."""
         if name in self.damaged:
             raise ModelError(self.damaged[name])
         if name in self.archives:
             self.archives[name].check()
-        return self.heads.get(name)
+        return self.kernel_models.get(name)
 
 
 def bundled_folder() -> Path:
@@ -95,11 +95,11 @@ def _is_as_written(content: bytes) -> bool:
     return content.endswith(_ending(content[: -len(_ending(b""))]))
 
 
-def _archive(head: Head) -> bytes:
+def _archive(kernel_model: KernelModel) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        members = {f"{key}.txt": text for key, text in head.texts.items()}
-        members |= {f"formula/{op}.json": text for op, text in head.formulas.items()}
+        members = {f"{key}.txt": text for key, text in kernel_model.texts.items()}
+        members |= {f"formula/{op}.json": text for op, text in kernel_model.formulas.items()}
         for name in sorted(members):
             # A bare ZipInfo has a fixed date, so equal trees give equal bytes.
             archive.writestr(zipfile.ZipInfo(name), members[name](), zipfile.ZIP_BZIP2)
@@ -128,16 +128,16 @@ def save(model: Model, folder: Path) -> None:
     scratch, old = (folder.with_name(f".{os.urandom(6).hex()}.partial") for _ in range(2))
     try:
         scratch.mkdir(parents=True)
-        heads = {}
-        for name, head in sorted(model.heads.items()):
-            content = _archive(head)
+        kernel_models = {}
+        for name, kernel_model in sorted(model.kernel_models.items()):
+            content = _archive(kernel_model)
             (scratch / f"{name}.zip").write_bytes(content)
-            heads[name] = head.describe() | {"sha256": _digest(content)}
+            kernel_models[name] = kernel_model.describe() | {"sha256": _digest(content)}
         manifest = {
             "format_version": FORMAT_VERSION,
             "training": model.training,
             "ops": model.ops,
-            "heads": heads,
+            "heads": kernel_models,
         }
         (scratch / MANIFEST).write_text(_sealed_text(manifest))
         if folder.exists():
@@ -179,7 +179,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _load_head(archive: _Archive, described: dict[str, Any], version: int) -> Head:
+def _load_kernel_model(archive: _Archive, described: dict[str, Any], version: int) -> KernelModel:
     if version == 1:
         version_1.upgrade(described)
 
@@ -190,7 +190,7 @@ def _load_head(archive: _Archive, described: dict[str, Any], version: int) -> He
     formulas = {op: member(f"formula/{op}.json") for op in described["formulas"]}
     if version == 1:
         formulas = version_1.formulas(described["op"])
-    return Head.from_description(described | {"texts": texts, "formulas": formulas})
+    return KernelModel.from_description(described | {"texts": texts, "formulas": formulas})
 
 
 def load(folder: Path) -> Model:
@@ -205,14 +205,16 @@ def load(folder: Path) -> Model:
         try:
             archive = _Archive(path, _read(path), described.pop("sha256"))
             # A folder with no sound head is refused at once.
-            if not model.heads:
+            if not model.kernel_models:
                 archive.check()
-            model.heads[name] = _load_head(archive, described, manifest["format_version"])
+            model.kernel_models[name] = _load_kernel_model(
+                archive, described, manifest["format_version"]
+            )
             model.archives[name] = archive
         except ModelError as error:
             model.damaged[name] = str(error)
         except (KeyError, TypeError, ValueError):
             model.damaged[name] = f"{path} is not described as it should be. {_FIX}"
-    if model.damaged and not model.heads:
+    if model.damaged and not model.kernel_models:
         raise ModelError(next(iter(model.damaged.values())))
     return model

@@ -20,7 +20,7 @@ from latpred.core.locks import cached_property
 from latpred.ops.base import Op
 from latpred.predicting.model.forest import Forest
 from latpred.predicting.model.formula import KNOTS_US
-from latpred.predicting.model.kinship import nearest_sibling
+from latpred.predicting.model.similar_gpus import nearest_sibling
 
 SHARED = "shared"
 TRANSFER = (
@@ -47,9 +47,9 @@ def tagged(kernels: str, tag: str) -> str:
     return f"{kernels}.{tag}" if tag else kernels
 
 
-def without_backend(head_name: str) -> str:
+def without_backend(name: str) -> str:
     """The name of the typical head beside one whose backend stands apart."""
-    return re.sub(r"\+\w+", "", head_name)
+    return re.sub(r"\+\w+", "", name)
 
 
 def family_key(family: str) -> str:
@@ -123,7 +123,7 @@ class SeenGpu:
 
 
 @dataclasses.dataclass
-class Head:
+class KernelModel:
     op: str
     kernels: str
     inputs: list[str]  # of the trees, in order
@@ -226,6 +226,6 @@ class Head:
         return described | {"forests": sorted(self.texts), "formulas": sorted(self.formulas)}
 
     @classmethod
-    def from_description(cls, described: dict[str, Any]) -> Head:
+    def from_description(cls, described: dict[str, Any]) -> KernelModel:
         gpus = {name: SeenGpu(**_with_spreads(seen)) for name, seen in described["gpus"].items()}
         return cls(**_with_spreads(described | {"gpus": gpus}))

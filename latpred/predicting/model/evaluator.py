@@ -17,7 +17,7 @@ from latpred.predicting.fast.compiled import Compiled, CompiledGraph
 from latpred.predicting.fast.compiled import walk as walk
 from latpred.predicting.model.forest import Forest
 from latpred.predicting.model.formula import Answer, Formula, Parameters
-from latpred.predicting.model.graph import FLOATS, INPUT, TREES, Graph, Tracer
+from latpred.predicting.model.graph import FLOATS, INPUT, TREES, FormulaGraph, Tracer
 
 # Compiling takes as long as some hundred answers in plain Python, which are the same to the last
 # bit. So a process that asks only a few questions never compiles.
@@ -42,7 +42,7 @@ _parsed = functools.cache(Formula.from_json)
 class _Linked:
     """The graph to run, and the names of its inputs."""
 
-    def __init__(self, graph: Graph, fields: Sequence[str]) -> None:
+    def __init__(self, graph: FormulaGraph, fields: Sequence[str]) -> None:
         self.graph = graph
         self.shape_names = [f"shape.{name}" for name in fields]
         inputs = (node[1] for node in graph.nodes if node[0] == INPUT)

@@ -15,18 +15,18 @@ import pytest
 import latpred
 from latpred.measurements import schema
 from latpred.ops import OPS
-from latpred.predicting import batch
+from latpred.predicting import query_table
 from latpred.predicting.fast import jit
-from latpred.predicting.model import bundle
-from latpred.predicting.model.engine import walk
+from latpred.predicting.model import model_folder
+from latpred.predicting.model.evaluator import walk
 from latpred.predicting.model.forest import Forest, slim
-from latpred.predicting.predictor import planner_of
+from latpred.predicting.predictor import selector_of
 from random_queries import random_queries
 
 
 @pytest.fixture(scope="module")
 def heads():
-    return bundle.load(bundle.bundled_folder()).heads
+    return model_folder.load(model_folder.bundled_folder()).kernel_models
 
 
 def inputs_near_thresholds(forest, width, rng):
@@ -67,8 +67,13 @@ def test_the_compiled_formula_equals_numpys(op):
         id="next", sms=200, mem_bw_gbs=9000, l2_mb=150, fp32_tflops=120, bf16_tflops=3000
     )
     rows = pd.concat([random_queries(op, 150, seed=1, gpus=[gpu]) for gpu in ("H100", what_if)])
-    for plan, _, shapes in batch.plans(planner_of(latpred.load()), schema.check_queries(rows)):
-        fast, portable = np.array(plan.engine.many(shapes)), plan.engine.many_in_numpy(shapes)
+    for estimator, _, shapes in query_table.estimators(
+        selector_of(latpred.load()), schema.check_queries(rows)
+    ):
+        fast, portable = (
+            np.array(estimator.engine.many(shapes)),
+            estimator.engine.many_in_numpy(shapes),
+        )
         # A last digit that differs can cross a threshold or a tie between tiles.
         same = np.isclose(fast, np.array(portable), rtol=1e-9).all(axis=0)
         assert same.sum() >= 0.98 * len(shapes) - 1

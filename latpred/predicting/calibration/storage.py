@@ -26,14 +26,21 @@ from latpred.measurements.store.lookup import Watched
 from latpred.ops import OPS
 from latpred.ops.base import Op
 from latpred.ops.query import Context, as_numbers, as_values, check_cache, check_dtype, check_shape
-from latpred.predicting import calibration_migrations
-from latpred.predicting.calibrated_engine import CalibratedEngine
-from latpred.predicting.correction import Neighbour, pools_variants
-from latpred.predicting.correction_fit import Evidence, Fit, PlanOf, Point, fit, unchanged
-from latpred.predicting.model.engine import Array
-from latpred.predicting.model.head import kernels_of
+from latpred.predicting.calibration import migrations
+from latpred.predicting.calibration.apply import CalibratedEngine
+from latpred.predicting.calibration.correction import Neighbour, pools_variants
+from latpred.predicting.calibration.fit import (
+    CalibrationRows,
+    CorrectionFit,
+    EstimatorOf,
+    Point,
+    fit,
+    unchanged,
+)
+from latpred.predicting.estimator import Estimator
+from latpred.predicting.model.evaluator import Array
+from latpred.predicting.model.kernel_model import kernels_of
 from latpred.predicting.notes import ASSUMED_FIGURE, PARTLY_CALIBRATED, Note, has_code
-from latpred.predicting.plan import Plan
 
 FORMAT_VERSION = 4
 
@@ -79,68 +86,76 @@ class Correction:
     points: list[Point]
     forced: bool = False  # applied whole, although cross-validation did not show it to help
     # By the plan of the first point, which stands for the model.
-    _fits: weakref.WeakKeyDictionary[Plan, Fit] = dataclasses.field(
+    _fits: weakref.WeakKeyDictionary[Estimator, CorrectionFit] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary, repr=False
     )
 
-    def fit(self, plan_of: PlanOf) -> Fit:
-        plan = plan_of(self.points[0].context)
-        if plan not in self._fits:
-            self._fits[plan] = fit(Evidence.of(self.points, plan_of), whole=self.forced)
-        return self._fits[plan]
+    def fit(self, estimator_of: EstimatorOf) -> CorrectionFit:
+        estimator = estimator_of(self.points[0].context)
+        if estimator not in self._fits:
+            self._fits[estimator] = fit(
+                CalibrationRows.of(self.points, estimator_of), whole=self.forced
+            )
+        return self._fits[estimator]
 
-    def applies(self, plan_of: PlanOf, context: Context) -> bool:
+    def applies(self, estimator_of: EstimatorOf, context: Context) -> bool:
         # A what-if copy of the spec is another card.
         same_card = context.spec == self.points[0].context.spec
-        return same_card and (self.forced or self.fit(plan_of).helps)
+        return same_card and (self.forced or self.fit(estimator_of).helps)
 
 
 class _Plans(NamedTuple):
     """What answers a shape, by how much of the correction it takes."""
 
     engine: CalibratedEngine
-    by_nearness: tuple[Plan, Plan, Plan]  # far, at the fringe, and near
+    by_nearness: tuple[Estimator, Estimator, Estimator]  # far, at the fringe, and near
 
-    def choose(self, shape: Sequence[float]) -> Plan:
+    def choose(self, shape: Sequence[float]) -> Estimator:
         return self.by_nearness[self.engine.nearness(shape)]
 
-    def split(self, shapes: Array) -> Iterator[tuple[Plan, npt.NDArray[np.intp]]]:
+    def split(self, shapes: Array) -> Iterator[tuple[Estimator, npt.NDArray[np.intp]]]:
         nearnesses = self.engine.nearnesses(shapes)
-        for nearness, plan in enumerate(self.by_nearness):
+        for nearness, estimator in enumerate(self.by_nearness):
             if len(at := np.flatnonzero(nearnesses == nearness)):
-                yield plan, at
+                yield estimator, at
 
 
 def _make_plans(
-    plan_of: PlanOf, plan: Plan, own: Correction | None, other: Correction | None
+    estimator_of: EstimatorOf,
+    estimator: Estimator,
+    own: Correction | None,
+    other: Correction | None,
 ) -> _Plans | None:
     """`other` is the correction of the use that the plan's own grows into, or grew from."""
     if not (main := own or other):
         return None
-    context, main_fit = plan.context, main.fit(plan_of)
+    context, main_fit = estimator.context, main.fit(estimator_of)
     neutral, neighbour = unchanged(main_fit.curve), None
     if _neighbour_key(context):
-        curve = other.fit(plan_of).curve if other else neutral
+        curve = other.fit(estimator_of).curve if other else neutral
         neighbour = Neighbour(curve, is_longer=context.variant in context.op.grows_into)
     warnings = []
     if main.forced:
         warnings.append("The calibration was forced: it was not shown to help on other shapes.")
-    kernels = {(plan_of(c).head.name, c.variant) for c in {point.context for point in main.points}}
-    checked = (plan.head.name, context.variant) in kernels
+    kernels = {
+        (estimator_of(c).kernel_model.name, c.variant)
+        for c in {point.context for point in main.points}
+    }
+    checked = (estimator.kernel_model.name, context.variant) in kernels
     log_bounds = main_fit.log_bounds if checked else None
     curve = main_fit.curve if own else neutral
-    engine = CalibratedEngine(context.op, plan.engine, curve, neighbour, log_bounds)
+    engine = CalibratedEngine(context.op, estimator.engine, curve, neighbour, log_bounds)
 
     count = f"{len(main.points):,} of your measurements"
-    assumed = [note for note in plan.notes if has_code(note, ASSUMED_FIGURE)]
+    assumed = [note for note in estimator.notes if has_code(note, ASSUMED_FIGURE)]
     near = (f"Calibrated on {count}.", *warnings, *assumed)
     fringe = f"This shape is at the edge of the calibration on {count}, and takes part of it."
     far = [f"This shape is too far from the {count} for their calibration to apply."] if own else []
-    at_fringe = (*plan.notes, Note(fringe, PARTLY_CALIBRATED), *warnings)
+    at_fringe = (*estimator.notes, Note(fringe, PARTLY_CALIBRATED), *warnings)
     by_nearness = (
-        dataclasses.replace(plan, notes=(*plan.notes, *far)),
-        dataclasses.replace(plan, engine=engine, notes=at_fringe),
-        dataclasses.replace(plan, engine=engine, support="calibrated", notes=near),
+        dataclasses.replace(estimator, notes=(*estimator.notes, *far)),
+        dataclasses.replace(estimator, engine=engine, notes=at_fringe),
+        dataclasses.replace(estimator, engine=engine, support="calibrated", notes=near),
     )
     return _Plans(engine, by_nearness)
 
@@ -160,38 +175,40 @@ class Corrections(dict[Key, Correction]):
         return known
 
     @cached_property
-    def _plans(self) -> weakref.WeakKeyDictionary[Plan, _Plans | None]:
+    def _estimators(self) -> weakref.WeakKeyDictionary[Estimator, _Plans | None]:
         return weakref.WeakKeyDictionary()
 
-    def plans(self, plan_of: PlanOf, plan: Plan) -> _Plans | None:
+    def estimators(self, estimator_of: EstimatorOf, estimator: Estimator) -> _Plans | None:
         """None where no correction applies to `plan`."""
         # Measurements cannot correct for a field that the model beneath them does not read.
-        if (context := plan.context).ignored_fields:
+        if (context := estimator.context).ignored_fields:
             return None
-        if plan not in self._plans:
+        if estimator not in self._estimators:
             with SETTING_UP:
                 found = (
                     key and self.get(key) for key in (key_of(context), _neighbour_key(context))
                 )
-                own, other = (c if c and c.applies(plan_of, context) else None for c in found)
-                self._plans.setdefault(plan, _make_plans(plan_of, plan, own, other))
-        return self._plans[plan]
+                own, other = (c if c and c.applies(estimator_of, context) else None for c in found)
+                self._estimators.setdefault(
+                    estimator, _make_plans(estimator_of, estimator, own, other)
+                )
+        return self._estimators[estimator]
 
 
 def split(
-    known: Corrections | None, plan_of: PlanOf, plan: Plan, shapes: Array
-) -> Iterable[tuple[Plan, npt.NDArray[np.intp] | slice]]:
+    known: Corrections | None, estimator_of: EstimatorOf, estimator: Estimator, shapes: Array
+) -> Iterable[tuple[Estimator, npt.NDArray[np.intp] | slice]]:
     """Each plan that answers in `plan`'s place, with the positions of its own among the shapes."""
-    plans = known.plans(plan_of, plan) if known else None
-    return plans.split(shapes) if plans else [(plan, slice(None))]
+    estimators = known.estimators(estimator_of, estimator) if known else None
+    return estimators.split(shapes) if estimators else [(estimator, slice(None))]
 
 
 def chooser(
-    known: Corrections | None, plan_of: PlanOf, plan: Plan
-) -> Callable[[Sequence[float]], Plan] | None:
+    known: Corrections | None, estimator_of: EstimatorOf, estimator: Estimator
+) -> Callable[[Sequence[float]], Estimator] | None:
     """As `split`, for one shape at a time. None where `plan` itself answers them all."""
-    plans = known.plans(plan_of, plan) if known else None
-    return plans.choose if plans else None
+    estimators = known.estimators(estimator_of, estimator) if known else None
+    return estimators.choose if estimators else None
 
 
 def path_of(gpu: str) -> Path:
@@ -226,7 +243,7 @@ def _positive(value: Any) -> float:
 
 
 def _point(op: Op, spec: GpuSpec, stored: Any) -> Point:
-    point = calibration_migrations.named(op, stored) if isinstance(stored, list) else stored
+    point = migrations.named(op, stored) if isinstance(stored, list) else stored
     dtype = check_dtype(spec, point["dtype"])
     shape = as_numbers(op, check_shape(op, point["shape"], dtype))
     context = Context(
@@ -254,7 +271,7 @@ def read(path: Path) -> Corrections:
 
 
 def _sorted_out(found: list[Correction]) -> list[Correction]:
-    return [Correction(calibration_migrations.sorted_out(c.points), c.forced) for c in found]
+    return [Correction(migrations.sorted_out(c.points), c.forced) for c in found]
 
 
 def settle_older_files() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import lightgbm
 
-from latpred.fitting.training.settings import Stage
+from latpred.fitting.training.settings import ForestSettings
 from latpred.measurements.features import Array
 from latpred.predicting.model.forest import slim
 
@@ -14,7 +14,7 @@ _SMALL_LEARNING_RATE = 0.2
 
 
 def fit_forest(
-    inputs: Array, residual: Array, names: Sequence[str], stage: Stage, seed: int
+    inputs: Array, residual: Array, names: Sequence[str], stage: ForestSettings, seed: int
 ) -> str:
     """The forest as LightGBM's text. With very few rows it is one leaf, their mean."""
     settings = {

@@ -18,19 +18,20 @@ from latpred.measurements.features import Array
 from latpred.measurements.store import keys, lookup
 from latpred.ops import OPS
 from latpred.ops.query import Context, Query
-from latpred.predicting import calibrations, miss_policy
+from latpred.predicting import miss_policy
+from latpred.predicting.calibration import storage
+from latpred.predicting.estimator import Estimator
 from latpred.predicting.miss_policy import MissPolicy
 from latpred.predicting.model.formula import Answer
-from latpred.predicting.plan import Plan
-from latpred.predicting.planner import OwnData, Planner
+from latpred.predicting.selector import ModelSelector, OwnData
 
 _SUPPORT = ("seen", "calibrated", "unseen")
 _CHUNK_ROWS = 1 << 16
 
 
-def plans(
-    planner: Planner, rows: pd.DataFrame, row_word: str = "row"
-) -> Iterator[tuple[Plan, Any, Array]]:
+def estimators(
+    selector: ModelSelector, rows: pd.DataFrame, row_word: str = "row"
+) -> Iterator[tuple[Estimator, Any, Array]]:
     """Each plan that checked queries need, with the positions and the shapes of its rows."""
     names = ("op", "device", "dtype", "backend", "cache", "weight_copies")
     labels = [rows[name].array for name in names]
@@ -46,15 +47,15 @@ def plans(
         if not columns.keys() >= set(op.field_names):
             columns |= vars(features.shape_columns(op, rows))
         try:
-            backend = planner.check_backend(backend)
+            backend = selector.check_backend(backend)
             if not isinstance(spec, GpuSpec):
                 continue
             context = Context(op, spec, str(dtype), backend, cache or "cold", copies=copies or 0)
             for start in range(0, len(at), _CHUNK_ROWS):
                 chunk = at[start : start + _CHUNK_ROWS]
                 shapes = np.column_stack([columns[field][chunk] for field in op.field_names])
-                for plan, own in planner.plans(context, shapes):
-                    yield plan, chunk[own], shapes[own]
+                for estimator, own in selector.estimators(context, shapes):
+                    yield estimator, chunk[own], shapes[own]
         except LatpredError as error:
             more = f" (and {len(at) - 1:,} more)" if len(at) > 1 else ""
             raise type(error)(f"{row_word} {rows.index[at[0]]}{more}: {error}") from error
@@ -71,16 +72,16 @@ class _Answers:
         self.support = np.full(len(rows), _SUPPORT.index("unseen"), np.int8)
         self.notes: list[tuple[str, ...]] | None = [()] * len(rows) if with_notes else None
 
-    def model(self, plan: Plan, at: Any, shapes: Array) -> None:
-        answer = plan.engine.many(shapes)
+    def model(self, estimator: Estimator, at: Any, shapes: Array) -> None:
+        answer = estimator.engine.many(shapes)
         self.times_ms[:, at] = np.array([answer.time_us, answer.low_us, answer.high_us]) / 1e3
         self.in_range[at] = (answer.beyond == 0) & (answer.unaligned == 0)
-        self.support[at] = _SUPPORT.index(plan.support)
+        self.support[at] = _SUPPORT.index(estimator.support)
         if self.notes is not None:
             for row, shape, one in zip(
                 at, shapes.tolist(), np.array(answer).T.tolist(), strict=True
             ):
-                self.notes[row] = tuple(plan.notes_of(shape, Answer(*one)))
+                self.notes[row] = tuple(estimator.notes_of(shape, Answer(*one)))
 
     def distinct(self, chosen: Any) -> Iterator[tuple[Query, GpuSpec | None, Any]]:
         """Each different query among the chosen rows, with its GPU and its positions."""
@@ -179,7 +180,7 @@ def _has_earlier_notes(frame: pd.DataFrame) -> bool:
 
 
 def predict_table(
-    planner: Planner,
+    selector: ModelSelector,
     frame: pd.DataFrame,
     policy: MissPolicy | None = None,
     with_notes: bool = False,
@@ -189,9 +190,9 @@ def predict_table(
     """`own_data` stands in for the user's stored measurements and calibrations."""
     rows = schema.check_queries(frame, row_word)
     answers = _Answers(rows, with_notes or _has_earlier_notes(frame))
-    measurements, corrections = own_data or planner.own_data()
-    for plan, at, shapes in plans(planner, rows, row_word):
-        for chosen, own in calibrations.split(corrections, planner.plan, plan, shapes):
+    measurements, corrections = own_data or selector.own_data()
+    for estimator, at, shapes in estimators(selector, rows, row_word):
+        for chosen, own in storage.split(corrections, selector.estimator, estimator, shapes):
             answers.model(chosen, at[own], shapes[own])
     answers.look_up(measurements)
     _handle_misses(answers, policy or MissPolicy(), row_word)
@@ -208,12 +209,12 @@ def with_column_notes(frame: pd.DataFrame, answers: pd.DataFrame, with_notes: bo
     return answers.assign(notes=answers["notes"].map(lambda own: own + unused))
 
 
-def feature_table(planner: Planner, frame: pd.DataFrame) -> pd.DataFrame:
+def feature_table(selector: ModelSelector, frame: pd.DataFrame) -> pd.DataFrame:
     rows = schema.check_queries(frame)
     names = ("flops", "bytes", "tile_m", "tile_n", "waves", "analytic_us")
     values = np.full((len(names) + 1, len(rows)), np.nan)
-    for plan, at, shapes in plans(planner, rows):
-        answer, hw = plan.engine.many(shapes), plan.engine.parameters.hw
+    for estimator, at, shapes in estimators(selector, rows):
+        answer, hw = estimator.engine.many(shapes), estimator.engine.parameters.hw
         values[:-1, at] = [getattr(answer, name) for name in names]
         values[-1, at] = hw.flops_per_us / hw.dram_bytes_per_us
     flops, moved, tile_m, tile_n, waves, analytic_us, ridge = values

@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 import latpred
-from latpred.fitting.training import subjects
-from latpred.fitting.training.model import fit_model
+from latpred.fitting.training import kernel_groups
+from latpred.fitting.training.kernel_models import fit_model
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.ops import OPS
@@ -30,7 +30,10 @@ HEADS = {"op": "attention", "bs": 1, "seq": 64, "n_heads": 8, "head_dim": 64, "g
 )
 def test_attention_rows_go_to_the_kernel_that_torch_would_pick(labels, head):
     rows = schema.check_measurements(pd.DataFrame([HEADS | labels]))
-    assert [subject.name for subject, _ in subjects.by_head(OPS["attention"], rows)] == [head]
+    assert [
+        kernel_group.name
+        for kernel_group, _ in kernel_groups.by_kernel_group(OPS["attention"], rows)
+    ] == [head]
 
 
 def test_a_current_library_wins_over_an_old_one_on_the_same_gpu():
@@ -48,7 +51,7 @@ def test_a_current_library_wins_over_an_old_one_on_the_same_gpu():
 def test_an_op_with_few_rows_learns_from_its_neighbours_on_the_same_gpu_alone():
     gemm = schema.check_measurements(gemms(("A40", "T4"), backend="torch"))
     bmm = schema.check_measurements(gemms(backend="torch")[:3].assign(op="bmm", bs=2))
-    [(subject, own)] = subjects.by_head(OPS["bmm"], bmm)
-    subject, rows = subjects.with_lent_rows(subject, own, {"gemm": gemm, "bmm": bmm})
-    assert list(subject.models) == ["bmm", "gemm"] and set(rows["gpu"]) == {"A40"}
+    [(kernel_group, own)] = kernel_groups.by_kernel_group(OPS["bmm"], bmm)
+    kernel_group, rows = kernel_groups.with_lent_rows(kernel_group, own, {"gemm": gemm, "bmm": bmm})
+    assert list(kernel_group.models) == ["bmm", "gemm"] and set(rows["gpu"]) == {"A40"}
     assert rows["op"].value_counts().to_dict() == {"gemm": 50, "bmm": 3}

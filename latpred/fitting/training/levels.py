@@ -12,18 +12,18 @@ import numpy.typing as npt
 import pandas as pd
 
 from latpred.core.catalog import resolve_gpu
+from latpred.fitting.training.boosting import fit_forest
 from latpred.fitting.training.constants import fit_from_scratch, refine
-from latpred.fitting.training.forest import fit_forest
-from latpred.fitting.training.sample import ALL_BACKENDS, Positions, Sample, Subject, draw
-from latpred.fitting.training.settings import SPARSE_ROWS, Settings, Stage
+from latpred.fitting.training.sample import ALL_BACKENDS, KernelGroup, Positions, Sample, draw
+from latpred.fitting.training.settings import SPARSE_ROWS, ForestSettings, Settings
 from latpred.measurements import features
 from latpred.measurements.features import Array
 from latpred.predicting.model import formula
-from latpred.predicting.model.engine import walk
-from latpred.predicting.model.head import (
+from latpred.predicting.model.evaluator import walk
+from latpred.predicting.model.kernel_model import (
     SHARED,
     TRANSFER,
-    Head,
+    KernelModel,
     SeenGpu,
     backend_key,
     family_key,
@@ -51,10 +51,10 @@ def _stated(column: pd.Series) -> list[str]:
     return sorted(column.dropna().unique())
 
 
-def _describe(subject: Subject, rows: pd.DataFrame) -> Head:
+def _describe(kernel_group: KernelGroup, rows: pd.DataFrame) -> KernelModel:
     """A head that knows what its op's own rows cover, and has learned nothing yet."""
-    op = subject.op
-    rows = rows[rows["op"] == op.name] if len(subject.models) > 1 else rows
+    op = kernel_group.op
+    rows = rows[rows["op"] == op.name] if len(kernel_group.models) > 1 else rows
     odd = features.unaligned(rows)
     shape = features.shape_columns(op, rows)
     variant = np.broadcast_to(op.variant(shape), len(rows))
@@ -82,9 +82,9 @@ def _describe(subject: Subject, rows: pd.DataFrame) -> Head:
         )
         for gpu, at in sorted(rows.groupby("gpu", observed=True).indices.items())
     }
-    return Head(
+    return KernelModel(
         op=op.name,
-        kernels=subject.kernels,
+        kernels=kernel_group.kernels,
         inputs=[],
         backends=_stated(rows["backend"]),
         gpus=gpus,
@@ -98,28 +98,28 @@ def _describe(subject: Subject, rows: pd.DataFrame) -> Head:
 def input_matrix(sample: Sample, constants: dict[str, float]) -> tuple[list[str], Array, Array]:
     """The trees' input names and values, and log(measured / analytic)."""
     cost = sample.cost(constants)
-    inputs = formula.tree_inputs(sample.subject.op, sample.shape, cost, sample.hw)
+    inputs = formula.tree_inputs(sample.kernel_group.op, sample.shape, cost, sample.hw)
     matrix = np.column_stack(np.broadcast_arrays(*inputs.values()))
     return list(inputs), matrix, sample.log_us - np.log(cost.time_us)
 
 
-class HeadFit:
+class LevelFit:
     """One fit in progress. It keeps its sample, from which the interval's folds refit."""
 
-    def __init__(self, subject: Subject, rows: pd.DataFrame, settings: Settings) -> None:
+    def __init__(self, kernel_group: KernelGroup, rows: pd.DataFrame, settings: Settings) -> None:
         self.settings = settings
         self.rng = np.random.default_rng(settings.seed)
         self._fitted: set[tuple[str, bytes]] = set()
-        self.head = _describe(subject, rows)
-        self.sample = draw(subject, rows, settings.gpu.rows, self.rng)
+        self.kernel_model = _describe(kernel_group, rows)
+        self.sample = draw(kernel_group, rows, settings.gpu.rows, self.rng)
         if backends := {backend for _, backend in settings.asked}:
             read = pd.Series(self.sample.backend).isin([*backends, ALL_BACKENDS])
             self.sample = self.sample[read.to_numpy()]
-        self.head.sampled_rows = len(self.sample)
+        self.kernel_model.sampled_rows = len(self.sample)
         asked = {gpu for gpu, _ in settings.asked}
-        self.asks_unseen_gpu = not asked or not asked <= self.head.gpus.keys()
+        self.asks_unseen_gpu = not asked or not asked <= self.kernel_model.gpus.keys()
         self.wanted = self._wanted()
-        self.head.constants = self._shared_constants(np.arange(len(self.sample)))
+        self.kernel_model.constants = self._shared_constants(np.arange(len(self.sample)))
         self.inputs = np.empty((0, 0))
         self.residual = np.empty(len(self.sample))
         self._fit_own_constants()
@@ -157,9 +157,9 @@ class HeadFit:
         }
 
     def _refine(self, level: str, above: str, at: Positions) -> None:
-        constants = self.head.constants
+        constants = self.kernel_model.constants
         for backend, part in groups(self.sample.backend, at):
-            prior = constants[self.head.key(above, backend)]
+            prior = constants[self.kernel_model.key(above, backend)]
             stiffness = _OWN_STIFFNESS if len(part) < SPARSE_ROWS else _OWN_GRID_STIFFNESS
             constants[backend_key(level, backend)] = (
                 refine(self._some(part, _OWN_CONSTANT_ROWS), prior, stiffness)
@@ -168,83 +168,98 @@ class HeadFit:
             )
 
     def _fit_own_constants(self) -> None:
-        sample, head = self.sample, self.head
+        sample, kernel_model = self.sample, self.kernel_model
         for family, members in groups(sample.family, np.arange(len(sample))):
             self._refine(family_key(family), SHARED, members)
             for gpu, mine in groups(sample.gpu, members):
                 self._refine(gpu_key(gpu), family_key(family), mine)
                 for backend, at in groups(sample.backend, mine):
-                    own = head.constants[backend_key(gpu_key(gpu), backend)]
-                    head.inputs, inputs, self.residual[at] = input_matrix(sample[at], own)
+                    own = kernel_model.constants[backend_key(gpu_key(gpu), backend)]
+                    kernel_model.inputs, inputs, self.residual[at] = input_matrix(sample[at], own)
                     if not self.inputs.size:
                         self.inputs = np.empty((len(sample), inputs.shape[1]))
                     self.inputs[at] = inputs
 
     def _fit_forest(
-        self, head: Head, key: str, inputs: Array, residual: Array, stage: Stage
+        self,
+        kernel_model: KernelModel,
+        key: str,
+        inputs: Array,
+        residual: Array,
+        stage: ForestSettings,
     ) -> None:
         if not self.settings.tile_features:
-            inputs = inputs * [not name.startswith("tile_") for name in head.inputs]
+            inputs = inputs * [not name.startswith("tile_") for name in kernel_model.inputs]
         if len(residual) < SPARSE_ROWS:
             stage = self.settings.sparse
-        elif self.sample.subject.op.fit_hints.sparsely_measured:
+        elif self.sample.kernel_group.op.fit_hints.sparsely_measured:
             stage = stage._replace(random_thresholds=True)
-        text = fit_forest(inputs, residual, head.inputs, stage, self.settings.seed)
-        head.texts[key] = functools.partial(str, text)
+        text = fit_forest(inputs, residual, kernel_model.inputs, stage, self.settings.seed)
+        kernel_model.texts[key] = functools.partial(str, text)
 
-    def _fit_on_residual(self, head: Head, key: str, at: Positions, stage: Stage) -> None:
+    def _fit_on_residual(
+        self, kernel_model: KernelModel, key: str, at: Positions, stage: ForestSettings
+    ) -> None:
         chosen = self.sample.some(at, stage.rows, self.rng)
-        self._fit_forest(head, key, self.inputs[chosen], self.residual[chosen], stage)
+        self._fit_forest(kernel_model, key, self.inputs[chosen], self.residual[chosen], stage)
 
-    def _add_level(self, level: str, at: Positions, stage: Stage) -> None:
+    def _add_level(self, level: str, at: Positions, stage: ForestSettings) -> None:
         """A forest for each backend, so that one backend's quirks stay out of another's answers."""
         for backend, part in groups(self.sample.backend, at):
-            key = self.head.key(level, backend)
+            key = self.kernel_model.key(level, backend)
             if key == backend_key(level, backend):
                 if not self._is_new("forest", part):
                     continue
-                self._fit_on_residual(self.head, key, part, stage)
-            self.residual[part] -= walk(self.head.forest(key), self.inputs[part])
+                self._fit_on_residual(self.kernel_model, key, part, stage)
+            self.residual[part] -= walk(self.kernel_model.forest(key), self.inputs[part])
 
-    def _add_transfer(self, head: Head, at: Positions, stage: Stage) -> None:
-        subject = self.sample.subject
-        if subject.kernels in subject.op.fit_hints.groups_with_one_library:
+    def _add_transfer(
+        self, kernel_model: KernelModel, at: Positions, stage: ForestSettings
+    ) -> None:
+        kernel_group = self.sample.kernel_group
+        if kernel_group.kernels in kernel_group.op.fit_hints.groups_with_one_library:
             at, stage = at[self.sample.backend[at] == ALL_BACKENDS], self.settings.library_transfer
         for backend, part in groups(self.sample.backend, at):
-            if constants := head.constants.get(backend_key(SHARED, backend)):
+            if constants := kernel_model.constants.get(backend_key(SHARED, backend)):
                 some = self.sample[self.sample.some(part, stage.rows, self.rng)]
                 _, inputs, residual = input_matrix(some, constants)
                 # What makes all of one card's kernels slow says nothing about the next card.
                 residual -= pd.Series(residual).groupby(some.gpu).transform("median").to_numpy()
-                self._fit_forest(head, backend_key(TRANSFER, backend), inputs, residual, stage)
+                self._fit_forest(
+                    kernel_model, backend_key(TRANSFER, backend), inputs, residual, stage
+                )
 
-    def without_family(self, family: str) -> Head:
+    def without_family(self, family: str) -> KernelModel:
         """What answers for an unseen family, refitted as if `family` had never been measured."""
         others = np.flatnonzero(
             (self.sample.family != family) & (self.sample.backend == ALL_BACKENDS)
         )
         few = self._some(others, _SHARED_CONSTANT_ROWS // 2)
         constants = {SHARED: fit_from_scratch(few, _SHARED_STIFFNESS)}
-        head = dataclasses.replace(self.head, gpus={}, constants=constants, texts={}, parsed={})
+        kernel_model = dataclasses.replace(
+            self.kernel_model, gpus={}, constants=constants, texts={}, parsed={}
+        )
         stage = self.settings.scaled(rows=0.3, trees=1).shared
-        if self.sample.subject.op.fit_hints.differs_by_gpu_class:
-            self._add_transfer(head, others, stage)
+        if self.sample.kernel_group.op.fit_hints.differs_by_gpu_class:
+            self._add_transfer(kernel_model, others, stage)
         else:
-            self._fit_on_residual(head, SHARED, others, stage)
-        return head
+            self._fit_on_residual(kernel_model, SHARED, others, stage)
+        return kernel_model
 
-    def fit_forests(self) -> Head:
+    def fit_forests(self) -> KernelModel:
         sample, settings = self.sample, self.settings
         everything = np.arange(len(sample))
-        transfers = sample.subject.op.fit_hints.differs_by_gpu_class and len(set(sample.family)) > 1
+        transfers = (
+            sample.kernel_group.op.fit_hints.differs_by_gpu_class and len(set(sample.family)) > 1
+        )
         if transfers and len(set(sample.family)) >= _FAMILIES_TO_OUTWEIGH_A_SIBLING:
-            self.head.least_family_weight = 0.0
+            self.kernel_model.least_family_weight = 0.0
         if transfers and self.asks_unseen_gpu:
-            self._add_transfer(self.head, everything, settings.shared)
+            self._add_transfer(self.kernel_model, everything, settings.shared)
         if settings.own_levels or not transfers:
             self._add_level(SHARED, everything, settings.shared)
         if not settings.own_levels:
-            return self.head
+            return self.kernel_model
         wanted = np.flatnonzero(self.wanted)
         for family, members in groups(sample.family, wanted):
             self._add_level(family_key(family), members, settings.family)
@@ -256,5 +271,7 @@ class HeadFit:
             common = mine[sample.backend[mine] == ALL_BACKENDS]
             in_model = common[sample.in_model[common]]
             if _FEWEST_IN_MODEL_ROWS <= len(in_model) < len(common):
-                self._fit_on_residual(self.head, in_model_key(gpu), in_model, settings.in_model)
-        return self.head
+                self._fit_on_residual(
+                    self.kernel_model, in_model_key(gpu), in_model, settings.in_model
+                )
+        return self.kernel_model

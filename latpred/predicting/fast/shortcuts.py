@@ -5,27 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from latpred.predicting import notes
-from latpred.predicting.model.engine import Engine
+from latpred.predicting.estimator import Estimator
+from latpred.predicting.model.evaluator import Engine
 from latpred.predicting.model.formula import Answer
-from latpred.predicting.plan import Plan
 from latpred.predicting.prediction import Prediction, bound_of
 
 Route = Callable[[Sequence[float]], Prediction]
 
 
-def branching(choose: Callable[[Sequence[float]], Plan], onward: Callable[[Plan], Route]) -> Route:
+def branching(
+    choose: Callable[[Sequence[float]], Estimator], onward: Callable[[Estimator], Route]
+) -> Route:
     """A route through the plan that `choose` gives for each shape, and then by `onward`'s."""
-    routes: dict[Plan, Route] = {}
+    routes: dict[Estimator, Route] = {}
 
     def route(shape: Sequence[float]) -> Prediction:
-        plan = choose(shape)
-        return (routes.get(plan) or routes.setdefault(plan, onward(plan)))(shape)
+        estimator = choose(shape)
+        return (routes.get(estimator) or routes.setdefault(estimator, onward(estimator)))(shape)
 
     return route
 
 
-def route_of(plan: Plan) -> Route:
-    engine, context, support, plan_notes = plan.engine, plan.context, plan.support, plan.notes
+def route_of(estimator: Estimator) -> Route:
+    engine, context, support, plan_notes = (
+        estimator.engine,
+        estimator.context,
+        estimator.support,
+        estimator.notes,
+    )
     op, gpu, dtype = context.op.name, context.spec.id, context.dtype
     # A calibrated engine has only `one`, and a new one has not compiled yet.
     figures = engine.figures if type(engine) is Engine and engine.is_warm else None
@@ -41,7 +48,7 @@ def route_of(plan: Plan) -> Route:
         if in_range and not slow and moved <= most_plain_bytes:
             all_notes = [*plan_notes]
         else:
-            all_notes = plan.notes_of(list(map(float, shape)), Answer(*answer))
+            all_notes = estimator.notes_of(list(map(float, shape)), Answer(*answer))
         intensity = flops / moved
         # Keywords would add a tenth to the time of the whole call.
         return Prediction(
