@@ -75,7 +75,9 @@ def collect(
         collect_output.show_supported(as_json)
         return
     from latpred.cli import collect_summary as summary
-    from latpred.collectors import backlog, planning, runner, session, sweeps
+    from latpred.collectors import session, sweeps
+    from latpred.collectors.sweeps import planning
+    from latpred.collectors.workers import backlog, runner
     from latpred.ops.query import check_cache
 
     kind = _kind(gpu, device)
@@ -89,7 +91,7 @@ def collect(
         if clash:
             raise QueryError(message)
     ordinals = session.parse_index("0" if index is None else index)
-    selection = planning.Selection(
+    selection = planning.SweepOptions(
         shard=planning.Shard() if shard is None else planning.parse_shard(shard),
         budget_s=math.inf if budget is None else planning.parse_duration_s(budget, "--budget"),
         again=again,
@@ -175,8 +177,8 @@ def _terminable() -> Iterator[None]:
 def _dry_devices(
     kind: str, ordinals: list[int] | None, like: str | None
 ) -> dict[GpuSpec | None, int]:
-    from latpred.collectors import identity, process
-    from latpred.collectors.protocol import DeviceError
+    from latpred.collectors.messages import DeviceError
+    from latpred.collectors.workers import identity, process
 
     count = len(ordinals or [0])
     if kind == CPU or like:

@@ -9,7 +9,7 @@ from latpred.cli import output
 from latpred.cli.output import say, warn
 
 if TYPE_CHECKING:
-    from latpred.collectors.planning import Plan
+    from latpred.collectors.sweeps.planning import SweepPlan
 
 _NAMED_REASONS = 10
 _IN_BATCHES = "They run in batches, whose duration is not predicted."
@@ -25,7 +25,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def describe(plan: Plan) -> Iterator[str]:
+def describe(plan: SweepPlan) -> Iterator[str]:
     name = plan.spec.id if plan.spec else "cpu"
     if plan.queries:
         estimate = f"Predicted duration: about {_duration(plan.duration_s)} (an analytic estimate)."
@@ -43,8 +43,8 @@ def describe(plan: Plan) -> Iterator[str]:
         yield f"  {count:,} skipped: {reason}."
 
 
-def show_dry_run(plans: list[Plan], budget_s: float, as_json: bool) -> None:
-    from latpred.collectors.planning import kernel_ms
+def show_dry_run(plans: list[SweepPlan], budget_s: float, as_json: bool) -> None:
+    from latpred.collectors.sweeps.planning import kernel_ms
 
     documents = []
     for plan in plans:

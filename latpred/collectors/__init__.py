@@ -1,5 +1,11 @@
 """Timing real kernels.
 
-The calling process plans, schedules and stores, and never imports torch. Kernels run in `worker`,
-a subprocess that may crash or hang without taking anything else with it.
+    sweeps/      What to time: sweep files, their shapes, and the order to run them in.
+    misses.py    What to time, too: the queries that a prediction could not answer well.
+    benchmarks/  The call that stands for each op, and the check of its output.
+    timing/      How it is timed: the cache's state, the timers, and how many samples to take.
+    workers/     Where it runs: subprocesses on this machine's devices, or on a Ray cluster's.
+
+The calling process plans, hands out work and stores rows, and never imports torch. Kernels run in
+a worker subprocess, which may crash or hang without taking anything else with it.
 """

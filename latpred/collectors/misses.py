@@ -13,9 +13,10 @@ import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from latpred.collectors import fingerprint, identity, local, process, runner
 from latpred.collectors.benchmarks import why_not, with_backend
-from latpred.collectors.protocol import CUDA, Device, DeviceError
+from latpred.collectors.messages import CUDA, Device, DeviceError
+from latpred.collectors.sweeps import fingerprint
+from latpred.collectors.workers import identity, local, process, runner
 from latpred.core import paths, privacy
 from latpred.core.backends import backend_name
 from latpred.core.catalog import CPU
@@ -92,7 +93,9 @@ def _addresses(gpus: set[str]) -> dict[str, Address]:
     return {gpu: address for gpu, address in (here | {CPU: (CPU, 0)}).items() if gpu in gpus}
 
 
-def _collect(queries: list[Query], addresses: Iterable[Address], report: Report) -> runner.Outcome:
+def _collect(
+    queries: list[Query], addresses: Iterable[Address], report: Report
+) -> runner.RunResult:
     warn = functools.partial(warnings.warn, category=RuntimeWarning, stacklevel=2)
     with runner.started((local.LocalWorker(*at) for at in addresses), warn) as groups:
         outcome = runner.run(groups, dict.fromkeys(map(with_backend, queries)), report=report)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from latpred.collectors.protocol import Result
+from latpred.collectors.messages import Result
 from latpred.core import privacy
 from latpred.measurements import schema
 from latpred.measurements.audit import physics
@@ -33,7 +33,7 @@ def stored() -> dict[Query, bool]:
     return usable
 
 
-class Recorder:
+class RowWriter:
     """Stores rows every few seconds. `rows` holds each stored one, by its query."""
 
     def __init__(self) -> None:

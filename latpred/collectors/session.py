@@ -7,9 +7,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from latpred.collectors import cluster, local, misses, planning, process, recorder, runner, sweeps
+from latpred.collectors import misses, recorder, sweeps
 from latpred.collectors.benchmarks import why_not, with_backend
-from latpred.collectors.protocol import CUDA, Worker
+from latpred.collectors.messages import CUDA, Worker
+from latpred.collectors.sweeps import planning
+from latpred.collectors.workers import cluster, local, process, runner
 from latpred.core.catalog import CPU, resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
@@ -70,8 +72,8 @@ def plans(
     grids: list[sweeps.Grid] | None,
     devices: Mapping[GpuSpec | None, int],
     cache: str,
-    selection: planning.Selection,
-) -> list[planning.Plan]:
+    selection: planning.SweepOptions,
+) -> list[planning.SweepPlan]:
     """A plan for each kind of device, given its number of workers. No `grids` means the queue."""
     stored = recorder.stored()
     present = {spec.id if spec else CPU for spec in devices}

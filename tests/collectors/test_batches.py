@@ -9,9 +9,10 @@ from collections import Counter
 import pytest
 
 from collect_fakes import H100, KERNEL_US, calls, fake_cuda, in_workers, is_running, relu_sweep
-from latpred.collectors import backlog, trace, turns
-from latpred.collectors.process import NoAnswer
-from latpred.collectors.protocol import Device, DeviceError, Job, Result, Retry, failure
+from latpred.collectors.messages import Device, DeviceError, Result, Retry, TimingJob, failure
+from latpred.collectors.timing import trace
+from latpred.collectors.workers import backlog, turns
+from latpred.collectors.workers.process import NoAnswer
 from latpred.measurements.store import store
 from latpred.ops.query import make_query
 
@@ -129,7 +130,7 @@ class Scripted:
 
 
 RUINED = failure("device_error", "Ruined.")
-JOBS = [Job(query, "module", 0) for query in relus(range(1, 8))]
+JOBS = [TimingJob(query, "module", 0) for query in relus(range(1, 8))]
 
 
 def test_no_process_runs_anything_while_another_times():
@@ -239,7 +240,7 @@ def test_on_the_cpu_a_hang_costs_one_shape_and_the_same_command_resumes(cli, fau
 
 def test_a_shape_over_its_share_of_memory_is_left_out_and_a_stranger_is_flagged(monkeypatch):
     torch = pytest.importorskip("torch")
-    from latpred.collectors import batch_harness, devices, harness
+    from latpred.collectors.timing import batch_harness, devices, harness
 
     fake_cuda([H100], patch=monkeypatch.setattr, processes=5)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
@@ -247,7 +248,7 @@ def test_a_shape_over_its_share_of_memory_is_left_out_and_a_stranger_is_flagged(
         batch = batch_harness.BatchHarness(harness.Harness(devices.Cuda(0)))
         batch.harness.companions = 3
         small, large = relus([1, 2])
-        assert batch.load([Job(large, "", 2**27 + 1), Job(small, "", 2**27)]) == [1]
+        assert batch.load([TimingJob(large, "", 2**27 + 1), TimingJob(small, "", 2**27)]) == [1]
         batch.check(1)
         assert batch.start() == [1]
         batch.time(1)
@@ -256,7 +257,7 @@ def test_a_shape_over_its_share_of_memory_is_left_out_and_a_stranger_is_flagged(
 
 def test_a_fault_that_passes_for_a_refusal_is_raised_on_its_own_shape(monkeypatch):
     torch = pytest.importorskip("torch")
-    from latpred.collectors import batch_harness, devices, harness
+    from latpred.collectors.timing import batch_harness, devices, harness
 
     def refuse(*args):
         raise harness.Unsupported("cudnn does not take it")

@@ -15,8 +15,8 @@ from latpred.ops.query import make_query
 
 torch = pytest.importorskip("torch")
 
-from latpred.collectors import devices, harness  # noqa: E402
 from latpred.collectors.benchmarks import attention, base  # noqa: E402
+from latpred.collectors.timing import devices, harness  # noqa: E402
 
 HEADS = {"bs": 2, "n_heads": 4, "kv_heads": 2, "head_dim": 32}
 IMAGES = {"bs": 3, "channels": 5, "height": 6, "width": 4}
@@ -170,11 +170,11 @@ def test_only_cold_samples_are_flushed_and_the_flush_changes_no_input(monkeypatc
     bench = harness.Harness(devices.Cpu(0))
     x = torch.randn(3, 5).bfloat16()
     before = x.clone()
-    bench.cool([x])
+    bench.flush_cache([x])
     assert torch.equal(x, before)
 
     flushes = []
-    monkeypatch.setattr(bench, "cool", flushes.append)
+    monkeypatch.setattr(bench, "flush_cache", flushes.append)
     query = make_query("gemm", "cpu", "fp32", "torch", M=2, N=3, K=5)
     bench.measure(query._replace(cache="warm"))
     assert flushes == []
@@ -191,7 +191,7 @@ def test_the_fastest_variant_that_fits_is_timed_and_recorded(monkeypatch):
     variants.insert(0, base.Variant(too_large, {"tile": 0}))
     monkeypatch.setattr(harness, "build", lambda *_: base.Benchmark(variants, [], lambda _: None))
     target = devices.Cpu(0)
-    target.timers = {"host": lambda call, count: harness.sampling.Batch([call.run()] * count)}
+    target.timers = {"host": lambda call, count: harness.sampling.Samples([call.run()] * count)}
     result = harness.Harness(target).measure(make_query("relu", "cpu", cache="warm", numel=1))
     assert (result.gpu_time_ms, result.detail["config"]) == (1.0, {"tile": 1.0})
 

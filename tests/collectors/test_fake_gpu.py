@@ -19,9 +19,11 @@ from collect_fakes import (
     write_sweep,
 )
 from latpred.cli import collect_summary as summary
-from latpred.collectors import identity, misses, nvml
-from latpred.collectors.protocol import Device, DeviceError, Result
-from latpred.collectors.recorder import Recorder
+from latpred.collectors import misses
+from latpred.collectors.messages import Device, DeviceError, Result
+from latpred.collectors.recorder import RowWriter
+from latpred.collectors.timing import nvml
+from latpred.collectors.workers import identity
 from latpred.core import catalog
 from latpred.measurements.store import store
 from latpred.ops.query import make_query
@@ -29,8 +31,8 @@ from latpred.ops.query import make_query
 torch = pytest.importorskip("torch")
 pynvml = pytest.importorskip("pynvml")
 
-from latpred.collectors import devices  # noqa: E402
-from latpred.collectors.harness import Harness  # noqa: E402
+from latpred.collectors.timing import devices  # noqa: E402
+from latpred.collectors.timing.harness import Harness  # noqa: E402
 
 GEMM = make_query("gemm", "H100", backend="torch", M=8, N=64, K=32)
 
@@ -172,7 +174,7 @@ def test_a_dry_run_without_a_gpu_says_what_it_plans_for(cli, monkeypatch, tmp_pa
 
 
 def test_an_impossible_time_is_kept_out_of_use():
-    recorder = Recorder()
+    recorder = RowWriter()
     large = make_query("gemm", "H100", backend="torch", M=8192, N=8192, K=8192)
     for query in (GEMM, large):
         recorder.add(query, Result(0.01, {}, "profiler"))
@@ -182,7 +184,7 @@ def test_an_impossible_time_is_kept_out_of_use():
 
 def test_the_summary_scores_the_model_and_not_the_rows_themselves():
     predicted_ms = latpred.predict("gemm", gpu="H100", backend="torch", **GEMM.shape).gpu_time_ms
-    recorder = Recorder()
+    recorder = RowWriter()
     recorder.add(GEMM, Result(2 * predicted_ms, {"flags": ["noisy"]}, "profiler"))
     recorder.flush()
     facts = summary.summarise(recorder.rows)

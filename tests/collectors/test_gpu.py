@@ -6,14 +6,14 @@ import pytest
 
 import latpred
 from collect_fakes import in_workers, relu_sweep, write_sweep
-from latpred.collectors import identity
+from latpred.collectors.workers import identity
 from latpred.measurements.schema import row_queries
 from latpred.measurements.store import store
 from latpred.ops.query import Query, check_shape
 
 torch = pytest.importorskip("torch")
 
-from latpred.collectors import devices, harness, peaks, timers  # noqa: E402
+from latpred.collectors.timing import devices, harness, peaks, timers  # noqa: E402
 from latpred.ops import OPS  # noqa: E402
 
 pytestmark = [

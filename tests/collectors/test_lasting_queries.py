@@ -9,8 +9,10 @@ import shutil
 import pytest
 
 from collect_fakes import write_sweep
-from latpred.collectors import fingerprint, misses, planning, runner, session, sweeps
+from latpred.collectors import misses, session, sweeps
 from latpred.collectors.benchmarks import with_backend
+from latpred.collectors.sweeps import fingerprint, planning
+from latpred.collectors.workers import runner
 from latpred.core.catalog import resolve_gpu
 from latpred.ops.query import make_query
 from release_answers import RELEASE

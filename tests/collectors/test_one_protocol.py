@@ -5,16 +5,16 @@ import platform
 import pytest
 
 from collect_fakes import H100, KERNEL_US, MEMSET_US, fake_cuda
-from latpred.collectors import identity, runner, worker
-from latpred.collectors.protocol import Device, DeviceError, Job
+from latpred.collectors.messages import Device, DeviceError, TimingJob
+from latpred.collectors.workers import identity, runner, serve
 from latpred.core import privacy
 from latpred.ops.query import make_query
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("pynvml")
 
-from latpred.collectors import batch_harness, devices, harness, sampling  # noqa: E402
 from latpred.collectors.benchmarks import failures, sdpa  # noqa: E402
+from latpred.collectors.timing import batch_harness, devices, harness, sampling  # noqa: E402
 
 
 @pytest.fixture
@@ -33,13 +33,15 @@ def test_a_lone_shape_and_a_batch_count_memsets_and_rewrite_activations_alike(on
     single, scratch, real = on_card(H100), torch.empty(4), torch.nn.functional.relu
     monkeypatch.setattr(torch.nn.functional, "relu", lambda x: (scratch.zero_(), real(x))[1])
     rewritten = []
-    monkeypatch.setattr(single, "cool", lambda tensors: rewritten.append([len(x) for x in tensors]))
+    monkeypatch.setattr(
+        single, "flush_cache", lambda tensors: rewritten.append([len(x) for x in tensors])
+    )
     query = make_query("relu", "H100", "fp32", "torch", numel=2**19)  # eight times the fake's L2
     alone = single.measure(query)
     rewritten_alone = rewritten[-1]
 
     batch = batch_harness.BatchHarness(single)
-    batch.load([Job(query, "", 0)])
+    batch.load([TimingJob(query, "", 0)])
     batch.check(0)
     batch.start()
     batch.time(0)
@@ -82,7 +84,7 @@ def test_cudnn_gets_its_dropout_in_sixteenths(monkeypatch):
 def test_a_release_without_grouped_mm_refuses_the_shape(on_card, monkeypatch):
     monkeypatch.delattr(torch, "_grouped_mm")
     query = make_query("grouped_gemm", "H100", "bf16", "torch", groups=2, M=16, N=16, K=16)
-    result = worker._measure(on_card(H100), Job(query, "", 0))
+    result = serve._measure(on_card(H100), TimingJob(query, "", 0))
     assert result.detail["failure"] == "unsupported" and "_grouped_mm" in result.reason
 
 
@@ -93,7 +95,7 @@ def test_a_refusal_after_which_the_device_is_dead_is_a_device_error(on_card, mon
     single = on_card(H100)
     monkeypatch.delattr(torch.nn.functional, "relu")
     monkeypatch.setattr(single.target, "synchronize", ruined)
-    result = worker._measure(single, Job(make_query("relu", "H100", numel=8), "", 0))
+    result = serve._measure(single, TimingJob(make_query("relu", "H100", numel=8), "", 0))
     assert result.detail["failure"] == "device_error"
 
 

@@ -98,7 +98,7 @@ def test_the_bundled_sweep_suits_the_cpu_too():
 
 def test_random_shapes_of_every_op_pass_their_checks(tmp_path):
     torch = pytest.importorskip("torch")
-    from latpred.collectors import harness
+    from latpred.collectors.timing import harness
 
     text = "random = 120\nmax_gb = 0.002\nmax_tflop = 0.00002"
     queries = expand(tmp_path, text, None).queries

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 from collect_fakes import calls, in_workers, is_running, relu_sweep, wait_until
-from latpred.collectors import cluster
+from latpred.collectors.workers import cluster
 from latpred.measurements.store import store
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -48,7 +48,9 @@ def tcp_addresses(roots):
     """Every address that these processes and their descendants listen on or talk to."""
     psutil = pytest.importorskip("psutil")
     family = [
-        p for pid in roots for p in (psutil.Process(pid), *psutil.Process(pid).children(True))
+        p
+        for pid in roots
+        for p in (psutil.WorkerProcess(pid), *psutil.WorkerProcess(pid).children(True))
     ]
     sockets = [each for process in family for each in process.net_connections("inet")]
     return {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}

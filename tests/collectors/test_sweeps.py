@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collect_fakes import write_sweep
-from latpred.collectors import planning, sweeps
+from latpred.collectors import sweeps
 from latpred.collectors.benchmarks import BACKENDS, REGISTRY
+from latpred.collectors.sweeps import planning
 from latpred.core.catalog import resolve_gpu
 from latpred.errors import DataError
 from latpred.ops.query import make_query
@@ -127,7 +128,7 @@ def test_the_default_sweep_holds_what_it_promises(default):
     assert any(shape["N"] % 8 for shape in gemms) and any(shape["K"] % 8 for shape in gemms)
     assert {127, 128, 129, 4224, 4225} <= {shape["M"] for shape in gemms}
     assert {"layer_norm", "softmax"} <= {query.op for query in queries if query.dtype == "bf16"}
-    assert 7 * 60 < planning.plan(default, H100, 1, {}, planning.Selection()).duration_s < 9 * 60
+    assert 7 * 60 < planning.plan(default, H100, 1, {}, planning.SweepOptions()).duration_s < 9 * 60
 
 
 @pytest.mark.parametrize(("name", "gpu"), [("smoke", "T4"), ("default", "P4"), ("full", "B200")])
@@ -150,7 +151,9 @@ def test_an_early_stop_still_covers_the_space(default):
 
 def test_a_budget_puts_a_shape_that_would_eat_it_last(tmp_path):
     text = "[[grid]]\nop = 'gemm'\nN = 2048\nK = 2048\nM = [1, 2, 3, 4, 900000]"
-    plan = planning.plan(expand(tmp_path, text, None), None, 1, {}, planning.Selection(budget_s=9))
+    plan = planning.plan(
+        expand(tmp_path, text, None), None, 1, {}, planning.SweepOptions(budget_s=9)
+    )
     assert list(plan.queries)[-1].shape["M"] == 900000
 
 

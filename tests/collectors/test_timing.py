@@ -7,8 +7,8 @@ import random
 
 import pytest
 
-from latpred.collectors import sampling, trace
-from latpred.collectors.sampling import Batch, Clock
+from latpred.collectors.timing import sampling, trace
+from latpred.collectors.timing.sampling import Clock, Samples
 from latpred.measurements.profiler import events as kineto
 
 
@@ -109,26 +109,26 @@ def run(batches, seconds_each=0.0):
 
 
 def test_steady_samples_stop_early_whatever_one_outlier_says():
-    time_ms, detail, _ = run([Batch([1.0] * 9 + [50.0]), Batch([1.0] * 10), None])
+    time_ms, detail, _ = run([Samples([1.0] * 9 + [50.0]), Samples([1.0] * 10), None])
     assert (time_ms, len(detail["samples_ms"]), detail["flags"]) == (1.0, 20, [])
     assert (detail["p10_ms"], detail["p90_ms"]) == (1.0, 1.0)
 
 
 def test_scattered_samples_are_repeated_to_a_limit_and_flagged():
     draw = random.Random(0).uniform
-    batches = [Batch([draw(1, 9) for _ in range(10)]) for _ in range(99)]
+    batches = [Samples([draw(1, 9) for _ in range(10)]) for _ in range(99)]
     _, detail, _ = run(batches)
     assert (len(detail["samples_ms"]), detail["flags"]) == (200, ["noisy"])
     assert len(run(batches, seconds_each=0.2)[1]["samples_ms"]) == 30
 
 
 def test_a_passing_slowdown_is_waited_out():
-    slow, fast = Batch([2.0] * 5, Clock(900, 1980, ())), Batch([1.0] * 5, Clock(1980, 1980, ()))
+    slow, fast = Samples([2.0] * 5, Clock(900, 1980, ())), Samples([1.0] * 5, Clock(1980, 1980, ()))
     time_ms, detail, pauses = run([slow, slow, fast, fast])
     assert (time_ms, detail["flags"], detail["discarded_samples"]) == (1.0, [], 10)
     assert pauses[0] < pauses[1]
 
 
 def test_a_power_limit_is_recorded_as_the_cards_normal_state():
-    _, detail, pauses = run([Batch([1.0] * 5, Clock(900, 1590, ("power_cap",)))] * 2)
+    _, detail, pauses = run([Samples([1.0] * 5, Clock(900, 1590, ("power_cap",)))] * 2)
     assert (pauses, detail["flags"], detail["throttle_reasons"]) == ([], [], ["power_cap"])

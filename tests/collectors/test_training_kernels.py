@@ -14,8 +14,8 @@ torch = pytest.importorskip("torch")
 from torch.nn.attention import SDPBackend  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from latpred.collectors import harness  # noqa: E402
 from latpred.collectors.benchmarks import base, gradients, sdpa  # noqa: E402
+from latpred.collectors.timing import harness  # noqa: E402
 
 FLOATS = ["fp32", "fp16", "bf16"]
 HEADS = {"bs": 2, "n_heads": 4, "kv_heads": 2, "head_dim": 32}
@@ -60,13 +60,13 @@ def aten_calls(benchmark):
     """The name and arguments of each aten op, other than a view, that one run calls."""
     found = []
 
-    class Recorder(TorchDispatchMode):
+    class RowWriter(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if not func.is_view:
                 found.append((func.overloadpacket.__name__, args))
             return func(*args, **kwargs or {})
 
-    with benchmark.context(), Recorder():
+    with benchmark.context(), RowWriter():
         benchmark.variants[0].run()
     return found
 

@@ -27,7 +27,7 @@ def in_workers(monkeypatch, tmp_path, call):
     hooks.mkdir(exist_ok=True)
     (hooks / "sitecustomize.py").write_text(
         "import sys\n"
-        "if 'latpred.collectors.worker' in sys.orig_argv:\n"
+        "if 'latpred.collectors.workers.serve' in sys.orig_argv:\n"
         f"    sys.path.append({str(Path(__file__).parent)!r})\n"
         "    import collect_fakes\n"
         f"    collect_fakes.{call}\n"
@@ -82,7 +82,7 @@ def plant_faults(folder):
     """relu misbehaves at certain sizes. Each call leaves `<numel>.<pid>` in `folder`."""
     import torch
 
-    from latpred.collectors import sampling
+    from latpred.collectors.timing import sampling
 
     sampling._MAX_SAMPLING_S = 0.0
     real, timed_calls = torch.nn.functional.relu, itertools.count()
@@ -198,8 +198,8 @@ def fake_cuda(cards, *, profiler_works=True, patch=setattr, **nvml):
     """A machine with these GPUs, whose tensors live on the CPU. Returns the log of stream calls."""
     import torch
 
-    from latpred.collectors import devices, peaks
-    from latpred.collectors import nvml as monitor_module
+    from latpred.collectors.timing import devices, peaks
+    from latpred.collectors.timing import nvml as monitor_module
 
     log = []
     real_profile = torch.profiler.profile

@@ -9,8 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from latpred.collectors import harness
-from latpred.collectors.kernels import attention, gemm, norm
+from latpred.collectors.benchmarks.triton_kernels import attention, gemm, norm
+from latpred.collectors.timing import harness
 from latpred.ops.query import make_query
 
 # The interpreter's bf16 arithmetic is silently wrong.

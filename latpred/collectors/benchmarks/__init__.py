@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from latpred.collectors import fingerprint
-from latpred.collectors.entries import BUILT_IN
-from latpred.collectors.entries.attention import SDPA_BACKENDS
-from latpred.collectors.entries.base import FLOATS as FLOATS
-from latpred.collectors.entries.base import Collector as Collector
+from latpred.collectors.benchmarks.entries import BUILT_IN
+from latpred.collectors.benchmarks.entries.attention import SDPA_BACKENDS
+from latpred.collectors.benchmarks.entries.base import FLOATS as FLOATS
+from latpred.collectors.benchmarks.entries.base import Collector as Collector
+from latpred.collectors.sweeps import fingerprint
 from latpred.core.catalog import CPU
 from latpred.core.gpu_spec import GpuSpec
 from latpred.ops import OPS

@@ -13,17 +13,17 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from latpred.collectors.benchmarks import base
-from latpred.collectors.benchmarks.base import Benchmark, Inputs, Unsupported, Variant, exact
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Unsupported, Variant, exact
+from latpred.collectors.benchmarks.entries.attention import TRAINING_FIELDS
 from latpred.collectors.benchmarks.failures import is_refusal
 from latpred.collectors.benchmarks.sdpa import FUSED
 from latpred.collectors.benchmarks.sdpa import build as build_sdpa
-from latpred.collectors.entries.attention import TRAINING_FIELDS
 from latpred.ops.query import Query
 
 _CHECKED_QUERIES = 8
 
 
-def build(query: Query, inputs: Inputs) -> Benchmark:
+def build(query: Query, inputs: RandomInputs) -> Benchmark:
     shape = query.shape
     if query.backend in FUSED or any(shape[name] for name in TRAINING_FIELDS):
         return build_sdpa(query, inputs)
@@ -38,7 +38,7 @@ def build(query: Query, inputs: Inputs) -> Benchmark:
     check = functools.partial(_check, q, k, v, causal, window)
 
     if query.backend == "triton":
-        from latpred.collectors.kernels import attention
+        from latpred.collectors.benchmarks.triton_kernels import attention
 
         configs = attention.configs(seq * q.shape[1] // k.shape[1], head_dim, q.element_size())
         variants = base.triton_variants(attention.launch, configs, q, k, v, causal, window)

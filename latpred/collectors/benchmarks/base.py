@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from latpred.collectors.benchmarks.entries.base import FLOATS
 from latpred.collectors.benchmarks.failures import Unsupported as Unsupported
 from latpred.collectors.benchmarks.failures import WrongOutput as WrongOutput
-from latpred.collectors.entries.base import FLOATS
 from latpred.core.dtypes import DTYPES
 
 TORCH_DTYPES = {name: getattr(torch, d.torch_name) for name, d in DTYPES.items() if d.torch_name}
@@ -45,7 +45,7 @@ class Benchmark(NamedTuple):
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
-class Inputs:
+class RandomInputs:
     """Seeded random tensors. Constant ones draw less power, and so run at higher clocks."""
 
     def __init__(self, device: torch.device, dtype: str, architecture: str = "") -> None:

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latpred.collectors.benchmarks import base, gradients
-from latpred.collectors.benchmarks.base import Benchmark, Inputs, Variant, exact
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Variant, exact
 from latpred.ops.query import Query
 
 _EPSILON = 1e-5
 _CHECKED_CHANNELS = 2  # each in full, since its statistics need all of it
 
 
-def build(query: Query, inputs: Inputs) -> Benchmark:
+def build(query: Query, inputs: RandomInputs) -> Benchmark:
     shape = query.shape
     sizes = (shape[name] for name in ("bs", "channels", "height", "width"))
     x = inputs.image(*sizes, channels_last=shape["channels_last"])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latpred.collectors.benchmarks import base
-from latpred.collectors.benchmarks.base import Benchmark, Inputs, Variant, exact, spread
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Variant, exact, spread
 from latpred.ops.query import Query
 
 _CHECKED_IMAGES = 2
@@ -34,7 +34,7 @@ class _Convolution(NamedTuple):
         base.compare(output, part, expected, dtype=self.dtype, slack=_SLACK, typical=terms**0.5)
 
 
-def build(query: Query, inputs: Inputs) -> Benchmark:
+def build(query: Query, inputs: RandomInputs) -> Benchmark:
     shape = query.shape
     bs, c_in, c_out, size = (shape[name] for name in ("bs", "c_in", "c_out", "kernel_size"))
     stride, padding, groups = shape["stride"], shape["padding"], shape["groups"]

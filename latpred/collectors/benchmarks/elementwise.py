@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latpred.collectors.benchmarks import base, gradients
-from latpred.collectors.benchmarks.base import Benchmark, Inputs
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs
 from latpred.ops.query import Query
 
 _CHECKED_ELEMENTS = 1024
@@ -32,7 +32,7 @@ _FORMULAS = {
 }
 
 
-def build(query: Query, inputs: Inputs) -> Benchmark:
+def build(query: Query, inputs: RandomInputs) -> Benchmark:
     formula, numel = _FORMULAS[query.op], query.shape["numel"]
     operands = [inputs.normal(numel) for _ in range(formula.operands)]
     at = base.spread(numel, _CHECKED_ELEMENTS)
@@ -47,7 +47,7 @@ def build(query: Query, inputs: Inputs) -> Benchmark:
     return Benchmark([variant], operands, check)
 
 
-def _backward(inputs: Inputs, formula: _Formula, x: Tensor, at: list[int]) -> Benchmark:
+def _backward(inputs: RandomInputs, formula: _Formula, x: Tensor, at: list[int]) -> Benchmark:
     backward = gradients.Backward(inputs, formula.kernel, [x])
 
     def check(found: gradients.Gradients) -> None:

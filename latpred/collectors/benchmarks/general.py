@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latpred.collectors.benchmarks import base
-from latpred.collectors.benchmarks.base import DROPOUT, Benchmark, Inputs, Variant, exact
-from latpred.collectors.entries.vector import cast_dtype, elementwise_call
+from latpred.collectors.benchmarks.base import DROPOUT, Benchmark, RandomInputs, Variant, exact
+from latpred.collectors.benchmarks.entries.vector import cast_dtype, elementwise_call
 from latpred.ops.query import Query
 
 _CHECKED_ELEMENTS = 1024
 _CHECKED_SUMS = 8
 
 
-def build(query: Query, inputs: Inputs) -> Benchmark:
+def build(query: Query, inputs: RandomInputs) -> Benchmark:
     if query.op == "reduction":
         return _reduction(inputs, **query.shape)
     name, numel = str(elementwise_call(query)), query.shape["numel"]
@@ -60,7 +60,7 @@ def _calls(other: torch.dtype) -> dict[str, tuple[Callable[..., Tensor], Callabl
     }
 
 
-def _reduction(inputs: Inputs, rows: int, hidden: int, over: str) -> Benchmark:
+def _reduction(inputs: RandomInputs, rows: int, hidden: int, over: str) -> Benchmark:
     x, dim = inputs.normal(rows, hidden), 0 if over == "rows" else -1
 
     def check(output: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latpred.collectors.benchmarks.base import Benchmark, Inputs, Variant, exact
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Variant, exact
 
 # A gradient is computed from the forward pass's rounded results, and then rounded itself.
 SLACK = 2.0
@@ -20,7 +20,7 @@ class Backward:
     """Runs `forward(*operands)` once and keeps its graph, so that its backward can be repeated."""
 
     def __init__(
-        self, inputs: Inputs, forward: Callable[..., Tensor], operands: Sequence[Tensor]
+        self, inputs: RandomInputs, forward: Callable[..., Tensor], operands: Sequence[Tensor]
     ) -> None:
         self._operands = [operand.requires_grad_() for operand in operands]
         with torch.enable_grad():

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latpred.collectors.benchmarks import base
-from latpred.collectors.benchmarks.base import Benchmark, Inputs, Variant, exact, spread
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Variant, exact, spread
 from latpred.core.dtypes import DTYPES
 from latpred.ops.query import Query
 
@@ -20,7 +20,7 @@ _CHECKED_COLUMNS = 96
 _CHECKED_BATCHES = 3
 
 
-def build(query: Query, inputs: Inputs) -> Benchmark:
+def build(query: Query, inputs: RandomInputs) -> Benchmark:
     if query.op == "grouped_gemm":
         return _grouped_gemm(query, inputs)
     if DTYPES[query.dtype].quantised:
@@ -31,7 +31,7 @@ def build(query: Query, inputs: Inputs) -> Benchmark:
     return benchmark
 
 
-def _operands(query: Query, inputs: Inputs, *batch: int) -> tuple[Tensor, Tensor]:
+def _operands(query: Query, inputs: RandomInputs, *batch: int) -> tuple[Tensor, Tensor]:
     """M x K and K x N. Each letter of the layout says whether one is stored as its transpose."""
     M, N, K, layout = (query.shape[name] for name in ("M", "N", "K", "layout"))
 
@@ -49,13 +49,13 @@ def _sampled(query: Query) -> tuple[list[int], list[int]]:
     return spread(query.shape["M"], _CHECKED_ROWS), spread(query.shape["N"], _CHECKED_COLUMNS)
 
 
-def _gemm(query: Query, inputs: Inputs) -> Benchmark:
+def _gemm(query: Query, inputs: RandomInputs) -> Benchmark:
     left, right = _operands(query, inputs)
     offsets = inputs.normal(query.shape["N"]) if query.shape["bias"] else None
     rows, columns = _sampled(query)
 
     if query.backend == "triton":
-        from latpred.collectors.kernels import gemm
+        from latpred.collectors.benchmarks.triton_kernels import gemm
 
         configs = gemm.configs(len(left), left.element_size())
         variants = base.triton_variants(gemm.launch, configs, left, right.T, offsets)
@@ -82,7 +82,7 @@ def _product(
     return lambda: torch.addmm(offsets, left, right)
 
 
-def _scaled_gemm(query: Query, inputs: Inputs) -> Benchmark:
+def _scaled_gemm(query: Query, inputs: RandomInputs) -> Benchmark:
     M, N, K, quantise = (query.shape[name] for name in ("M", "N", "K", "quantize_input"))
     narrow, scale = inputs.fp8_dtype, K**-0.5
     x, weight = inputs.normal(M, K), inputs.normal(N, K)
@@ -106,7 +106,7 @@ def _scaled_gemm(query: Query, inputs: Inputs) -> Benchmark:
     return Benchmark([variant], [x], check)
 
 
-def _bmm(query: Query, inputs: Inputs) -> Benchmark:
+def _bmm(query: Query, inputs: RandomInputs) -> Benchmark:
     left, right = _operands(query, inputs, query.shape["bs"])
     batches, (rows, columns) = spread(len(left), _CHECKED_BATCHES), _sampled(query)
 
@@ -119,7 +119,7 @@ def _bmm(query: Query, inputs: Inputs) -> Benchmark:
     return Benchmark([Variant(lambda: torch.bmm(left, right), {})], [left], check)
 
 
-def _grouped_gemm(query: Query, inputs: Inputs) -> Benchmark:
+def _grouped_gemm(query: Query, inputs: RandomInputs) -> Benchmark:
     """The rows are dealt to the groups as evenly as they go."""
     groups, M, N, K = (query.shape[name] for name in ("groups", "M", "N", "K"))
     x, weights = inputs.normal(M, K), inputs.normal(groups, N, K, std=K**-0.5)

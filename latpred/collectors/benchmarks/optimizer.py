@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from latpred.collectors.benchmarks import base
-from latpred.collectors.benchmarks.base import Benchmark, Inputs, Variant, exact
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Variant, exact
 from latpred.ops.query import Query
 
 _LEARNING_RATE = 1e-4
@@ -32,7 +32,7 @@ def _sgd(parameter: Tensor, gradient: Tensor, steps: int) -> Tensor:
     return parameter - _LEARNING_RATE * sum(velocities) * gradient
 
 
-def build(query: Query, inputs: Inputs) -> Benchmark:
+def build(query: Query, inputs: RandomInputs) -> Benchmark:
     shape = query.shape
     size, larger = divmod(shape["numel"], shape["tensors"])
     # As small as one step, which would otherwise be lost in a 16-bit parameter's rounding.

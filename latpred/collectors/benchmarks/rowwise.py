@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latpred.collectors.benchmarks import base, gradients
-from latpred.collectors.benchmarks.base import Benchmark, Inputs, Variant, exact
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Variant, exact
 from latpred.ops.query import Query
 
 _EPSILON = 1e-5
@@ -58,12 +58,12 @@ _SOFTMAXES = {
 }
 
 
-def build(query: Query, inputs: Inputs) -> Benchmark:
+def build(query: Query, inputs: RandomInputs) -> Benchmark:
     x = inputs.normal(query.shape["rows"], query.shape["hidden"])
     return (_softmax_benchmark if query.op in _SOFTMAXES else _norm)(query, inputs, x)
 
 
-def _softmax_benchmark(query: Query, inputs: Inputs, x: Tensor) -> Benchmark:
+def _softmax_benchmark(query: Query, inputs: RandomInputs, x: Tensor) -> Benchmark:
     kernel, formula = _SOFTMAXES[query.op]
     if query.shape["backward"]:
         # A softmax's values, and so their gradients, shrink with the row's length.
@@ -77,7 +77,7 @@ def _softmax_benchmark(query: Query, inputs: Inputs, x: Tensor) -> Benchmark:
     return Benchmark([base.torch_variant(query.backend, kernel, x)], [x], check)
 
 
-def _norm(query: Query, inputs: Inputs, x: Tensor) -> Benchmark:
+def _norm(query: Query, inputs: RandomInputs, x: Tensor) -> Benchmark:
     # With a mean of zero, the check could not tell a layer norm from an RMS norm.
     x += 0.5
     weight = inputs.normal(x.shape[1])
@@ -102,7 +102,7 @@ def _norm(query: Query, inputs: Inputs, x: Tensor) -> Benchmark:
 
 
 def _backward(
-    inputs: Inputs,
+    inputs: RandomInputs,
     kernel: Callable[..., Tensor],
     formula: Callable[..., Tensor],
     operands: list[Tensor],
@@ -126,7 +126,7 @@ def _norm_variants(
     backend: str | None, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> list[Variant]:
     if backend == "triton":
-        from latpred.collectors.kernels import norm
+        from latpred.collectors.benchmarks.triton_kernels import norm
 
         configs = norm.configs(x.shape[1])
         return base.triton_variants(norm.launch, configs, x, weight, bias, residual, _EPSILON)

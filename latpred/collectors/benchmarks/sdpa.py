@@ -16,7 +16,7 @@ from latpred.collectors.benchmarks import base, gradients
 from latpred.collectors.benchmarks.base import (
     DROPOUT,
     Benchmark,
-    Inputs,
+    RandomInputs,
     Unsupported,
     Variant,
     WrongOutput,
@@ -66,7 +66,7 @@ class _Operands(NamedTuple):
         return scores.softmax(-1)
 
 
-def _operands(query: Query, inputs: Inputs) -> _Operands:
+def _operands(query: Query, inputs: RandomInputs) -> _Operands:
     """Laid out as in a model: a projection's heads are side by side, and a cache's are apart."""
     shape = query.shape
     bs, seq, head_dim, kv_heads = (shape[name] for name in ("bs", "seq", "head_dim", "kv_heads"))
@@ -109,7 +109,7 @@ def _backends(query: Query, operands: _Operands, options: dict[str, Any]) -> lis
     return sorted(FUSED.values(), key=lambda backend: backend.value != chosen)
 
 
-def build(query: Query, inputs: Inputs) -> Benchmark:
+def build(query: Query, inputs: RandomInputs) -> Benchmark:
     operands = _operands(query, inputs)
     options = _options(operands)
     q, k, v = operands.q, operands.k, operands.v

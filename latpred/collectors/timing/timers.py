@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from latpred.collectors import trace
-from latpred.collectors.sampling import Batch, Clock
+from latpred.collectors.timing import trace
+from latpred.collectors.timing.sampling import Clock, Samples
 
 LABEL = "latpred.sample"
 
@@ -24,16 +24,16 @@ LABEL = "latpred.sample"
 _STALL_CYCLES = 1_000_000
 
 
-class Call(NamedTuple):
+class TimedCall(NamedTuple):
     prepare: Callable[[], Any]  # sets the cache's state; never timed
     run: Callable[[], Any]
     clock: Callable[[], Clock | None]
 
 
-Timer = Callable[[Call, int], Batch]
+Timer = Callable[[TimedCall, int], Samples]
 
 
-def profiler(call: Call, count: int) -> Batch:
+def profiler(call: TimedCall, count: int) -> Samples:
     """The summed durations of the call's kernels, memsets and copies, without the gaps."""
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
     torch.cuda.synchronize()
@@ -59,7 +59,7 @@ def _exported(session: torch.profiler.profile) -> list[trace.Event]:
             raise trace.NoKernels from error
 
 
-def events(call: Call, count: int) -> Batch:
+def events(call: TimedCall, count: int) -> Samples:
     """From before the first kernel to after the last, gaps and the events' own cost included."""
     cuda: Any = torch.cuda
     pairs = [(cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)) for _ in range(count)]
@@ -71,10 +71,10 @@ def events(call: Call, count: int) -> Batch:
         end.record()
     clock = call.clock()
     cuda.synchronize()
-    return Batch([start.elapsed_time(end) for start, end in pairs], clock)
+    return Samples([start.elapsed_time(end) for start, end in pairs], clock)
 
 
-def host(call: Call, count: int) -> Batch:
+def host(call: TimedCall, count: int) -> Samples:
     """Wall time, for CPU kernels, which are finished when the call returns."""
     times_ms = []
     for _ in range(count):
@@ -82,7 +82,7 @@ def host(call: Call, count: int) -> Batch:
         started_ns = time.perf_counter_ns()
         call.run()
         times_ms.append((time.perf_counter_ns() - started_ns) / 1e6)
-    return Batch(times_ms)
+    return Samples(times_ms)
 
 
 class Session(ABC):
@@ -91,14 +91,14 @@ class Session(ABC):
     timer: str  # the one whose times these are
 
     @abstractmethod
-    def sample(self, call: Call, count: int) -> None:
+    def sample(self, call: TimedCall, count: int) -> None:
         """Run the call `count` times, and wait for it, so that a fault is raised here.
 
         A call that raises is left out of the results, and costs the others nothing.
         """
 
     @abstractmethod
-    def finish(self) -> list[Batch | None]:
+    def finish(self) -> list[Samples | None]:
         """The samples of each call in order, or None where they cannot be trusted."""
 
 
@@ -116,7 +116,7 @@ class MarkedSession(Session):
         self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self._profile.start()
 
-    def sample(self, call: Call, count: int) -> None:
+    def sample(self, call: TimedCall, count: int) -> None:
         cuda: Any = torch.cuda
         self._counts.append(0)
         for _ in range(count):
@@ -131,7 +131,7 @@ class MarkedSession(Session):
         cuda.synchronize()
         self._clocks[len(self._counts) - 1] = clock
 
-    def finish(self) -> list[Batch | None]:
+    def finish(self) -> list[Samples | None]:
         self._profile.stop()
         try:
             batches = trace.read_marked(_exported(self._profile), self._counts)
@@ -145,10 +145,10 @@ class HostSession(Session):
     timer = "host"
 
     def __init__(self) -> None:
-        self._batches: list[Batch | None] = []
+        self._batches: list[Samples | None] = []
 
-    def sample(self, call: Call, count: int) -> None:
+    def sample(self, call: TimedCall, count: int) -> None:
         self._batches.append(host(call, count))
 
-    def finish(self) -> list[Batch | None]:
+    def finish(self) -> list[Samples | None]:
         return self._batches

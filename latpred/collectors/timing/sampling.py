@@ -40,7 +40,7 @@ class Clock(NamedTuple):
         return unexplained or not _SLOWDOWNS.isdisjoint(self.reasons)
 
 
-class Batch(NamedTuple):
+class Samples(NamedTuple):
     """Samples taken back to back, with the clock while they ran and the kernels of one."""
 
     times_ms: list[float]
@@ -62,12 +62,12 @@ def median_error(times_ms: Sequence[float]) -> float:
 
 
 def sample(
-    take: Callable[[], Batch],
+    take: Callable[[], Samples],
     now: Callable[[], float] = time.monotonic,
     pause: Callable[[float], None] = time.sleep,
 ) -> tuple[float, dict[str, Any]]:
     """Take batches until the median is stable. Returns it, and what the row's `detail` keeps."""
-    kept: list[Batch] = []
+    kept: list[Samples] = []
     pauses = list(_THROTTLE_PAUSES_S)
     discarded = 0
     spent_s = 0.0
@@ -86,7 +86,7 @@ def sample(
             return statistics.median(times_ms), describe(kept, discarded)
 
 
-def describe(batches: list[Batch], discarded: int = 0) -> dict[str, Any]:
+def describe(batches: list[Samples], discarded: int = 0) -> dict[str, Any]:
     """What a row's `detail` keeps of these samples, after `discarded` throttled ones."""
     times_ms = [time_ms for batch in batches for time_ms in batch.times_ms]
     clocks = [batch.clock for batch in batches if batch.clock]

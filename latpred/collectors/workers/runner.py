@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
-from latpred.collectors import identity
-from latpred.collectors.backlog import Backlog, Batching, Work
 from latpred.collectors.benchmarks import REGISTRY
-from latpred.collectors.protocol import DeviceError, Job, Result, Retry, Worker
-from latpred.collectors.recorder import Recorder
+from latpred.collectors.messages import DeviceError, Result, Retry, TimingJob, Worker
+from latpred.collectors.recorder import RowWriter
+from latpred.collectors.workers import identity
+from latpred.collectors.workers.backlog import Assignment, Backlog, Batching
 from latpred.core import privacy
 from latpred.core.catalog import CPU
 from latpred.core.progress import Report, silent
@@ -27,7 +27,7 @@ _GRACE_S = 3.0  # for the shapes that are running when the budget ends
 Warn = Callable[[str], None]
 
 
-class Outcome(NamedTuple):
+class RunResult(NamedTuple):
     rows: dict[Query, dict[str, Any]]  # as stored, failures too
     left: list[Query]
     seconds: float
@@ -72,9 +72,10 @@ def _identify(worker: Worker, warn: Warn) -> str:
     return identity.gpu_id(device)
 
 
-def _measure(worker: Worker, work: Work, timeout_s: float) -> Sequence[Result | Retry]:
+def _measure(worker: Worker, work: Assignment, timeout_s: float) -> Sequence[Result | Retry]:
     jobs = [
-        Job(query, REGISTRY[query.op].module, query_work(query).bytes) for query in work.queries
+        TimingJob(query, REGISTRY[query.op].module, query_work(query).bytes)
+        for query in work.queries
     ]
     if work.processes:
         return worker.measure_batch(jobs, timeout_s, work.processes)
@@ -89,7 +90,7 @@ def run(
     timeout_s: float = DEFAULT_TIMEOUT_S,
     batching: Batching | None = None,
     report: Report = silent,
-) -> Outcome:
+) -> RunResult:
     """Measure `queries`, each with its model's name, in order. Ctrl-C stops it cleanly.
 
     With `batching`, a worker gets many queries at a time.
@@ -98,8 +99,8 @@ def run(
     devices = [worker.device for workers in groups.values() for worker in workers]
     waiting = {gpu: Backlog([q for q in queries if q.gpu == gpu], batching) for gpu in groups}
     idle = {gpu: list(workers) for gpu, workers in groups.items()}
-    running: dict[futures.Future[Sequence[Result | Retry]], tuple[str, Worker, Work]] = {}
-    recorder = Recorder()
+    running: dict[futures.Future[Sequence[Result | Retry]], tuple[str, Worker, Assignment]] = {}
+    recorder = RowWriter()
     pool = futures.ThreadPoolExecutor(max(len(devices), 1))
     lost: list[tuple[str, str]] = []
     finished = 0
@@ -140,4 +141,4 @@ def run(
     left = [query for query in queries if query not in recorder.rows]
     hosts = [host for host, _ in lost]
     sentences = [privacy.anonymous(sentence, hosts) for _, sentence in lost]
-    return Outcome(recorder.rows, left, time.monotonic() - began, interrupted, sentences, hosts)
+    return RunResult(recorder.rows, left, time.monotonic() - began, interrupted, sentences, hosts)

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from latpred.collectors import sampling
 from latpred.collectors.benchmarks import REGISTRY
-from latpred.collectors.benchmarks.base import Benchmark, Inputs, Unsupported, Variant, flat
-from latpred.collectors.devices import Target
-from latpred.collectors.protocol import Result
-from latpred.collectors.timers import Call, Timer
-from latpred.collectors.trace import NoKernels
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Unsupported, Variant, flat
+from latpred.collectors.messages import Result
+from latpred.collectors.timing import sampling
+from latpred.collectors.timing.devices import Target
+from latpred.collectors.timing.timers import TimedCall, Timer
+from latpred.collectors.timing.trace import NoKernels
 from latpred.ops.query import Query
 
 _TUNING_SAMPLES = 5
@@ -25,7 +25,7 @@ _TUNING_SAMPLES = 5
 
 def build(query: Query, device: torch.device, architecture: str = "") -> Benchmark:
     module = importlib.import_module(REGISTRY[query.op].module)
-    benchmark: Benchmark = module.build(query, Inputs(device, query.dtype, architecture))
+    benchmark: Benchmark = module.build(query, RandomInputs(device, query.dtype, architecture))
     return benchmark
 
 
@@ -68,7 +68,7 @@ class Harness:
     def _flush_buffer(self) -> torch.Tensor:
         return torch.rand(self.target.flush_bytes // 4, device=self.target.torch_device)
 
-    def cool(self, activations: Sequence[torch.Tensor]) -> None:
+    def flush_cache(self, activations: Sequence[torch.Tensor]) -> None:
         """Leave the cache as a model would: no weights in it, and the activations just written."""
         # By reading: a written buffer would leave dirty lines for the timed kernel to write back.
         self._flush_buffer.sum()
@@ -81,7 +81,7 @@ class Harness:
     def preparation(self, query: Query, benchmark: Benchmark) -> Callable[[], None]:
         """What comes before each sample, of a lone shape and in a batch alike."""
         cold = query.cache == "cold"
-        return functools.partial(self.cool, benchmark.activations) if cold else lambda: None
+        return functools.partial(self.flush_cache, benchmark.activations) if cold else lambda: None
 
     def measure(self, query: Query, needed_bytes: float = 0) -> Result:
         # A host would promise memory that it lacks, and then kill some process.
@@ -91,7 +91,7 @@ class Harness:
         prepare = self.preparation(query, benchmark)
         with benchmark.context():
             variants = checked_variants(benchmark)
-            calls = [Call(prepare, variant.run, self.target.clock) for variant in variants]
+            calls = [TimedCall(prepare, variant.run, self.target.clock) for variant in variants]
             for name, timer in self.target.timers.items():
                 try:
                     best, time_ms, detail = self._time(functools.partial(_retried, timer), calls)
@@ -103,7 +103,7 @@ class Harness:
     def is_shared(self) -> bool:
         return self.target.other_processes() > self.companions
 
-    def warm_up(self, call: Call) -> float:
+    def warm_up(self, call: TimedCall) -> float:
         """Run until the clocks are up. Returns the seconds that one sample takes."""
         started = time.perf_counter()
         while True:
@@ -114,7 +114,7 @@ class Harness:
             if (now := time.perf_counter()) - started >= sampling.WARM_UP_S:
                 return now - before
 
-    def _time(self, timer: Timer, calls: list[Call]) -> tuple[int, float, dict[str, Any]]:
+    def _time(self, timer: Timer, calls: list[TimedCall]) -> tuple[int, float, dict[str, Any]]:
         """The position of the fastest call, then its own fresh samples."""
         best = 0
         if len(calls) > 1:
@@ -125,7 +125,7 @@ class Harness:
         return best, *sampling.sample(lambda: timer(calls[best], count))
 
 
-def _retried(timer: Timer, call: Call, count: int) -> sampling.Batch:
+def _retried(timer: Timer, call: TimedCall, count: int) -> sampling.Samples:
     """One empty trace is no reason to give up on the profiler."""
     try:
         return timer(call, count)

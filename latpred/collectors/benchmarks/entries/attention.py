@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-from latpred.collectors.entries import base
-from latpred.collectors.entries.base import MAX_FLOPS, MAX_VALUES, Collector, Dice, Drawn
+from latpred.collectors.benchmarks.entries import base
+from latpred.collectors.benchmarks.entries.base import (
+    MAX_FLOPS,
+    MAX_VALUES,
+    Collector,
+    Drawn,
+    SizeRandom,
+)
 from latpred.core.catalog import CPU
 from latpred.core.dtypes import DTYPES
 from latpred.ops.query import Query
@@ -55,35 +61,35 @@ def _limit(query: Query) -> str | None:
     return _backend_limit(query) or _window_limit(query)
 
 
-def _draw_heads(dice: Dice, backend: str) -> tuple[int, int, int]:
+def _draw_heads(rng: SizeRandom, backend: str) -> tuple[int, int, int]:
     """The numbers of query and KV heads, and their size."""
-    heads = dice.choice([2, 4, 6, 8, 12, 12, 14, 16, 16, 20, 24, 28, 32, 32, 40, 48, 64, 128])
-    group = dice.choice([size for size in (2, 3, 4, 5, 6, 7, 8, 16) if heads % size == 0])
-    if backend == "efficient" or dice.chance(0.45):
+    heads = rng.choice([2, 4, 6, 8, 12, 12, 14, 16, 16, 20, 24, 28, 32, 32, 40, 48, 64, 128])
+    group = rng.choice([size for size in (2, 3, 4, 5, 6, 7, 8, 16) if heads % size == 0])
+    if backend == "efficient" or rng.chance(0.45):
         group = 1
-    unusual = dice.choice([32, 40, 48, 72, 80, 96, 112, 160, 192, 256, 256])
-    return heads, heads // group, unusual if dice.chance(0.3) else dice.choice([64, 128])
+    unusual = rng.choice([32, 40, 48, 72, 80, 96, 112, 160, 192, 256, 256])
+    return heads, heads // group, unusual if rng.chance(0.3) else rng.choice([64, 128])
 
 
-def _draw_lengths(dice: Dice, use: str) -> tuple[int, int, bool]:
+def _draw_lengths(rng: SizeRandom, use: str) -> tuple[int, int, bool]:
     """`seq`, `kv_len` and `causal`."""
-    length = dice.log_uniform(32, 32768, dice.choice([1, 64, 128]))
+    length = rng.log_uniform(32, 32768, rng.choice([1, 64, 128]))
     if use in ("decode", "chunk"):
-        seq = 1 if use == "decode" else dice.choice([2, 3, 4, 5, 8, 16, dice.log_uniform(16, 2048)])
+        seq = 1 if use == "decode" else rng.choice([2, 3, 4, 5, 8, 16, rng.log_uniform(16, 2048)])
         return seq, length + seq, True
-    causal = dice.chance(0.55)
-    cross = not causal and dice.chance(0.2)
-    return length, dice.log_uniform(32, 4096) if cross else length, causal
+    causal = rng.chance(0.55)
+    cross = not causal and rng.chance(0.2)
+    return length, rng.log_uniform(32, 4096) if cross else length, causal
 
 
-def _draw(dice: Dice) -> Drawn:
-    backend = dice.one_of(flash=24, cudnn=14, efficient=9, torch=2)
-    use = dice.one_of(prefill=45, backward=37, decode=12, chunk=8 * (backend == "flash"))
-    dtype = dice.one_of(bf16=60, fp16=5, fp32=35 * (backend == "efficient"))
-    bs, backward = dice.count(256), use == "backward"
-    heads, kv_heads, dim = _draw_heads(dice, backend)
-    seq, keys, causal = _draw_lengths(dice, use)
-    mask = backend != "flash" and not causal and dice.chance(0.4)
+def _draw(rng: SizeRandom) -> Drawn:
+    backend = rng.one_of(flash=24, cudnn=14, efficient=9, torch=2)
+    use = rng.one_of(prefill=45, backward=37, decode=12, chunk=8 * (backend == "flash"))
+    dtype = rng.one_of(bf16=60, fp16=5, fp32=35 * (backend == "efficient"))
+    bs, backward = rng.count(256), use == "backward"
+    heads, kv_heads, dim = _draw_heads(rng, backend)
+    seq, keys, causal = _draw_lengths(rng, use)
+    mask = backend != "flash" and not causal and rng.chance(0.4)
 
     # A few queries cost as much as a tile of 16.
     flops = 4 * bs * heads * dim * max(seq, 16) * keys / (2 if causal and seq == keys else 1)
@@ -93,7 +99,7 @@ def _draw(dice: Dice) -> Drawn:
         return None
     if values + mask * bs * seq * keys > 2 * MAX_VALUES:
         return None
-    dropout = use in ("prefill", "backward") and dice.chance(0.15)
+    dropout = use in ("prefill", "backward") and rng.chance(0.15)
     return (
         {"dtype": dtype, "backend": backend, "bs": bs, "seq": seq, "kv_len": keys}
         | {"n_heads": heads, "kv_heads": kv_heads, "head_dim": dim, "causal": causal}

@@ -15,8 +15,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from latpred.collectors import protocol
-from latpred.collectors.protocol import CUDA, Device, DeviceError
+from latpred.collectors import messages
+from latpred.collectors.messages import CUDA, Device, DeviceError
 
 START_TIMEOUT_S = 300.0  # torch can take minutes to import from a network file system
 PEAKS_TIMEOUT_S = 600.0
@@ -48,14 +48,14 @@ def _environment() -> dict[str, str]:
     return kept | {"PYTHONPATH": os.pathsep.join(sys.path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
-class Process:
-    """One run of `latpred.collectors.worker`."""
+class WorkerProcess:
+    """One run of `latpred.collectors.workers.serve`."""
 
     def __init__(self, kind: str, ordinal: int | str) -> None:
         if importlib.util.find_spec("torch") is None:
-            raise DeviceError(f"{_NO_TORCH}\n{protocol.INSTALL_TORCH}")
+            raise DeviceError(f"{_NO_TORCH}\n{messages.INSTALL_TORCH}")
         self.child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "latpred.collectors.worker", kind, str(ordinal)],
+            [sys.executable, "-P", "-m", "latpred.collectors.workers.serve", kind, str(ordinal)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -139,7 +139,7 @@ def _lines(pipe: Any) -> Iterable[str]:
 
 def visible_gpus() -> list[Device]:
     """This machine's GPUs. A subprocess asks, so that the caller never starts CUDA."""
-    process = Process(CUDA, "list")
+    process = WorkerProcess(CUDA, "list")
     listed = process.require(None, START_TIMEOUT_S)["devices"]
     process.kill()
     return [Device(*fields) for fields in listed]
@@ -152,7 +152,7 @@ class Restartable:
         self._address = (kind, ordinal)
         self._lock = threading.Lock()
         self._closed = False
-        self._process = Process(kind, ordinal)
+        self._process = WorkerProcess(kind, ordinal)
         self._greeting: dict[str, Any] | None = None
 
     def greeting(self) -> dict[str, Any]:
@@ -161,13 +161,13 @@ class Restartable:
             self._greeting = self._process.require(None, START_TIMEOUT_S)
         return self._greeting
 
-    def running(self) -> Process:
+    def running(self) -> WorkerProcess:
         with self._lock:
             if self._closed:
                 raise DeviceError("The worker is closed.")
             if self._process.child.poll() is not None:
                 self._process.kill()
-                self._process, self._greeting = Process(*self._address), None
+                self._process, self._greeting = WorkerProcess(*self._address), None
         self.greeting()
         return self._process
 

@@ -17,8 +17,15 @@ from collections.abc import Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
-from latpred.collectors.process import NoAnswer, Process
-from latpred.collectors.protocol import DeviceError, Job, Result, Retry, failure, spoils_process
+from latpred.collectors.messages import (
+    DeviceError,
+    Result,
+    Retry,
+    TimingJob,
+    breaks_process,
+    failure,
+)
+from latpred.collectors.workers.process import NoAnswer, WorkerProcess
 
 PROFILER_TIMEOUT_S = 120.0  # for starting a session or reading it, which is no shape's time
 
@@ -26,7 +33,7 @@ PROFILER_TIMEOUT_S = 120.0  # for starting a session or reading it, which is no 
 class _Part:
     """One process's share of a batch."""
 
-    def __init__(self, process: Process, jobs: Sequence[Job], timeout_s: float) -> None:
+    def __init__(self, process: WorkerProcess, jobs: Sequence[TimingJob], timeout_s: float) -> None:
         self._process = process
         self._timeout_s = timeout_s
         self._ended = False
@@ -67,14 +74,17 @@ class _Part:
         # The other processes hold memory too, so this shape may yet fit.
         crowded = result.detail.get("failure") == "out_of_memory"
         self._answers[at] = Retry.ALONE if crowded else result
-        if spoils_process(result):
+        if breaks_process(result):
             self._ended = True
             self._unsettled = Retry.IN_BATCH
             self._process.kill()
 
 
 def measure(
-    processes: Sequence[Process], jobs: Sequence[Job], timeout_s: float, common: Mapping[str, Any]
+    processes: Sequence[WorkerProcess],
+    jobs: Sequence[TimingJob],
+    timeout_s: float,
+    common: Mapping[str, Any],
 ) -> list[Result | Retry]:
     """An answer for each job. `timeout_s` is for one stage of a job. Requests all get `common`."""
     count = min(len(processes), len(jobs))

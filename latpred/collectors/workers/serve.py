@@ -1,4 +1,4 @@
-"""The subprocess that runs kernels: `python -m latpred.collectors.worker KIND ORDINAL|list`.
+"""The subprocess that runs kernels: `python -m latpred.collectors.workers.serve KIND ORDINAL|list`.
 
 It greets with its device, then answers each line of JSON on standard input with one line, or a
 batch's stage with lines up to one with the key "done". An answer with the key "error" is its last.
@@ -17,20 +17,20 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from latpred.collectors.benchmarks import REGISTRY
-from latpred.collectors.protocol import (
+from latpred.collectors.messages import (
     CUDA,
     INSTALL_TORCH,
     DeviceError,
-    Job,
     Result,
+    TimingJob,
+    breaks_process,
     failure,
-    spoils_process,
 )
 from latpred.ops.query import Query
 
 if TYPE_CHECKING:
-    from latpred.collectors.batch_harness import BatchHarness
-    from latpred.collectors.harness import Harness
+    from latpred.collectors.timing.batch_harness import BatchHarness
+    from latpred.collectors.timing.harness import Harness
 
 _MAX_REASON_CHARACTERS = 300
 
@@ -42,14 +42,14 @@ def _first_line(error: BaseException) -> str:
     return lines[0][:_MAX_REASON_CHARACTERS].rstrip(".")
 
 
-def _job(query: list[Any], module: str, needed_bytes: float) -> Job:
+def _job(query: list[Any], module: str, needed_bytes: float) -> TimingJob:
     """A job from its JSON, which has made lists of the tuples, with its benchmark imported."""
     # Not among the shape's failures: a missing module must not be stored against every shape.
     importlib.import_module(module)
     asked = Query(*query)
     if asked.op not in REGISTRY:
         raise DeviceError(f"{module} must import the module that registers {asked.op}.")
-    return Job(asked._replace(values=tuple(asked.values)), module, needed_bytes)
+    return TimingJob(asked._replace(values=tuple(asked.values)), module, needed_bytes)
 
 
 def _attempt(harness: Harness, step: Callable[[], Outcome]) -> Outcome | Result:
@@ -63,7 +63,7 @@ def _attempt(harness: Harness, step: Callable[[], Outcome]) -> Outcome | Result:
         words = type(error).__name__ if kind == "error" else kind.replace("_", " ").capitalize()
         result = failure(kind, f"{words}: {_first_line(error)}.")
     # Outside the handler, whose traceback holds the shape's tensors.
-    if not spoils_process(result):
+    if not breaks_process(result):
         try:
             harness.target.synchronize()  # a library may report a fault as a refusal
             harness.target.release_memory()
@@ -77,7 +77,7 @@ def _with_conditions(result: Result, harness: Harness) -> Result:
     return result
 
 
-def _measure(harness: Harness, job: Job) -> Result:
+def _measure(harness: Harness, job: TimingJob) -> Result:
     result = _attempt(harness, lambda: harness.measure(job.query, job.needed_bytes))
     return _with_conditions(result, harness)
 
@@ -90,7 +90,7 @@ def _each(
         send({"at": at})
         if result := _attempt(harness, functools.partial(step, at)):
             send({"at": None, "results": [(at, _with_conditions(result, harness))]})
-            if spoils_process(result):
+            if breaks_process(result):
                 return
     send({"at": None})
 
@@ -118,10 +118,10 @@ def _serve(
         # The caller has checked that it is installed.
         cause = f"PyTorch cannot be imported: {_first_line(error)}."
         raise DeviceError(f"{cause}\n{INSTALL_TORCH}") from error
-    from latpred.collectors import devices
-    from latpred.collectors.batch_harness import BatchHarness
-    from latpred.collectors.harness import Harness
-    from latpred.collectors.peaks import measure_peaks
+    from latpred.collectors.timing import devices
+    from latpred.collectors.timing.batch_harness import BatchHarness
+    from latpred.collectors.timing.harness import Harness
+    from latpred.collectors.timing.peaks import measure_peaks
 
     if ordinal == "list":
         send({"devices": devices.cuda_devices()})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from latpred.collectors.benchmarks import REGISTRY, UNREGISTERED
-from latpred.collectors.entries.base import Dice
+from latpred.collectors.benchmarks.entries.base import SizeRandom
 from latpred.errors import DataError
 
 # An op is given up after so many draws in a row that the device or the grid's limits refuse.
@@ -39,9 +39,9 @@ def points(op: str, seed: int, given: Sequence[Sequence[Point]]) -> Iterator[Poi
     """
     draw = REGISTRY[op].draw
     assert draw is not None
-    dice, chooser = Dice(f"{seed} {op}"), Dice(f"{seed} {op} given")
+    rng, chooser = SizeRandom(f"{seed} {op}"), SizeRandom(f"{seed} {op} given")
     while True:
-        if point := draw(dice):
+        if point := draw(rng):
             for choices in given:
                 point |= chooser.choice(choices)
             yield point | {"op": op}

@@ -5,8 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from latpred.collectors.entries import base
-from latpred.collectors.entries.base import MAX_TENSOR_VALUES, Collector, Dice, Drawn
+from latpred.collectors.benchmarks.entries import base
+from latpred.collectors.benchmarks.entries.base import (
+    MAX_TENSOR_VALUES,
+    Collector,
+    Drawn,
+    SizeRandom,
+)
 from latpred.core.dtypes import DTYPES
 from latpred.ops.query import Query
 
@@ -69,48 +74,48 @@ def _optimizer_limit(query: Query) -> str | None:
     return "a tensor would be empty" if query.shape["tensors"] > query.shape["numel"] else None
 
 
-def _draw_rows(dice: Dice, vocabulary_share: float = 0.0) -> Drawn:
-    rows = dice.count(2**20)
-    if dice.chance(vocabulary_share):
-        hidden = dice.choice(base.VOCABULARIES)
+def _draw_rows(rng: SizeRandom, vocabulary_share: float = 0.0) -> Drawn:
+    rows = rng.count(2**20)
+    if rng.chance(vocabulary_share):
+        hidden = rng.choice(base.VOCABULARIES)
     else:
-        hidden = dice.choice([32, 64, 128, 197, 256]) if dice.chance(0.15) else dice.width(32768)
+        hidden = rng.choice([32, 64, 128, 197, 256]) if rng.chance(0.15) else rng.width(32768)
     if rows * hidden > MAX_TENSOR_VALUES:
         return None
-    return {"dtype": dice.one_of(bf16=60, fp16=5, fp32=35), "rows": rows, "hidden": hidden}
+    return {"dtype": rng.one_of(bf16=60, fp16=5, fp32=35), "rows": rows, "hidden": hidden}
 
 
-def _draw_values(dice: Dice) -> dict[str, int | str]:
-    numel = dice.log_uniform(256, MAX_TENSOR_VALUES, dice.choice([1, 64, 1024, 1024]))
-    return {"dtype": dice.one_of(bf16=55, fp16=5, fp32=40), "numel": numel}
+def _draw_values(rng: SizeRandom) -> dict[str, int | str]:
+    numel = rng.log_uniform(256, MAX_TENSOR_VALUES, rng.choice([1, 64, 1024, 1024]))
+    return {"dtype": rng.one_of(bf16=55, fp16=5, fp32=40), "numel": numel}
 
 
-def _in_either_pass(draw: Callable[[Dice], Drawn]) -> Callable[[Dice], Drawn]:
-    def draw_pass(dice: Dice) -> Drawn:
-        shape = draw(dice)
-        return shape and shape | {"backward": dice.chance(0.45)}
+def _in_either_pass(draw: Callable[[SizeRandom], Drawn]) -> Callable[[SizeRandom], Drawn]:
+    def draw_pass(rng: SizeRandom) -> Drawn:
+        shape = draw(rng)
+        return shape and shape | {"backward": rng.chance(0.45)}
 
     return draw_pass
 
 
-def _draw_reduction(dice: Dice) -> Drawn:
-    shape = _draw_rows(dice)
-    return shape and shape | {"over": dice.choice(["hidden", "rows"])}
+def _draw_reduction(rng: SizeRandom) -> Drawn:
+    shape = _draw_rows(rng)
+    return shape and shape | {"over": rng.choice(["hidden", "rows"])}
 
 
-def _draw_elementwise(dice: Dice) -> Drawn:
-    shape = _draw_values(dice)
-    pattern, read, written = dice.choice(list(_elementwise_calls(str(shape["dtype"])).values()))
+def _draw_elementwise(rng: SizeRandom) -> Drawn:
+    shape = _draw_values(rng)
+    pattern, read, written = rng.choice(list(_elementwise_calls(str(shape["dtype"])).values()))
     numel = int(shape["numel"])
     return shape | {"pattern": pattern, "bytes_in": read * numel, "bytes_out": written * numel}
 
 
-def _draw_optimizer(dice: Dice) -> Drawn:
-    tensors, numel = dice.log_uniform(2, 300), dice.log_uniform(1e5, 2e8, 1024)
-    return {"dtype": dice.one_of(fp32=7, bf16=3), "numel": numel // tensors * tensors} | {
+def _draw_optimizer(rng: SizeRandom) -> Drawn:
+    tensors, numel = rng.log_uniform(2, 300), rng.log_uniform(1e5, 2e8, 1024)
+    return {"dtype": rng.one_of(fp32=7, bf16=3), "numel": numel // tensors * tensors} | {
         "tensors": tensors,
-        "algorithm": dice.one_of(adamw=7, sgd=3),
-        "fused": dice.chance(0.5),
+        "algorithm": rng.one_of(adamw=7, sgd=3),
+        "fused": rng.chance(0.5),
     }
 
 

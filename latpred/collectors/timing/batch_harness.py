@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from latpred.collectors import harness, sampling
-from latpred.collectors.harness import Harness
-from latpred.collectors.protocol import CUDA, Job, Result
-from latpred.collectors.sampling import Clock
-from latpred.collectors.timers import Call
+from latpred.collectors.messages import CUDA, Result, TimingJob
+from latpred.collectors.timing import harness, sampling
+from latpred.collectors.timing.harness import Harness
+from latpred.collectors.timing.sampling import Clock
+from latpred.collectors.timing.timers import TimedCall
 
 # The memory that a shape may take over its operands: workspaces, and what the check copies.
 _MEMORY_FACTOR = 2
@@ -31,7 +31,7 @@ class BatchHarness:
         self.harness = single
         self._target = single.target
 
-    def load(self, jobs: Sequence[Job]) -> list[int]:
+    def load(self, jobs: Sequence[TimingJob]) -> list[int]:
         """Begin a batch. Returns the places of the jobs that fit this process's share of memory."""
         if self._target.device.kind == CUDA:
             torch.set_num_threads(1)  # for the references: every process computes its own at once
@@ -56,8 +56,8 @@ class BatchHarness:
 
     def start(self) -> list[int]:
         """Bring the clocks up and open the session. Returns the places of the jobs to time."""
-        flush = functools.partial(self.harness.cool, ())
-        self.harness.warm_up(Call(flush, lambda: None, self._target.clock))
+        flush = functools.partial(self.harness.flush_cache, ())
+        self.harness.warm_up(TimedCall(flush, lambda: None, self._target.clock))
         self._shared = self.harness.is_shared()
         self._session = self._target.session()
         return self._checked
@@ -74,7 +74,9 @@ class BatchHarness:
         prepare = self.harness.preparation(query, benchmark)
         with benchmark.context():
             variant.run()
-            self._session.sample(Call(prepare, variant.run, self._clock), sampling.BATCHED_SAMPLES)
+            self._session.sample(
+                TimedCall(prepare, variant.run, self._clock), sampling.BATCHED_SAMPLES
+            )
         self._configs[at] = variant.config
 
     def finish(self) -> dict[int, Result]:

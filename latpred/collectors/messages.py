@@ -36,7 +36,7 @@ class Device(NamedTuple):
         return f"{self.kind}:{self.ordinal} ({self.name}) on {self.host}"
 
 
-class Job(NamedTuple):
+class TimingJob(NamedTuple):
     """A query with what only the caller's registries can say of it."""
 
     query: Query
@@ -58,7 +58,7 @@ def failure(kind: str, reason: str) -> Result:
     return Result(None, {"failure": kind}, reason=reason)
 
 
-def spoils_process(result: Result) -> bool:
+def breaks_process(result: Result) -> bool:
     """Whether the process that gave this may be broken, and must be replaced.
 
     One that raised an exception is whole if its device still answers, which the worker has checked.
@@ -82,10 +82,10 @@ class Worker(Protocol):
     def wait_ready(self) -> None:
         """Wait until it has started, and set `device` and `warnings`."""
 
-    def measure(self, job: Job, timeout_s: float) -> Result: ...
+    def measure(self, job: TimingJob, timeout_s: float) -> Result: ...
 
     def measure_batch(
-        self, jobs: Sequence[Job], timeout_s: float, processes: int
+        self, jobs: Sequence[TimingJob], timeout_s: float, processes: int
     ) -> list[Result | Retry]:
         """An answer for each job, from that many processes. `timeout_s` is for each job."""
 

@@ -3,6 +3,6 @@
 Nothing here needs torch. The calls themselves are in `latpred.collectors.benchmarks`.
 """
 
-from latpred.collectors.entries import attention, images, matmul, vector
+from latpred.collectors.benchmarks.entries import attention, images, matmul, vector
 
 BUILT_IN = matmul.COLLECTORS | attention.COLLECTORS | images.COLLECTORS | vector.COLLECTORS

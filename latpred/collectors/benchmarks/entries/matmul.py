@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-from latpred.collectors.entries import base
-from latpred.collectors.entries.base import MAX_FLOPS, MAX_VALUES, Collector, Dice, Drawn
+from latpred.collectors.benchmarks.entries import base
+from latpred.collectors.benchmarks.entries.base import (
+    MAX_FLOPS,
+    MAX_VALUES,
+    Collector,
+    Drawn,
+    SizeRandom,
+)
 from latpred.core.dtypes import DTYPES
 from latpred.ops.query import Query
 
@@ -30,13 +36,13 @@ def _grouped_limit(query: Query) -> str | None:
     return None
 
 
-def _draw_gemm(dice: Dice) -> Drawn:
+def _draw_gemm(rng: SizeRandom) -> Drawn:
     """One of the three products of a linear layer."""
-    dtype = dice.one_of(bf16=70, fp16=5, tf32=9, fp32=7, fp8=9)
+    dtype = rng.one_of(bf16=70, fp16=5, tf32=9, fp32=7, fp8=9)
     quantised = DTYPES[dtype].quantised
-    layout = "nt" if quantised else dice.one_of(nt=56, nn=22, tn=22)
-    tokens, inputs = dice.count(65536), dice.width(32768)
-    outputs = dice.choice(base.VOCABULARIES) if dice.chance(0.06) else dice.width(65536)
+    layout = "nt" if quantised else rng.one_of(nt=56, nn=22, tn=22)
+    tokens, inputs = rng.count(65536), rng.width(32768)
+    outputs = rng.choice(base.VOCABULARIES) if rng.chance(0.06) else rng.width(65536)
     if layout != "nt" and tokens < 64:
         tokens *= 128  # nobody trains on so few
     M, N, K = {
@@ -50,27 +56,27 @@ def _draw_gemm(dice: Dice) -> Drawn:
     shape = {"dtype": dtype, "M": M, "N": N, "K": K, "layout": layout}
     if quantised:
         # Its weight is drawn in 16 bits first.
-        return shape | {"quantize_input": dice.chance(0.5)} if N * K < 2 * MAX_VALUES else None
-    return shape | {"bias": layout == "nt" and dice.chance(0.25)}
+        return shape | {"quantize_input": rng.chance(0.5)} if N * K < 2 * MAX_VALUES else None
+    return shape | {"bias": layout == "nt" and rng.chance(0.25)}
 
 
-def _draw_bmm(dice: Dice) -> Drawn:
+def _draw_bmm(rng: SizeRandom) -> Drawn:
     """Mostly the products of attention that is written out, and of its backward pass."""
-    dtype, bs = dice.one_of(bf16=65, fp16=5, tf32=15, fp32=15), max(2, dice.count(4096))
-    seq, dim = dice.count(4096), dice.choice([32, 48, 64, 64, 80, 96, 128, 128, 256, 512])
-    keys = seq if dice.chance(0.6) else dice.count(8192)
-    layer = (seq, dice.width(4096), dice.width(4096))
-    M, N, K = dice.choice([(seq, keys, dim), (seq, dim, keys), (dim, keys, seq), layer])
+    dtype, bs = rng.one_of(bf16=65, fp16=5, tf32=15, fp32=15), max(2, rng.count(4096))
+    seq, dim = rng.count(4096), rng.choice([32, 48, 64, 64, 80, 96, 128, 128, 256, 512])
+    keys = seq if rng.chance(0.6) else rng.count(8192)
+    layer = (seq, rng.width(4096), rng.width(4096))
+    M, N, K = rng.choice([(seq, keys, dim), (seq, dim, keys), (dim, keys, seq), layer])
     flops, values = 2 * bs * M * N * K, bs * (M * K + N * K + M * N)
     if min(N, K) < 8 or flops > MAX_FLOPS[dtype] / 2 or values > MAX_VALUES:
         return None
-    layout = dice.one_of(nn=4, nt=4, tn=2)
+    layout = rng.one_of(nn=4, nt=4, tn=2)
     return {"dtype": dtype, "bs": bs, "M": M, "N": N, "K": K, "layout": layout}
 
 
-def _draw_grouped_gemm(dice: Dice) -> Drawn:
-    groups, M = dice.choice([4, 8, 16, 32, 64, 128, 256]), dice.count(131072)
-    N, K = dice.log_uniform(256, 16384, 128), dice.log_uniform(256, 8192, 128)
+def _draw_grouped_gemm(rng: SizeRandom) -> Drawn:
+    groups, M = rng.choice([4, 8, 16, 32, 64, 128, 256]), rng.count(131072)
+    N, K = rng.log_uniform(256, 16384, 128), rng.log_uniform(256, 8192, 128)
     flops, values = 2 * M * N * K, groups * N * K + M * (N + K)
     if M < 8 or flops > 0.6 * MAX_FLOPS["bf16"] or values > 2.7 * MAX_VALUES:
         return None

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latpred.collectors import fingerprint, sampling
-from latpred.collectors.sweeps import Expansion
+from latpred.collectors.sweeps import Expansion, fingerprint
+from latpred.collectors.timing import sampling
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.measurements import features
@@ -129,7 +129,7 @@ def batched_kernel_s(query: Query, spec: GpuSpec | None) -> float:
     return _BATCHED_CALLS * float(roofline_s)
 
 
-class Selection(NamedTuple):
+class SweepOptions(NamedTuple):
     """The options that narrow a sweep, and the mode that it runs in."""
 
     shard: Shard = Shard()
@@ -139,7 +139,7 @@ class Selection(NamedTuple):
     batched: bool = False
 
 
-class Plan(NamedTuple):
+class SweepPlan(NamedTuple):
     """The work for one kind of device."""
 
     spec: GpuSpec | None  # None for the CPU
@@ -167,8 +167,8 @@ def plan(
     spec: GpuSpec | None,
     workers: int,
     stored: Mapping[Query, bool],
-    selection: Selection,
-) -> Plan:
+    selection: SweepOptions,
+) -> SweepPlan:
     # Ordered before what is stored is left out, so that a resumed sweep carries on the same path.
     ordered = covering_order(filter(selection.shard.holds, expansion.queries))
     done = {
@@ -181,7 +181,7 @@ def plan(
     typical_s = statistics.median(seconds.values()) if seconds else 0.0
     long_s = max(selection.budget_s * _BUDGET_SHARE, 2 * typical_s)
     todo = sorted(seconds, key=lambda query: seconds[query] > long_s)
-    return Plan(
+    return SweepPlan(
         spec=spec,
         workers=workers,
         queries={query: expansion.queries[query] for query in todo},

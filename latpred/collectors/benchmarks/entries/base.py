@@ -38,7 +38,7 @@ VOCABULARIES = (30522, 32000, 32128, 50257, 50265, 50304, 51865, 128256, 151936,
 Drawn = dict[str, Any] | None
 
 
-class Dice(random.Random):
+class SizeRandom(random.Random):
     """Sizes as models have them: spread over many octaves, and often round, but not always."""
 
     def log_uniform(self, low: float, high: float, multiple: int = 1) -> int:
@@ -78,7 +78,7 @@ class Collector(NamedTuple):
     # The optional fields that the benchmark reads; None for all. Any other must have its default,
     # so that a field which the op gains later is refused, and not timed as if it were not there.
     honours: tuple[str, ...] | None = None
-    draw: Callable[[Dice], Drawn] | None = None  # one random shape
+    draw: Callable[[SizeRandom], Drawn] | None = None  # one random shape
     share: float = 1.0  # of a random sweep, against the other ops'
     # The oldest NVIDIA compute capability, for each backend that does not run on every GPU.
     first_capability: Mapping[str, float] = {}

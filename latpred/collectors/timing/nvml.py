@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from latpred.collectors.sampling import Clock
+from latpred.collectors.timing.sampling import Clock
 
 # The bits of nvmlClocksEventReasons.
 REASONS = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from latpred.collectors.benchmarks import REGISTRY
-from latpred.collectors.harness import Harness
+from latpred.collectors.timing.harness import Harness
 from latpred.core.dtypes import DTYPES
 from latpred.ops import OPS
 from latpred.ops.query import Query, check_shape

@@ -7,12 +7,13 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from latpred.collectors import protocol, turns
-from latpred.collectors.process import PEAKS_TIMEOUT_S, NoAnswer, Process, Restartable
-from latpred.collectors.protocol import Device, DeviceError, Job, Result, Retry, failure
+from latpred.collectors import messages
+from latpred.collectors.messages import Device, DeviceError, Result, Retry, TimingJob, failure
+from latpred.collectors.workers import turns
+from latpred.collectors.workers.process import PEAKS_TIMEOUT_S, NoAnswer, Restartable, WorkerProcess
 
 
-class LocalWorker(protocol.Worker):
+class LocalWorker(messages.Worker):
     """Construction returns at once; `wait_ready` waits for torch."""
 
     def __init__(self, kind: str, ordinal: int) -> None:
@@ -38,17 +39,17 @@ class LocalWorker(protocol.Worker):
         result.detail.setdefault("device", self.device._asdict())
         return result
 
-    def measure(self, job: Job, timeout_s: float) -> Result:
+    def measure(self, job: TimingJob, timeout_s: float) -> Result:
         process = self._first.running()
         try:
             result = Result(*process.ask(job._asdict() | self._company(), timeout_s)["result"])
         except NoAnswer as error:
             result = failure(error.kind, str(error))
-        if protocol.spoils_process(result):
+        if messages.breaks_process(result):
             process.kill()
         return self._with_device(result)
 
-    def _team(self, size: int) -> list[Process]:
+    def _team(self, size: int) -> list[WorkerProcess]:
         """Up to `size` running processes. A GPU in exclusive mode lets in only the first."""
         first = self._first.running()
         with self._lock:
@@ -66,7 +67,7 @@ class LocalWorker(protocol.Worker):
         return [first, *running.values()]
 
     def measure_batch(
-        self, jobs: Sequence[Job], timeout_s: float, processes: int
+        self, jobs: Sequence[TimingJob], timeout_s: float, processes: int
     ) -> list[Result | Retry]:
         answers = turns.measure(self._team(processes), jobs, timeout_s, self._company())
         return [self._with_device(each) if isinstance(each, Result) else each for each in answers]

@@ -12,17 +12,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from latpred.collectors import local, process, turns
-from latpred.collectors.protocol import (
+from latpred.collectors.messages import (
     CUDA,
     Device,
     DeviceError,
-    Job,
     Result,
     Retry,
+    TimingJob,
     Worker,
     failure,
 )
+from latpred.collectors.workers import local, process, turns
 
 _CONNECT_TIMEOUT_S = 5.0
 _SCHEDULE_TIMEOUT_S = 60.0  # for a device that another job holds
@@ -44,11 +44,11 @@ class _Actor:
         self._worker.wait_ready()
         return self._worker.device._replace(ordinal=ordinal), self._worker.warnings
 
-    def measure(self, job: Job, timeout_s: float) -> Result:
+    def measure(self, job: TimingJob, timeout_s: float) -> Result:
         return self._worker.measure(job, timeout_s)
 
     def measure_batch(
-        self, jobs: Sequence[Job], timeout_s: float, processes: int
+        self, jobs: Sequence[TimingJob], timeout_s: float, processes: int
     ) -> list[Result | Retry]:
         return self._worker.measure_batch(jobs, timeout_s, processes)
 
@@ -128,7 +128,7 @@ class RayWorker(Worker):
         if (after.name, after.sms) != (before.name, before.sms):
             raise DeviceError(f"Its Ray actor came back on another kind of GPU, {after.name}.")
 
-    def measure(self, job: Job, timeout_s: float) -> Result:
+    def measure(self, job: TimingJob, timeout_s: float) -> Result:
         # One lost actor may be preemption. Two on one shape, on a node that lives, is the shape.
         for _ in range(2):
             try:
@@ -139,7 +139,7 @@ class RayWorker(Worker):
         return failure("crash", "Two Ray actors in a row were lost while measuring it.")
 
     def measure_batch(
-        self, jobs: Sequence[Job], timeout_s: float, processes: int
+        self, jobs: Sequence[TimingJob], timeout_s: float, processes: int
     ) -> list[Result | Retry]:
         # Each process may meet one shape that hangs, and they time one after another.
         patience_s = (processes + 1) * timeout_s + turns.PROFILER_TIMEOUT_S

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from latpred.collectors.benchmarks import COMPILED_BACKENDS
-from latpred.collectors.protocol import CUDA, Device, Retry
+from latpred.collectors.messages import CUDA, Device, Retry
 from latpred.ops.query import Query
 
 MAX_PROCESSES = 32  # on one device
@@ -29,7 +29,7 @@ class Batching(NamedTuple):
     processes: int | None = None  # on each device; None for as many as suit it
 
 
-class Work(NamedTuple):
+class Assignment(NamedTuple):
     queries: list[Query]
     processes: int = 0  # that share a batch; 0 for one query that is measured alone
 
@@ -53,10 +53,10 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._queries)
 
-    def take(self, device: Device, devices: Sequence[Device]) -> Work:
+    def take(self, device: Device, devices: Sequence[Device]) -> Assignment:
         """The next work for `device`, which is one of the run's `devices`."""
         if self._batching is None or self._queries[0] in self._alone:
-            return Work([self._queries.popleft()])
+            return Assignment([self._queries.popleft()])
         processes = self._batching.processes or default_processes(device, devices)
         batch: list[Query] = []
         passed_over = []
@@ -70,7 +70,7 @@ class Backlog:
             if (kernel_s := kernel_s + self._batching.seconds[query]) >= _MAX_BATCH_KERNEL_S:
                 break
         self._queries.extendleft(reversed(passed_over))
-        return Work(batch, processes)
+        return Assignment(batch, processes)
 
     def put_back(self, retries: Mapping[Query, Retry]) -> None:
         """These go first again."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from latpred.collectors.protocol import Device, Worker
+from latpred.collectors.messages import Device, Worker
 from latpred.core import catalog, device_properties
 from latpred.core.device_properties import DeviceProperties
 from latpred.core.gpu_spec import GpuSpec

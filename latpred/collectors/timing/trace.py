@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from latpred.collectors.sampling import Batch
+from latpred.collectors.timing.sampling import Samples
 from latpred.measurements.profiler import events as kineto
 from latpred.measurements.profiler.events import KernelEvent
 
@@ -60,7 +60,7 @@ def kernels_by_span(
     return found, orphans
 
 
-def read_batch(events: Sequence[Event], label: str) -> Batch:
+def read_batch(events: Sequence[Event], label: str) -> Samples:
     """The summed device time of each call that `record_function(label)` marks."""
     # The label also appears on the device's timeline, as a gpu_user_annotation.
     spans = [e for e in events if e.get("name") == label and e.get("cat") == "user_annotation"]
@@ -71,7 +71,7 @@ def read_batch(events: Sequence[Event], label: str) -> Batch:
     return batch
 
 
-def read_marked(events: Sequence[Event], counts: Sequence[int]) -> list[Batch | None]:
+def read_marked(events: Sequence[Event], counts: Sequence[int]) -> list[Samples | None]:
     """The samples of several calls, `counts` of each, where a pair of markers encloses a sample.
 
     A sample is the sum of its kernels, memsets and copies. A call with too few whole ones is None.
@@ -93,7 +93,7 @@ def read_marked(events: Sequence[Event], counts: Sequence[int]) -> list[Batch | 
     return [_summed(list(itertools.islice(samples, count))) for count in counts]
 
 
-def _summed(calls: list[list[KernelEvent]]) -> Batch | None:
+def _summed(calls: list[list[KernelEvent]]) -> Samples | None:
     """The time of each call that ran the usual kernels; None if fewer than half did."""
     # The profiler can lose records. A call that lacks one of its kernels would look fast.
     names = [tuple(k.name for k in call if k.duration_us > 0) for call in calls]
@@ -107,4 +107,4 @@ def _summed(calls: list[list[KernelEvent]]) -> Batch | None:
         | {"time_ms": k.duration_us / 1e3}
         for k in whole[-1]
     ]
-    return Batch([sum(k.duration_us for k in call) / 1e3 for call in whole], kernels=kernels)
+    return Samples([sum(k.duration_us for k in call) / 1e3 for call in whole], kernels=kernels)

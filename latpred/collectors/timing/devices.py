@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from latpred.collectors import nvml, timers
-from latpred.collectors.protocol import CUDA, Device, DeviceError
-from latpred.collectors.sampling import Clock
-from latpred.collectors.timers import Session
+from latpred.collectors.messages import CUDA, Device, DeviceError
+from latpred.collectors.timing import nvml, timers
+from latpred.collectors.timing.sampling import Clock
+from latpred.collectors.timing.timers import Session
 from latpred.core.catalog import CPU
 from latpred.core.version import VERSION
 

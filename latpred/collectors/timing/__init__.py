@@ -1,0 +1,1 @@
+"""How a kernel is timed, inside a worker subprocess. Start with `harness`."""
