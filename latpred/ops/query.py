@@ -82,6 +82,17 @@ def variant_of(query: Query) -> int:
     return int(op.variant(op.named(as_numbers(op, query.values))))
 
 
+def changed_fields(query: Query) -> dict[str, ShapeValue]:
+    """The query's optional fields that are not at their defaults."""
+    shape = query.shape
+    changed = {}
+    for field in OPS[query.op].fields:
+        default = shape.get(field.same_as, query.dtype) if field.same_as else field.default
+        if not field.required and shape[field.name] != default:
+            changed[field.name] = shape[field.name]
+    return changed
+
+
 def is_typical(query: Query, backend: object) -> bool:
     """Whether a timing on that backend may answer the query if it names none."""
     if query.gpu == CPU and backend in KNOWN:  # a processor has only torch's kernels

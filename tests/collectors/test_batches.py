@@ -1,81 +1,23 @@
-"""Batched mode: marked traces, the CUDA stand-ins, and real processes on real CPU kernels."""
+"""Batched mode: dealing out the work, and real processes on CPU kernels and CUDA stand-ins."""
 
-import gzip
-import itertools
 import json
-import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from collect_fakes import H100, KERNEL_US, calls, fake_cuda, in_workers, is_running, relu_sweep
 from latpred.collectors.messages import Device, DeviceError, Result, Retry, TimingJob, failure
-from latpred.collectors.timing import trace
-from latpred.collectors.workers import backlog, turns
+from latpred.collectors.workers import backlog, batches, serve
 from latpred.collectors.workers.process import NoAnswer
 from latpred.measurements.store import store
 from latpred.ops.query import make_query
 
-SPIN = "at::cuda::(anonymous namespace)::spin_kernel(long)"
 CARD = Device("cuda", 0, "card", 79.2, 50, host="node", host_cores=16)
 
 
 def relus(sizes, backend="torch"):
     return [make_query("relu", "H100", None, backend, numel=size) for size in sizes]
-
-
-# Reading a session's trace.
-
-
-def marked(samples):
-    """A trace in which a flush comes before each sample, given as {kernel: microseconds}."""
-    work = [item for s in samples for item in [("flush", 90), (SPIN, 1), *s.items(), (SPIN, 1)]]
-    return [
-        {"ph": "X", "cat": "gpu_memset" if name == "Memset" else "kernel", "name": name}
-        | {"ts": 100 * at, "dur": duration_us, "args": {"correlation": at, "grid": [at + 1, 1, 1]}}
-        for at, (name, duration_us) in enumerate(work)
-    ]
-
-
-def test_each_shape_gets_its_own_samples_in_whatever_order_the_trace_lists_them():
-    events = marked([{"a": 3}, {"a": 5}, {"Memset": 1, "b": 7}, {"Memset": 2, "b": 7}, {"c": 4}])
-    events[2]["ts"] += 150  # on a side stream, it ran after its closing marker
-    random.Random(0).shuffle(events)
-    first, second, third = trace.read_marked(events, [2, 2, 1])
-    assert (first.times_ms, second.times_ms) == ([0.003, 0.005], [0.008, 0.009])
-    assert [(k["name"], k["grid"]) for k in third.kernels] == [("c", (21, 1, 1))]
-
-
-def test_a_lost_kernel_costs_its_sample_or_its_shape_and_no_other():
-    whole = {"a": 3, "b": 4}
-    events = marked([whole, {"a": 3}, whole, {}, {}, whole, whole, whole, whole])
-    first, second, third = trace.read_marked(events, [3, 3, 3])
-    assert (first.times_ms, second, third.times_ms) == ([0.007] * 2, None, [0.007] * 3)
-
-
-@pytest.mark.parametrize("lost", [(1,), (3,), (1, 3), (3, 5), range(12)])
-def test_after_a_lost_marker_no_flush_passes_for_a_sample(lost):
-    events = [event for at, event in enumerate(marked([{"a": 3}] * 3)) if at not in lost]
-    with pytest.raises(trace.NoKernels):
-        trace.read_marked(events, [3])
-
-
-@pytest.mark.parametrize("name", ["h100_bert_small", "b200_vllm_eager", "mi300x_torch_compile"])
-def test_markers_around_a_real_traces_launches_give_their_times(shared, name):
-    with gzip.open(shared / "files" / "torch_trace" / f"{name}.json.gz") as file:
-        events = json.load(file)["traceEvents"]
-    launches = {}
-    for event in events:
-        if event.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy"):
-            event["args"]["correlation"] *= 3  # room for a marker on each side
-            launches.setdefault(event["args"]["correlation"], []).append(event)
-    chosen = sorted(launches)[::3]
-    for number in itertools.chain.from_iterable((at - 1, at + 1) for at in chosen):
-        events.append({"cat": "kernel", "name": SPIN, "dur": 1, "args": {"correlation": number}})
-    for at, batch in zip(chosen, trace.read_marked(events, [1] * len(chosen)), strict=True):
-        assert batch.times_ms == [pytest.approx(sum(e["dur"] for e in launches[at]) / 1e3)]
-        assert batch.kernels[0]["name"] == launches[at][0]["name"]
-        assert list(batch.kernels[0]["grid"] or ()) == launches[at][0]["args"].get("grid", [])
 
 
 # Dealing out the work.
@@ -135,7 +77,7 @@ JOBS = [TimingJob(query, "module", 0) for query in relus(range(1, 8))]
 
 def test_no_process_runs_anything_while_another_times():
     log = []
-    answers = turns.measure([Scripted(log) for _ in range(3)], JOBS, 1, {})
+    answers = batches.measure([Scripted(log) for _ in range(3)], JOBS, 1, {})
     assert [answer.gpu_time_ms for answer in answers] == list(range(1, 8))
     assert log[6:12] == ["begin time", "end time"] * 3
 
@@ -151,7 +93,7 @@ def test_no_process_runs_anything_while_another_times():
     ],
 )
 def test_only_the_shape_that_was_running_is_blamed(stage, lines, blamed, others):
-    answers = turns.measure([Scripted([]), Scripted([], {stage: lines})], JOBS, 1, {})
+    answers = batches.measure([Scripted([]), Scripted([], {stage: lines})], JOBS, 1, {})
     assert [answer.gpu_time_ms for answer in answers[::2]] == [1, 3, 5, 7]
     assert answers[1::2] == [others, blamed, others]
 
@@ -240,24 +182,26 @@ def test_on_the_cpu_a_hang_costs_one_shape_and_the_same_command_resumes(cli, fau
 
 def test_a_shape_over_its_share_of_memory_is_left_out_and_a_stranger_is_flagged(monkeypatch):
     torch = pytest.importorskip("torch")
-    from latpred.collectors.timing import batch_harness, devices, harness
+    from latpred.collectors.timing import devices, harness
 
     fake_cuda([H100], patch=monkeypatch.setattr, processes=5)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     with torch.enable_grad():  # the harness turns it off
-        batch = batch_harness.BatchHarness(harness.Harness(devices.Cuda(0)))
-        batch.harness.companions = 3
+        bench = harness.Harness(devices.Cuda(0))
+        bench.companions = 3
         small, large = relus([1, 2])
-        assert batch.load([TimingJob(large, "", 2**27 + 1), TimingJob(small, "", 2**27)]) == [1]
-        batch.check(1)
-        assert batch.start() == [1]
-        batch.time(1)
-        assert batch.finish()[1].detail["flags"] == ["shared"]
+        sent = []
+        caller = SimpleNamespace(send=sent.append, wait_for_next_stage=lambda: None)
+        jobs = [TimingJob(large, "", 2**27 + 1), TimingJob(small, "", 2**27)]
+        serve._measure_batch(bench, jobs, caller)
+    assert [line["at"] for line in sent[:-1]] == [1, None] * 2
+    [(at, result)] = sent[-1]["results"]
+    assert (at, result.detail["flags"]) == (1, ["shared"])
 
 
 def test_a_fault_that_passes_for_a_refusal_is_raised_on_its_own_shape(monkeypatch):
     torch = pytest.importorskip("torch")
-    from latpred.collectors.timing import batch_harness, devices, harness
+    from latpred.collectors.timing import devices, harness
 
     def refuse(*args):
         raise harness.Unsupported("cudnn does not take it")
@@ -268,11 +212,9 @@ def test_a_fault_that_passes_for_a_refusal_is_raised_on_its_own_shape(monkeypatc
     target = devices.Cpu(0)
     monkeypatch.setattr(harness, "build", refuse)
     monkeypatch.setattr(target, "synchronize", ruined)
-    with torch.enable_grad():  # the harness turns it off
-        batch = batch_harness.BatchHarness(harness.Harness(target))
-        batch.load(JOBS)
-        with pytest.raises(RuntimeError, match="CUDA error"):
-            batch.check(0)
+    # The harness turns gradients off.
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="CUDA error"):
+        harness.Harness(target).check_for_batch(JOBS[0].query)
 
 
 def test_a_batched_dry_run_states_no_duration(cli):

@@ -16,7 +16,7 @@ from latpred.ops.query import make_query
 torch = pytest.importorskip("torch")
 
 from latpred.collectors.benchmarks import attention, base  # noqa: E402
-from latpred.collectors.timing import devices, harness  # noqa: E402
+from latpred.collectors.timing import devices, harness, timers  # noqa: E402
 
 HEADS = {"bs": 2, "n_heads": 4, "kv_heads": 2, "head_dim": 32}
 IMAGES = {"bs": 3, "channels": 5, "height": 6, "width": 4}
@@ -190,8 +190,13 @@ def test_the_fastest_variant_that_fits_is_timed_and_recorded(monkeypatch):
     variants = [base.Variant(lambda size=size: size, {"tile": size}) for size in (3.0, 1.0, 2.0)]
     variants.insert(0, base.Variant(too_large, {"tile": 0}))
     monkeypatch.setattr(harness, "build", lambda *_: base.Benchmark(variants, [], lambda _: None))
+
+    class TimeIsOutput(timers.HostTimer):
+        def sample(self, call, count):
+            self._taken.append(harness.Samples([call.run()] * count))
+
     target = devices.Cpu(0)
-    target.timers = {"host": lambda call, count: harness.sampling.Samples([call.run()] * count)}
+    target.timers = (TimeIsOutput,)
     result = harness.Harness(target).measure(make_query("relu", "cpu", cache="warm", numel=1))
     assert (result.gpu_time_ms, result.detail["config"]) == (1.0, {"tile": 1.0})
 

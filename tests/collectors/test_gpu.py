@@ -60,7 +60,7 @@ def test_our_timer_agrees_with_do_bench(bench, M):
 def test_events_agree_with_the_profiler(bench):
     asked = query("gemm", M=2048, N=4096, K=4096)
     by_profiler_ms = bench.measure(asked).gpu_time_ms
-    bench.target.timers = {"events": timers.events}
+    bench.target.timers = (timers.EventTimer,)
     assert bench.measure(asked).gpu_time_ms == pytest.approx(by_profiler_ms, rel=0.2, abs=0.01)
 
 
@@ -212,7 +212,6 @@ def test_random_shapes_run_in_batches_and_agree_with_single_ones(cli, tmp_path):
     rows = store.load()
     for detail in map(json.loads, rows["detail"]):
         assert detail["kernels"][0]["name"] and min(detail["sm_clocks_mhz"]) > 0
-    assert not rows["kernel"].str.contains("spin_kernel").any()
 
     with torch.no_grad():
         alone = harness.Harness(devices.Cuda(0))

@@ -84,7 +84,7 @@ def test_an_entry_that_0_1_queued_leaves_when_it_is_measured(monkeypatch, how):
     if how == "on a miss":
         monkeypatch.setattr(misses, "_addresses", lambda gpus: {"L4": ("cuda", 0)})
         monkeypatch.setattr(
-            misses, "_collect", lambda *_: runner.Outcome(measured, [], 0, False, [], [])
+            misses, "_collect", lambda *_: runner.RunResult(measured, [], 0, False, [], [])
         )
         assert misses.measure(waiting[:2]) == {}
     else:

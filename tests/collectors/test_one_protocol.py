@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("pynvml")
 
 from latpred.collectors.benchmarks import failures, sdpa  # noqa: E402
-from latpred.collectors.timing import batch_harness, devices, harness, sampling  # noqa: E402
+from latpred.collectors.timing import devices, harness, sampling  # noqa: E402
 
 
 @pytest.fixture
@@ -34,18 +34,16 @@ def test_a_lone_shape_and_a_batch_count_memsets_and_rewrite_activations_alike(on
     monkeypatch.setattr(torch.nn.functional, "relu", lambda x: (scratch.zero_(), real(x))[1])
     rewritten = []
     monkeypatch.setattr(
-        single, "flush_cache", lambda tensors: rewritten.append([len(x) for x in tensors])
+        single, "flush_cache", lambda tensors=(): rewritten.append([len(x) for x in tensors])
     )
     query = make_query("relu", "H100", "fp32", "torch", numel=2**19)  # eight times the fake's L2
     alone = single.measure(query)
     rewritten_alone = rewritten[-1]
 
-    batch = batch_harness.BatchHarness(single)
-    batch.load([TimingJob(query, "", 0)])
-    batch.check(0)
-    batch.start()
-    batch.time(0)
-    batched = batch.finish()[0]
+    assert single.check_for_batch(query)
+    batch = harness.TimedBatch(single)
+    batch.sample(query)
+    batched = batch.finish()[query]
     assert alone.gpu_time_ms == batched.gpu_time_ms == (KERNEL_US + MEMSET_US) / 1e3
     assert (alone.timer, alone.kernel) == (batched.timer, batched.kernel)
     assert rewritten_alone == rewritten[-1] == [2**19]

@@ -44,7 +44,7 @@ def test_a_real_traces_marked_calls_become_samples(shared):
     same = [e for e in events if e.get("name") == first["name"]]
     same = [e for e in same if e["args"]["Input Dims"] == first["args"]["Input Dims"]]
     marks = [event | {"cat": "user_annotation", "name": "call"} for event in same]
-    batch = trace.read_batch(events + marks, "call")
+    [batch] = trace.read_samples(events + marks, ["call"])
     assert len(batch.times_ms) == 17
     assert sorted(batch.times_ms)[8] == pytest.approx(0.005792)
     assert (batch.kernels[0]["grid"], batch.kernels[0]["registers"]) == ((40, 2, 1), 88)
@@ -52,7 +52,7 @@ def test_a_real_traces_marked_calls_become_samples(shared):
 
 def test_a_real_annotation_is_counted_once(shared):
     events = real_events(shared, "h100_bert_small")
-    batch = trace.read_batch(events, "ProfilerStep#6")
+    [batch] = trace.read_samples(events, ["ProfilerStep#6"])
     on_device = ("kernel", "gpu_memset", "gpu_memcpy")
     total_us = sum(event["dur"] for event in events if event.get("cat") in on_device)
     assert len(batch.kernels) == 61  # of which one is no kernel
@@ -80,12 +80,12 @@ def made_up(calls, launches=True, external=False):
 def test_a_call_that_lost_a_kernel_is_dropped_and_not_taken_for_fast():
     whole = {"a": 3, "b": 4}
     events = made_up([whole, {"a": 3}, whole, {"a": 3, "b": 0}, whole])
-    assert trace.read_batch(events, "call").times_ms == [0.007] * 3
+    assert trace.read_samples(events, ["call"])[0].times_ms == [0.007] * 3
 
 
 def test_the_external_id_stands_in_for_a_missing_launch():
     events = made_up([{"a": 3, "b": 4}] * 3, launches=False, external=True)
-    assert trace.read_batch(events, "call").times_ms == [0.007] * 3
+    assert trace.read_samples(events, ["call"])[0].times_ms == [0.007] * 3
 
 
 @pytest.mark.parametrize(
@@ -98,14 +98,43 @@ def test_the_external_id_stands_in_for_a_missing_launch():
     ],
 )
 def test_a_trace_that_cannot_be_trusted_is_refused(events):
-    with pytest.raises(trace.NoKernels):
-        trace.read_batch(events, "call")
+    assert trace.read_samples(events, ["call"]) == [None]
+
+
+def labelled(events, labels):
+    """The made-up events, with one of `labels` for each call in turn."""
+    names = iter(labels)
+    return [e | {"name": next(names)} if e["cat"] == "user_annotation" else e for e in events]
+
+
+def test_each_shape_gets_its_own_samples_in_whatever_order_the_trace_lists_them():
+    calls = [{"a": 3}, {"a": 5}, {"set": 1, "b": 7}, {"set": 2, "b": 7}, {"refused": 9}, {"c": 4}]
+    events = labelled(made_up(calls), "xxyy-z")
+    random.Random(0).shuffle(events)
+    for event in events:  # b runs after the kernel that shares its call
+        event["ts"] += 0.5 * (event.get("name") == "b")
+    first, second, third = trace.read_samples(events, "xyz")
+    assert (first.times_ms, second.times_ms) == ([0.003, 0.005], [0.008, 0.009])
+    assert [kernel["name"] for kernel in third.kernels] == ["c"]
+
+
+def test_a_lost_kernel_costs_its_sample_or_its_shape_and_no_other():
+    whole = {"a": 3, "b": 4}
+    events = made_up([whole, {"a": 3}, whole, {}, {}, whole, whole, whole, whole])
+    first, second, third = trace.read_samples(labelled(events, "xxxyyyzzz"), "xyz")
+    assert (first.times_ms, second, third.times_ms) == ([0.007] * 2, None, [0.007] * 3)
+
+
+def test_a_shape_whose_kernel_has_no_launch_cannot_hide_in_a_large_batch():
+    events = made_up([{"a": 3, "b": 4}] * 3 + [{"a": 3}] * 6, launches=False)
+    assert trace.read_samples(labelled(events, "xxxyyyzzz"), "xyz")[0] is None
 
 
 def run(batches, seconds_each=0.0):
     pauses, ticks = [], itertools.count()
     take, now = iter(batches).__next__, lambda: next(ticks) * seconds_each
-    return *sampling.sample(take, now, pauses.append), pauses
+    detail = sampling.sample_until_stable(take, now, pauses.append)
+    return detail["median_ms"], detail, pauses
 
 
 def test_steady_samples_stop_early_whatever_one_outlier_says():

@@ -109,7 +109,9 @@ def plant_faults(folder):
         if numel in REFUSALS:
             REFUSALS[numel](torch)
         if numel == 915 and torch.autograd._profiler_enabled() and next(timed_calls) == 2:
-            raise RuntimeError("No available kernel. Aborting execution.")  # between two markers
+            raise RuntimeError(
+                "No available kernel. Aborting execution."
+            )  # in the middle of its samples
         while numel >= 990 and not Path(folder, "go").exists():
             time.sleep(0.05)
         print("libraries may print")
@@ -182,14 +184,6 @@ def _add_kernels(path):
     Path(path).write_text(json.dumps(trace))
 
 
-def _marker(cycles):
-    """An op that `_add_kernels` turns into the kernel of torch.cuda._sleep."""
-    import torch
-
-    with torch._C._profiler._RecordFunctionFast("at::cuda::(anonymous namespace)::spin"):
-        pass
-
-
 def _outer_first(op):
     return op["ts"], -op["dur"]
 
@@ -247,7 +241,7 @@ def fake_cuda(cards, *, profiler_works=True, patch=setattr, **nvml):
         "synchronize": lambda: log.append("synchronize"),
         "empty_cache": lambda: None,
         "mem_get_info": lambda: (2**30, 10 * 2**30),
-        "_sleep": lambda cycles: log.append("stall") or _marker(cycles),
+        "_sleep": lambda cycles: log.append("stall"),
         "Event": Event,
     }.items():
         assert hasattr(torch.cuda, name)

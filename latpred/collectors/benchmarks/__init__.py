@@ -6,11 +6,10 @@ from latpred.collectors.benchmarks.entries import BUILT_IN
 from latpred.collectors.benchmarks.entries.attention import SDPA_BACKENDS
 from latpred.collectors.benchmarks.entries.base import FLOATS as FLOATS
 from latpred.collectors.benchmarks.entries.base import Collector as Collector
-from latpred.collectors.sweeps import fingerprint
 from latpred.core.catalog import CPU
 from latpred.core.gpu_spec import GpuSpec
 from latpred.ops import OPS
-from latpred.ops.query import Query, is_typical
+from latpred.ops.query import Query, changed_fields, is_typical
 
 COMPILED_BACKENDS = ("inductor", "triton")  # those that compile a kernel for the shape
 BACKENDS = ("torch", *COMPILED_BACKENDS, *SDPA_BACKENDS)
@@ -55,7 +54,7 @@ def _device_limit(query: Query, collector: Collector, spec: GpuSpec | None) -> s
 
 def _ignored_field(query: Query, collector: Collector) -> str | None:
     if collector.honours is not None:
-        for name, value in fingerprint.changed_fields(query).items():
+        for name, value in changed_fields(query).items():
             if name not in collector.honours:
                 return f"no collector of {query.op} takes {name}={value}"
     return None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 
 from latpred.ops import OPS
-from latpred.ops.query import Query, ShapeValue
+from latpred.ops.query import Query, ShapeValue, changed_fields
 
 # The optional fields of release 0.1. This table is part of a stored format, and never changes.
 _FIRST_OPTIONAL_FIELDS = {
@@ -19,17 +19,6 @@ _FIRST_OPTIONAL_FIELDS = {
     "moe": ("tp", "ep", "skew"),
     "all_reduce": ("link_gbs",),
 }
-
-
-def changed_fields(query: Query) -> dict[str, ShapeValue]:
-    """The query's optional fields that are not at their defaults."""
-    shape = query.shape
-    changed = {}
-    for field in OPS[query.op].fields:
-        default = shape.get(field.same_as, query.dtype) if field.same_as else field.default
-        if not field.required and shape[field.name] != default:
-            changed[field.name] = shape[field.name]
-    return changed
 
 
 def _first_fields(query: Query) -> dict[str, ShapeValue]:

@@ -28,7 +28,7 @@ _BUDGET_SHARE = 0.05  # a shape that would take more of the budget than this goe
 # These are guesses for the estimate of a sweep's duration, and enter no measurement.
 _EAGER_SETUP_S = 0.25
 _SETUP_S = {"triton": 1.5, "inductor": 2.5}
-_TYPICAL_BATCHES = 3
+_TYPICAL_ROUNDS = 3
 _BATCHED_CALLS = sampling.BATCHED_SAMPLES + 2  # one is checked, and one warms up
 _FLUSH_S = 1e-4  # emptying the cache before a sample
 _CPU_FLOPS_PER_S = 5e10
@@ -115,7 +115,7 @@ def kernel_ms(query: Query, spec: GpuSpec | None) -> float:
 def measuring_s(query: Query, spec: GpuSpec | None) -> float:
     """Roughly how long the harness spends on the query."""
     sample_s = kernel_ms(query, spec) / 1e3 + _FLUSH_S
-    calls = 2 + _TYPICAL_BATCHES * sampling.batch_size(sample_s)
+    calls = 2 + _TYPICAL_ROUNDS * sampling.round_size(sample_s)
     setup_s = _SETUP_S.get(str(query.backend), _EAGER_SETUP_S) + (0 if spec else _CPU_SAMPLING_S)
     return setup_s + sampling.WARM_UP_S + calls * sample_s
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from latpred.collectors.messages import CUDA, Device, DeviceError
-from latpred.collectors.timing import nvml, timers
+from latpred.collectors.timing import nvml
 from latpred.collectors.timing.sampling import Clock
-from latpred.collectors.timing.timers import Session
+from latpred.collectors.timing.timers import EventTimer, HostTimer, ProfilerTimer, Timer
 from latpred.core.catalog import CPU
 from latpred.core.version import VERSION
 
@@ -25,11 +25,10 @@ _MAX_CPU_CACHE_MB = 128.0  # a server's last level is shared out among its cores
 
 
 class Target(ABC):
-    """What the harness needs of a device."""
+    """The device that a harness times kernels on."""
 
     device: Device
-    timers: dict[str, timers.Timer]  # in order of preference
-    session: type[Session]  # times the shapes of a batch
+    timers: tuple[type[Timer], ...]  # in order of preference
     flush_bytes: int  # reading this much empties the last cache level
     conditions: dict[str, Any]  # stored with every row
     warnings: list[str]
@@ -86,8 +85,7 @@ def _cpu_device(ordinal: int) -> Device:
 class Cpu(Target):
     def __init__(self, ordinal: int) -> None:
         self.device = _cpu_device(ordinal)
-        self.timers = {"host": timers.host}
-        self.session = timers.HostSession
+        self.timers = (HostTimer,)
         self.flush_bytes = int(2 * min(self.device.cache_mb, _MAX_CPU_CACHE_MB) * 2**20)
         self.conditions = {"versions": _versions(), "threads": torch.get_num_threads()}
         self.warnings = []
@@ -155,8 +153,7 @@ class Cuda(Target):
                 f"There is no GPU {ordinal}. Give --index from 0 to {len(visible) - 1}, or all."
             )
         self.device = visible[ordinal]
-        self.timers = {"profiler": timers.profiler, "events": timers.events}
-        self.session = timers.MarkedSession
+        self.timers = (ProfilerTimer, EventTimer)
         # L2 does not evict in strict order of age, so one pass of its own size is not enough.
         self.flush_bytes = int(4 * self.device.cache_mb * 2**20)
         self._monitor = monitor = nvml.Monitor(self.device.uuid)

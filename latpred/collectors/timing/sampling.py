@@ -1,4 +1,7 @@
-"""How many samples to take, and which of them to believe."""
+"""How many samples to take, and which of them to believe.
+
+A sample is one timed call, and a round is a few samples that are taken back to back.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 WARM_UP_S = 0.025  # of running the kernel before any sample, to bring the clocks up
-BATCH_S = 0.02  # what a batch should take; the clock is read once for each
-MIN_BATCHES = 2
-BATCHED_SAMPLES = 5  # of each shape in batched mode, where the count is fixed
-_BATCH_SIZES = (3, 25)  # the fewest and the most samples in one
+_ROUND_S = 0.02  # what a round should take; the clock is read once for each
+_MIN_ROUNDS = 2
+BATCHED_SAMPLES = 5  # of each shape in a batch, which gets one round
+_ROUND_SIZES = (3, 25)  # the fewest and the most samples in one
 _MAX_SAMPLES = 200
 _MAX_SAMPLING_S = 0.5
 
@@ -21,7 +24,7 @@ _MAX_SAMPLING_S = 0.5
 _STABLE_ERROR = 0.005
 _NOISY_ERROR = 0.02
 
-_THROTTLE_PAUSES_S = (0.05, 0.1, 0.2)  # one after each discarded batch; later batches are kept
+_THROTTLE_PAUSES_S = (0.05, 0.1, 0.2)  # one after each discarded round; later rounds are kept
 _SLOW_CLOCK_SHARE = 0.75  # of the maximum SM clock
 _SLOWDOWNS = {"hw_slowdown", "sw_thermal", "hw_thermal", "power_brake"}
 # A power limit or a clock that the owner set is how this card always runs; waiting changes nothing.
@@ -41,17 +44,17 @@ class Clock(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """Samples taken back to back, with the clock while they ran and the kernels of one."""
+    """One round's times, with the clock while it ran and the kernels of one sample."""
 
     times_ms: list[float]
     clock: Clock | None = None
     kernels: Sequence[dict[str, Any]] = ()
 
 
-def batch_size(sample_s: float) -> int:
-    """How many samples to a batch, where each takes `sample_s` with its cache flush."""
-    fewest, most = _BATCH_SIZES
-    return min(max(round(BATCH_S / max(sample_s, 1e-9)), fewest), most)
+def round_size(sample_s: float) -> int:
+    """How many samples to a round, where each takes `sample_s` with its cache flush."""
+    fewest, most = _ROUND_SIZES
+    return min(max(round(_ROUND_S / max(sample_s, 1e-9)), fewest), most)
 
 
 def median_error(times_ms: Sequence[float]) -> float:
@@ -61,35 +64,35 @@ def median_error(times_ms: Sequence[float]) -> float:
     return float(1.253 * deviation / len(times_ms) ** 0.5 / median)  # 1.253 is sqrt(pi / 2)
 
 
-def sample(
+def sample_until_stable(
     take: Callable[[], Samples],
     now: Callable[[], float] = time.monotonic,
     pause: Callable[[float], None] = time.sleep,
-) -> tuple[float, dict[str, Any]]:
-    """Take batches until the median is stable. Returns it, and what the row's `detail` keeps."""
+) -> dict[str, Any]:
+    """Take rounds until the median is stable. Returns what the row's `detail` keeps."""
     kept: list[Samples] = []
     pauses = list(_THROTTLE_PAUSES_S)
     discarded = 0
     spent_s = 0.0
     while True:
         started = now()
-        batch = take()
-        if batch.clock and batch.clock.throttled and pauses:
-            discarded += len(batch.times_ms)
+        samples = take()
+        if samples.clock and samples.clock.throttled and pauses:
+            discarded += len(samples.times_ms)
             pause(pauses.pop(0))
             continue
         spent_s += now() - started
-        kept.append(batch)
+        kept.append(samples)
         times_ms = [time_ms for each in kept for time_ms in each.times_ms]
         exhausted = len(times_ms) >= _MAX_SAMPLES or spent_s >= _MAX_SAMPLING_S
-        if len(kept) >= MIN_BATCHES and (exhausted or median_error(times_ms) <= _STABLE_ERROR):
-            return statistics.median(times_ms), describe(kept, discarded)
+        if len(kept) >= _MIN_ROUNDS and (exhausted or median_error(times_ms) <= _STABLE_ERROR):
+            return describe(kept, discarded)
 
 
-def describe(batches: list[Samples], discarded: int = 0) -> dict[str, Any]:
+def describe(rounds: list[Samples], discarded: int = 0) -> dict[str, Any]:
     """What a row's `detail` keeps of these samples, after `discarded` throttled ones."""
-    times_ms = [time_ms for batch in batches for time_ms in batch.times_ms]
-    clocks = [batch.clock for batch in batches if batch.clock]
+    times_ms = [time_ms for samples in rounds for time_ms in samples.times_ms]
+    clocks = [samples.clock for samples in rounds if samples.clock]
     flags = {
         "noisy": median_error(times_ms) > _NOISY_ERROR,
         "throttled": any(clock.throttled for clock in clocks),
@@ -101,7 +104,7 @@ def describe(batches: list[Samples], discarded: int = 0) -> dict[str, Any]:
         "p10_ms": float(p10),
         "p90_ms": float(p90),
         "flags": [name for name, raised in flags.items() if raised],
-        "kernels": list(batches[-1].kernels),
+        "kernels": list(rounds[-1].kernels),
     }
     if clocks:
         detail["sm_clocks_mhz"] = [clock.sm_mhz for clock in clocks]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,12 +12,6 @@ from latpred.measurements.profiler import events as kineto
 from latpred.measurements.profiler.events import KernelEvent
 
 Event = Mapping[str, Any]
-
-MARKER = "spin_kernel"  # in the name of the kernel that `torch.cuda._sleep` launches
-
-
-class NoKernels(Exception):
-    """The profiler's trace cannot time the call, so another timer must."""
 
 
 def _device_work(events: Sequence[Event]) -> list[KernelEvent]:
@@ -32,7 +25,8 @@ def kernels_by_span(
 ) -> tuple[list[list[KernelEvent]], list[KernelEvent]]:
     """The kernels launched in each span of host time, and those whose launch is not in the trace.
 
-    Spans must not overlap. A kernel belongs where it was launched: it runs later, on another clock.
+    Spans must be in order, and not overlap. A kernel belongs to the span in which it was launched,
+    because it runs later, and on another clock.
     """
     launched_us: dict[int | None, float] = {}
     op_started_us: dict[int | None, float] = {}
@@ -45,7 +39,6 @@ def kernels_by_span(
     launched_us.pop(None, None)
     op_started_us.pop(None, None)
 
-    spans = sorted(spans, key=lambda span: span["ts"])
     starts_us = [span["ts"] for span in spans]
     found: list[list[KernelEvent]] = [[] for _ in spans]
     orphans = []
@@ -60,37 +53,20 @@ def kernels_by_span(
     return found, orphans
 
 
-def read_batch(events: Sequence[Event], label: str) -> Samples:
-    """The summed device time of each call that `record_function(label)` marks."""
-    # The label also appears on the device's timeline, as a gpu_user_annotation.
-    spans = [e for e in events if e.get("name") == label and e.get("cat") == "user_annotation"]
-    calls, orphans = kernels_by_span(events, spans)
-    batch = _summed(calls)
-    if batch is None or 2 * len(orphans) >= len(calls):
-        raise NoKernels
-    return batch
+def read_samples(events: Sequence[Event], labels: Sequence[str]) -> list[Samples | None]:
+    """For each label, the summed device time of each call that `record_function(label)` marks.
 
-
-def read_marked(events: Sequence[Event], counts: Sequence[int]) -> list[Samples | None]:
-    """The samples of several calls, `counts` of each, where a pair of markers encloses a sample.
-
-    A sample is the sum of its kernels, memsets and copies. A call with too few whole ones is None.
+    A label's samples are None where the trace has lost too much of them to be trusted.
     """
-    work = _device_work(events)
-    if any(kernel.correlation is None for kernel in work):
-        raise NoKernels
-    stretches: list[list[KernelEvent]] = [[]]
-    # In the order of launch: a library's side stream may run a kernel after the closing marker.
-    for kernel in sorted(work, key=lambda kernel: kernel.correlation or 0):
-        if MARKER in kernel.name:
-            stretches.append([])
-        else:
-            stretches[-1].append(kernel)
-    # After one lost marker, every sample would be a cache flush, or another shape's kernel.
-    if len(stretches) != 2 * sum(counts) + 1:
-        raise NoKernels
-    samples = iter(stretches[1::2])
-    return [_summed(list(itertools.islice(samples, count))) for count in counts]
+    calls: dict[str, list[list[KernelEvent]]] = {label: [] for label in labels}
+    # A label also appears on the device's timeline, as a gpu_user_annotation.
+    spans = [e for e in events if e.get("cat") == "user_annotation" and e.get("name") in calls]
+    spans.sort(key=lambda span: span["ts"])
+    launched, orphans = kernels_by_span(events, spans)
+    for span, kernels in zip(spans, launched, strict=True):
+        calls[span["name"]].append(kernels)
+    # The kernels without a launch could all be one label's, which would then look fast.
+    return [_summed(own) if 2 * len(orphans) < len(own) else None for own in calls.values()]
 
 
 def _summed(calls: list[list[KernelEvent]]) -> Samples | None:

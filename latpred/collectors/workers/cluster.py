@@ -22,7 +22,7 @@ from latpred.collectors.messages import (
     Worker,
     failure,
 )
-from latpred.collectors.workers import local, process, turns
+from latpred.collectors.workers import batches, local, process
 
 _CONNECT_TIMEOUT_S = 5.0
 _SCHEDULE_TIMEOUT_S = 60.0  # for a device that another job holds
@@ -142,7 +142,7 @@ class RayWorker(Worker):
         self, jobs: Sequence[TimingJob], timeout_s: float, processes: int
     ) -> list[Result | Retry]:
         # Each process may meet one shape that hangs, and they time one after another.
-        patience_s = (processes + 1) * timeout_s + turns.PROFILER_TIMEOUT_S
+        patience_s = (processes + 1) * timeout_s + batches.PROFILER_TIMEOUT_S
         try:
             return list(self._call("measure_batch", patience_s, jobs, timeout_s, processes))
         except _ActorLost:

@@ -1,4 +1,4 @@
-"""The caller's side of a worker subprocess: start it, ask it, and replace it when it fails."""
+"""The caller's side of a worker subprocess: start it, ask it, and say how it ended."""
 
 from __future__ import annotations
 
@@ -65,6 +65,7 @@ class WorkerProcess:
             # Ctrl-C is for the caller, or it would be recorded against a shape as a crash.
             start_new_session=True,
         )
+        self._greeting: dict[str, Any] | None = None
         self._answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._log: deque[str] = deque(maxlen=1)
         self._logger = threading.Thread(target=self._keep_log, daemon=True)
@@ -82,7 +83,7 @@ class WorkerProcess:
         self._answers.put(None)
 
     def ask(self, request: dict[str, Any] | None, timeout_s: float) -> dict[str, Any]:
-        """The answer to `request`; for None, the next line, which at first is the greeting."""
+        """The answer to `request`; for None, the next line."""
         if request is not None:
             # A dead worker shows as the end of its answers.
             with contextlib.suppress(OSError, ValueError):
@@ -108,6 +109,12 @@ class WorkerProcess:
         except BaseException:
             self.kill()
             raise
+
+    def greeting(self) -> dict[str, Any]:
+        """The first thing that it says, once it has imported torch: which device it has."""
+        if self._greeting is None:
+            self._greeting = self.require(None, START_TIMEOUT_S)
+        return self._greeting
 
     def _describe_exit(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -140,38 +147,6 @@ def _lines(pipe: Any) -> Iterable[str]:
 def visible_gpus() -> list[Device]:
     """This machine's GPUs. A subprocess asks, so that the caller never starts CUDA."""
     process = WorkerProcess(CUDA, "list")
-    listed = process.require(None, START_TIMEOUT_S)["devices"]
+    listed = process.greeting()["devices"]
     process.kill()
     return [Device(*fields) for fields in listed]
-
-
-class Restartable:
-    """A place on a device for one subprocess, which is started again once it has been killed."""
-
-    def __init__(self, kind: str, ordinal: int) -> None:
-        self._address = (kind, ordinal)
-        self._lock = threading.Lock()
-        self._closed = False
-        self._process = WorkerProcess(kind, ordinal)
-        self._greeting: dict[str, Any] | None = None
-
-    def greeting(self) -> dict[str, Any]:
-        """What the subprocess says of its device, once it has imported torch."""
-        if self._greeting is None:
-            self._greeting = self._process.require(None, START_TIMEOUT_S)
-        return self._greeting
-
-    def running(self) -> WorkerProcess:
-        with self._lock:
-            if self._closed:
-                raise DeviceError("The worker is closed.")
-            if self._process.child.poll() is not None:
-                self._process.kill()
-                self._process, self._greeting = WorkerProcess(*self._address), None
-        self.greeting()
-        return self._process
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._process.kill()

@@ -13,7 +13,7 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from latpred.collectors.benchmarks import REGISTRY
@@ -29,12 +29,38 @@ from latpred.collectors.messages import (
 from latpred.ops.query import Query
 
 if TYPE_CHECKING:
-    from latpred.collectors.timing.batch_harness import BatchHarness
     from latpred.collectors.timing.harness import Harness
 
 _MAX_REASON_CHARACTERS = 300
 
-Outcome = TypeVar("Outcome")
+Value = TypeVar("Value")
+
+
+class _Caller:
+    """The process that started this one, at the other end of standard input and output."""
+
+    def __init__(self) -> None:
+        # Libraries print to standard output, so the answers get a descriptor of their own.
+        self._answers = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        self._requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        for line in sys.stdin:
+            self._requests.put(line)
+        # The caller is gone, perhaps by SIGKILL. Free the GPU even in the middle of a kernel.
+        os._exit(0)
+
+    def receive(self) -> dict[str, Any]:
+        return dict(json.loads(self._requests.get()))
+
+    def send(self, message: dict[str, Any]) -> None:
+        print(json.dumps(message), file=self._answers, flush=True)
+
+    def wait_for_next_stage(self) -> None:
+        self.send({"done": True})
+        self.receive()
 
 
 def _first_line(error: BaseException) -> str:
@@ -52,7 +78,7 @@ def _job(query: list[Any], module: str, needed_bytes: float) -> TimingJob:
     return TimingJob(asked._replace(values=tuple(asked.values)), module, needed_bytes)
 
 
-def _attempt(harness: Harness, step: Callable[[], Outcome]) -> Outcome | Result:
+def _attempt(harness: Harness, step: Callable[[], Value]) -> Value | Result:
     """What `step` gives, or why it failed, with the device ready for another shape if it can be."""
     from latpred.collectors.benchmarks.failures import failure_kind
 
@@ -83,35 +109,47 @@ def _measure(harness: Harness, job: TimingJob) -> Result:
 
 
 def _each(
-    harness: Harness, step: Callable[[int], None], places: list[int], send: Callable[[Any], None]
-) -> None:
-    """Do `step` for each of a batch's shapes, saying first which one is to blame if it all ends."""
-    for at in places:
-        send({"at": at})
-        if result := _attempt(harness, functools.partial(step, at)):
-            send({"at": None, "results": [(at, _with_conditions(result, harness))]})
-            if breaks_process(result):
-                return
-    send({"at": None})
+    harness: Harness, step: Callable[[Query], Value], queries: Mapping[int, Query], caller: _Caller
+) -> dict[int, Value]:
+    """What `step` gives for each query, by its place in the batch. Failures go to the caller."""
+    values = {}
+    for at, query in queries.items():
+        caller.send({"at": at})  # the shape to blame, should this process crash or hang
+        value = _attempt(harness, functools.partial(step, query))
+        if isinstance(value, Result):
+            caller.send({"at": None, "results": [(at, _with_conditions(value, harness))]})
+            if breaks_process(value):
+                break
+        else:
+            values[at] = value
+    caller.send({"at": None})
+    return values
 
 
-def _do_stage(batch: BatchHarness, request: dict[str, Any], send: Callable[[Any], None]) -> None:
-    """One of the three stages of a batch, which `turns` describes."""
-    harness = batch.harness
-    if request["stage"] == "check":
-        fitting = batch.load([_job(*job) for job in request["jobs"]])
-        _each(harness, batch.check, fitting, send)
-    elif request["stage"] == "time":
-        _each(harness, batch.time, batch.start(), send)
-    else:
-        results = batch.finish().items()
-        send({"results": [(at, _with_conditions(result, harness)) for at, result in results]})
-    send({"done": True})
+def _measure_batch(harness: Harness, jobs: list[TimingJob], caller: _Caller) -> None:
+    """The three stages that `batches` describes. A job that gets no answer is tried again."""
+    import torch
+
+    from latpred.collectors.timing.harness import TimedBatch
+
+    if harness.target.device.kind == CUDA:
+        torch.set_num_threads(1)  # for the references: every process computes its own at once
+    most_bytes = harness.most_bytes_in_batch()
+    queries = {at: job.query for at, job in enumerate(jobs) if job.needed_bytes <= most_bytes}
+    can_batch = _each(harness, harness.check_for_batch, queries, caller)
+    queries = {at: query for at, query in queries.items() if can_batch.get(at)}
+    caller.wait_for_next_stage()
+
+    batch = TimedBatch(harness)
+    _each(harness, batch.sample, queries, caller)
+    caller.wait_for_next_stage()
+
+    places = {query: at for at, query in queries.items()}
+    results = [(places[q], _with_conditions(each, harness)) for q, each in batch.finish().items()]
+    caller.send({"results": results, "done": True})
 
 
-def _serve(
-    kind: str, ordinal: str, requests: queue.SimpleQueue[str], send: Callable[[Any], None]
-) -> None:
+def _serve(kind: str, ordinal: str, caller: _Caller) -> None:
     try:
         import torch  # noqa: F401
     except (ImportError, OSError) as error:
@@ -119,50 +157,38 @@ def _serve(
         cause = f"PyTorch cannot be imported: {_first_line(error)}."
         raise DeviceError(f"{cause}\n{INSTALL_TORCH}") from error
     from latpred.collectors.timing import devices
-    from latpred.collectors.timing.batch_harness import BatchHarness
     from latpred.collectors.timing.harness import Harness
     from latpred.collectors.timing.peaks import measure_peaks
 
     if ordinal == "list":
-        send({"devices": devices.cuda_devices()})
+        caller.send({"devices": devices.cuda_devices()})
         return
     harness = Harness(devices.Cuda(int(ordinal)) if kind == CUDA else devices.Cpu(int(ordinal)))
-    target, batch = harness.target, BatchHarness(harness)
-    send({"device": target.device, "warnings": target.warnings, "conditions": target.conditions})
+    target = harness.target
+    caller.send(
+        {"device": target.device, "warnings": target.warnings, "conditions": target.conditions}
+    )
     while True:
-        request = json.loads(requests.get())
-        harness.companions = request.pop("companions", 0)
-        target.conditions |= request.pop("conditions", {})
-        if "stage" in request:
-            _do_stage(batch, request, send)
-        elif "query" in request:
-            send({"result": _measure(harness, _job(**request))})
+        request = caller.receive()
+        harness.companions = request.get("companions", 0)
+        if request.get("busy_at_start") is not None:
+            target.conditions["busy_at_start"] = request["busy_at_start"]
+        if "job" in request:
+            caller.send({"result": _measure(harness, _job(*request["job"]))})
+        elif "jobs" in request:
+            _measure_batch(harness, [_job(*job) for job in request["jobs"]], caller)
         else:
-            send({"peaks": measure_peaks(harness)})
+            caller.send({"peaks": measure_peaks(harness)})
 
 
 def main(kind: str, ordinal: str) -> None:
-    # Libraries print to standard output, so the answers get a descriptor of their own.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
-
-    def send(message: Any) -> None:
-        print(json.dumps(message), file=answers, flush=True)
-
-    def listen() -> None:
-        for line in sys.stdin:
-            requests.put(line)
-        # The caller is gone, perhaps by SIGKILL. Free the GPU even in the middle of a kernel.
-        os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
+    caller = _Caller()
     try:
-        _serve(kind, ordinal, requests, send)
+        _serve(kind, ordinal, caller)
     except DeviceError as error:
-        send({"error": str(error)})
+        caller.send({"error": str(error)})
     except Exception as error:
-        send({"error": f"The worker cannot use {kind}:{ordinal}: {_first_line(error)}."})
+        caller.send({"error": f"The worker cannot use {kind}:{ordinal}: {_first_line(error)}."})
     os._exit(0)
 
 

@@ -4,8 +4,8 @@ Most of what a new shape costs is on the host: the library plans it, and the che
 reference. So each process gets a part of the batch, and takes it through three stages.
 
 check  Build each shape, run it once and check its output. All processes at once.
-time   Build it again and sample it, in one session. One process at a time; the others wait.
-read   Turn the session into results. All processes at once.
+time   Build it again and sample it, under one profiler. One process at a time; the others wait.
+read   Turn the profiler's trace into results. All processes at once.
 
 A process names each shape before it touches it, and waits for the device before it names the next.
 That pins a crash, a hang or a ruined context on one shape.
@@ -27,7 +27,7 @@ from latpred.collectors.messages import (
 )
 from latpred.collectors.workers.process import NoAnswer, WorkerProcess
 
-PROFILER_TIMEOUT_S = 120.0  # for starting a session or reading it, which is no shape's time
+PROFILER_TIMEOUT_S = 120.0  # for starting the profiler or reading it, which is no shape's time
 
 
 class _Part:
@@ -84,14 +84,16 @@ def measure(
     processes: Sequence[WorkerProcess],
     jobs: Sequence[TimingJob],
     timeout_s: float,
-    common: Mapping[str, Any],
+    sharing: Mapping[str, Any],
 ) -> list[Result | Retry]:
-    """An answer for each job. `timeout_s` is for one stage of a job. Requests all get `common`."""
+    """An answer for each job. `timeout_s` is for one stage of a job. Processes get `sharing`."""
     count = min(len(processes), len(jobs))
     parts = [_Part(processes[at], jobs[at::count], timeout_s) for at in range(count)]
     with futures.ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda part: part.do({**common, "stage": "check", "jobs": part.jobs}), parts))
+        list(
+            pool.map(lambda part: part.do({**sharing, "stage": "check", "jobs": part.jobs}), parts)
+        )
         for part in parts:
-            part.do({**common, "stage": "time"})
-        list(pool.map(lambda part: part.do({**common, "stage": "read"}), parts))
+            part.do({"stage": "time"})
+        list(pool.map(lambda part: part.do({"stage": "read"}), parts))
     return [parts[at % count].answer(at // count) for at in range(len(jobs))]
