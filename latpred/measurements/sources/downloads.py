@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import csv
 import dataclasses
-import hashlib
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import pooch
 
 from latpred.core import paths
 from latpred.core.progress import Report, silent
@@ -19,7 +19,7 @@ from latpred.measurements.sources.transport import Host, Unreachable, pip_downlo
 
 
 class Pinned(NamedTuple):
-    """A row of the manifest."""
+    """A row of `data/sources.csv`."""
 
     source: str
     repo: str
@@ -78,16 +78,18 @@ def fetch(report: Report = silent, *, download: bool = True, only: Collection[st
     mirror = paths.expanded(setting) if setting else None
     if mirror and not mirror.is_dir():
         fetched.notes.append(f"LATPRED_MIRROR is {mirror}, which is not a folder.")
-    with Host() as host:
-        for source, files in by_source.items():
-            if not wanted or source in wanted:
-                _fetch_source(files, mirror, host if download else None, report, fetched)
+    host = Host() if download else None
+    pooch.get_logger().setLevel("WARNING")  # it would print a line for each file
+    for source, files in by_source.items():
+        if not wanted or source in wanted:
+            _fetch_source(files, mirror, host, report, fetched)
     return fetched
 
 
 def _fetch_source(
     files: list[Pinned], mirror: Path | None, host: Host | None, report: Report, fetched: Fetched
 ) -> None:
+    """Add one source's files to `fetched`. With no `host`, only look for them."""
     source = files[0].source
     stage = f"{'Fetching' if host else 'Checking'} {source}"
     total_bytes = sum(file.bytes for file in files)
@@ -127,16 +129,15 @@ def _fetch_source(
 
 
 def _is_intact(path: Path, file: Pinned) -> bool:
-    with path.open("rb") as content:
-        right_size = path.stat().st_size == file.bytes
-        return right_size and hashlib.file_digest(content, "sha256").hexdigest() == file.sha256
+    return path.is_file() and pooch.file_hash(path) == file.sha256
 
 
 def _obtain(
     file: Pinned, mirror: Path | None, host: Host | None, advance: Callable[[int], None]
 ) -> Path:
+    """The file from the cache, or else from the mirror, or else from the network."""
     cached = paths.downloads() / file.location
-    if cached.is_file() and _is_intact(cached, file):
+    if _is_intact(cached, file):
         return cached
     if mirror and (copy := mirror / file.location).is_file():
         if not _is_intact(copy, file):
@@ -144,13 +145,13 @@ def _obtain(
                 f"{copy} fails its SHA-256 checksum. "
                 "Replace it in LATPRED_MIRROR, or delete it there so that it is downloaded."
             )
-        return _install(file, cached, lambda to: shutil.copyfile(copy, to)) if host else copy
+        return _retrieve(file, cached, lambda to: shutil.copyfile(copy, to)) if host else copy
     try:
         if host is None:
             raise Unreachable("it has not been downloaded")
         if file.is_wheel:
-            return _install(file, cached, lambda to: pip_download(file.path, to, advance))
-        return _install(file, cached, lambda to: host.get(file.location, to, file.bytes, advance))
+            return _retrieve(file, cached, lambda to: pip_download(file.path, to))
+        return _retrieve(file, cached, lambda to: host.download(file.location, to, advance))
     except Unreachable as outage:
         if cached.is_file():
             raise DataError(
@@ -159,17 +160,25 @@ def _obtain(
         raise
 
 
-def _install(file: Pinned, cached: Path, write: Callable[[Path], object]) -> Path:
-    """Have `write` fill a scratch file, which becomes `cached` only if its checksum holds."""
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-        scratch = Path(folder, cached.name)
-        write(scratch)
-        if _is_intact(scratch, file):
-            return scratch.replace(cached)
-    origin = "pip's index settings" if file.is_wheel else "LATPRED_BASE_URL"
-    raise DataError(
-        f"The download of {file.location} fails its SHA-256 checksum and was discarded. "
-        f"Check {origin} and any proxy, then run `latpred data fetch` again, "
-        "or put a good copy in LATPRED_MIRROR."
-    )
+def _retrieve(file: Pinned, cached: Path, write: Callable[[Path], object]) -> Path:
+    """Have `write` fill a scratch file, which pooch moves to `cached` if its checksum holds."""
+
+    def downloader(_url: str, scratch: str, _pooch: object) -> None:
+        # pooch makes a file that only its owner can read, and a cache may be others' mirror.
+        Path(scratch).unlink()
+        write(Path(scratch))
+
+    try:
+        pooch.retrieve(
+            file.location, file.sha256, cached.name, cached.parent, downloader=downloader
+        )
+    except DataError:  # a bad setting
+        raise
+    except ValueError as mismatch:
+        origin = "pip's index settings" if file.is_wheel else "LATPRED_BASE_URL"
+        raise DataError(
+            f"The download of {file.location} fails its SHA-256 checksum and was discarded. "
+            f"Check {origin} and any proxy, then run `latpred data fetch` again, "
+            "or put a good copy in LATPRED_MIRROR."
+        ) from mismatch
+    return cached

@@ -108,6 +108,12 @@ def test_downloads_once_and_reports_progress(server, home):
     assert server.asked == list(BODIES)
 
 
+def test_a_download_is_as_readable_as_any_new_file(server, tmp_path):
+    (tmp_path / "new").touch()
+    modes = {file.local.stat().st_mode for file in downloads.fetch().files}
+    assert modes == {(tmp_path / "new").stat().st_mode}
+
+
 def test_mirror_comes_first_and_fills_the_cache(server, mirror, monkeypatch):
     (mirror / "two/pipeweave/c2/gemm.csv").unlink()
     downloads.fetch()
