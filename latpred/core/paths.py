@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 
-from latpred.errors import DataError
+from latpred.errors import DataError, LatpredError
 
 
 def home() -> Path:
@@ -36,8 +38,6 @@ def packaged(package: str) -> Path:
 
 def check_writable(folder: Path) -> None:
     """Refuse a folder that cannot be made or written to, before long work that would go there."""
-    import tempfile
-
     folder = folder.absolute()
     try:
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
@@ -54,17 +54,32 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` only if the block finishes."""
-    scratch = path.with_name(f".{os.urandom(8).hex()}.partial")
+def atomic_write(
+    path: Path, *, overwrite_folder: bool = False, error_type: type[LatpredError] = DataError
+) -> Iterator[Path]:
+    """Yield a scratch path, for a file or a folder, that becomes `path` if the block finishes.
+
+    A folder takes the place only of an empty one, unless `overwrite_folder` is set.
+    """
+    staging = path.with_name(f".{os.urandom(8).hex()}.partial")
+    new, old = staging / "new", staging / "old"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        staging.mkdir(parents=True)
         try:
-            yield scratch
-            with scratch.open("rb+") as written:
-                os.fsync(written.fileno())
-            scratch.replace(path)
+            yield new
+            if new.is_file():
+                with new.open("rb+") as written:
+                    os.fsync(written.fileno())
+                new.replace(path)
+                return
+            if path.exists() and overwrite_folder:
+                path.rename(old)
+            elif path.exists():
+                path.rmdir()  # fails, and so loses nothing, if the folder holds a file
+            new.rename(path)
         finally:
-            scratch.unlink(missing_ok=True)
+            if old.exists() and not path.exists():
+                old.rename(path)
+            shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
-        raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise error_type(f"Cannot write {path}: {error.strerror or error}.") from error

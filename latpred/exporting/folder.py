@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -30,22 +29,13 @@ def check_free(out: str | os.PathLike[str]) -> Path:
 
 def write(folder: Path, tables: Mapping[str, pd.DataFrame], texts: Mapping[str, str]) -> None:
     """Each table gets the mark in every row, so that any part of it is known for a prediction."""
-    scratch = folder.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
+    with paths.atomic_write(folder) as scratch:
         for name in (*tables, *texts):
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         for name, table in tables.items():
             _write_table(table.assign(**{EXPORT_MARK: VERSION}), scratch / name)
         for name, text in texts.items():
             (scratch / name).write_text(text, encoding="utf-8")
-        # This fails, and so loses nothing, if the folder has gained a file since it was checked.
-        if folder.exists():
-            folder.rmdir()
-        scratch.rename(folder)
-    except OSError as error:
-        raise DataError(f"Cannot write {folder}: {error.strerror or error}.") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _write_table(table: pd.DataFrame, path: Path) -> None:
