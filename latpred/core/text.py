@@ -1,8 +1,10 @@
-"""The encoding of a file that a person saved."""
+"""Text that a person typed or saved: how its names compare, and which encoding it has."""
 
 from __future__ import annotations
 
 import math
+import re
+import unicodedata
 from pathlib import Path
 
 NOT_UNICODE = (
@@ -15,8 +17,17 @@ _CANDIDATES = ["utf_8", "utf_16", "utf_32", "cp932", "gbk", "cp949", "cp950"]
 _CANDIDATES += ["latin_1", *(f"cp{page}" for page in range(1250, 1258))]
 
 
+def name_key(name: object) -> str:
+    """A name without case, spacing or punctuation: "GPU Time (ms)" and gpu_time_ms are one."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).lower())
+
+
 def encoding_of(sample: bytes) -> str:
-    """Where the bytes can be read in several ways it is UTF-8, so that a reader finds the fault."""
+    """Unicode or Windows-1252, if the bytes allow no other reading.
+
+    charset-normalizer's own best guess garbles most short names. So where there is a doubt this
+    returns UTF-8, which fails to decode, and the user is asked to save the file again.
+    """
     import charset_normalizer
 
     readings = charset_normalizer.from_bytes(

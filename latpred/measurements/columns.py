@@ -7,6 +7,7 @@ import re
 import pandas as pd
 
 from latpred.core.dtypes import find_dtype
+from latpred.core.text import name_key
 from latpred.errors import QueryError
 from latpred.measurements import schema
 from latpred.ops import FIELDS, resolve_op
@@ -29,12 +30,8 @@ def _own(table: pd.DataFrame) -> list[str]:
     return [name for name in table if str(name).removeprefix("input_") not in ours]
 
 
-def words(name: object) -> str:
-    return re.sub(r"[\W_]+", "", str(name).lower())
-
-
 def is_tuning(name: object) -> bool:
-    return bool(_TUNING.fullmatch(words(name)) or _SHOUTED.fullmatch(str(name)))
+    return bool(_TUNING.fullmatch(name_key(name)) or _SHOUTED.fullmatch(str(name)))
 
 
 def _lists_parameters(column: pd.Series) -> bool:
@@ -42,7 +39,7 @@ def _lists_parameters(column: pd.Series) -> bool:
     first = column.iloc[0] if len(column) else None
     if not isinstance(first, str):
         return False
-    is_tile = _CONFIGURATION.fullmatch(words(column.name)) and re.search(r"\d+x\d+", first[:500])
+    is_tile = _CONFIGURATION.fullmatch(name_key(column.name)) and re.search(r"\d+x\d+", first[:500])
     return bool(is_tile) or any(map(is_tuning, re.findall(r"(\w+)\W? ?[:=]", first[:500])))
 
 

@@ -30,8 +30,6 @@ from latpred.ops.query import (
     check_value,
 )
 
-SCHEMA_VERSION = 3
-
 # Optional columns of a measurement. Empty means that the source did not say.
 LABELS = (
     "backend",
@@ -385,6 +383,21 @@ def concat(frames: list[pd.DataFrame]) -> pd.DataFrame:
         else:
             columns[name] = pd.concat(parts, ignore_index=True)
     return pd.DataFrame(columns, copy=False)
+
+
+def with_cells(rows: pd.DataFrame, name: str, cells: Mapping[Any, str]) -> pd.DataFrame:
+    """Checked rows with some cells of a column of text replaced, by their index."""
+    if not cells:
+        return rows
+    column = rows[name].astype(object)
+    column.loc[list(cells)] = list(cells.values())
+    return rows.assign(**{name: column.astype("category")})
+
+
+def quarantine(rows: pd.DataFrame, reasons: Mapping[Any, str]) -> pd.DataFrame:
+    """Checked rows with those of these indices set aside, each with its sentence."""
+    explained = with_cells(rows, "reason", reasons)
+    return with_cells(explained, "status", dict.fromkeys(reasons, "quarantined"))
 
 
 def row_query(row: Mapping[str, Any]) -> Query:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import pandas as pd
 from latpred.core.catalog import CPU
 from latpred.core.hardware import Hardware
 from latpred.measurements import features
-from latpred.ops.limits import LeastTimes, limits
+from latpred.ops.limits import DRAM_MARGIN, LeastTimes, limits
 
 FASTER_THAN_COMPUTE = "faster than the GPU's arithmetic allows"
 FASTER_THAN_MEMORY = "faster than the GPU's memory allows"
@@ -41,16 +40,6 @@ def impossible(rows: pd.DataFrame) -> pd.Series:
     return pd.Series(pd.Categorical.from_codes(codes, list(least)), rows.index)
 
 
-def with_cells(rows: pd.DataFrame, name: str, cells: Mapping[Any, str]) -> pd.DataFrame:
-    """Checked rows with some cells of a column of text replaced, by their index."""
-    if not cells:
-        return rows
-    column = rows[name].astype(object)
-    column.loc[list(cells)] = list(cells.values())
-    return rows.assign(**{name: column.astype("category")})
-
-
-def quarantine(rows: pd.DataFrame, reasons: Mapping[Any, str]) -> pd.DataFrame:
-    """Checked rows with those of these indices set aside, each with its sentence."""
-    explained = with_cells(rows, "reason", reasons)
-    return with_cells(explained, "status", dict.fromkeys(reasons, "quarantined"))
+def outran_dram(size_bytes: Any, time_ms: Any, dram_bytes_per_ms: Any) -> Any:
+    """Whether a call ended before DRAM could have sent that much, so that L2 must have held it."""
+    return size_bytes > time_ms * dram_bytes_per_ms * DRAM_MARGIN

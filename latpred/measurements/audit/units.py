@@ -8,7 +8,7 @@ import pandas as pd
 
 from latpred.core.backends import KNOWN
 from latpred.core.catalog import CPU
-from latpred.measurements import features
+from latpred.measurements import features, schema
 from latpred.measurements.audit import physics
 
 WRONG_UNIT = "A time in another unit, or of another shape"
@@ -76,4 +76,4 @@ def quarantined(rows: pd.DataFrame, among: pd.Series | None = None) -> pd.DataFr
         | (in_most_of_its_file(fast) & (factors < 1 / _SUSPECT_FACTOR))
     )
     found = factors[wrong & (judged["status"] == "ok")].items()
-    return physics.quarantine(rows, {at: f"{WRONG_UNIT}: it is {_finding(f)}" for at, f in found})
+    return schema.quarantine(rows, {at: f"{WRONG_UNIT}: it is {_finding(f)}" for at, f in found})

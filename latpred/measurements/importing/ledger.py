@@ -23,12 +23,12 @@ import pandas as pd
 from latpred.core import paths
 from latpred.errors import DataError, suggest
 from latpred.measurements import schema
-from latpred.measurements.audit import counters
+from latpred.measurements.audit import imported_rows
 from latpred.measurements.importing.reading import Reading
 from latpred.measurements.readers import formats
 from latpred.measurements.readers.found import EVIDENCE
 from latpred.measurements.runs import Run
-from latpred.measurements.store import keys, overlap, store
+from latpred.measurements.store import batch_files, keys, overlap, store
 from latpred.measurements.store.batch_files import IMPORT_PREFIX
 from latpred.measurements.store.keys import Keys
 from latpred.measurements.store.overlap import Mask
@@ -105,13 +105,9 @@ def _load(path: Path) -> Record:
     raise DataError(f"{path} has version {saved['version']}. Upgrade latpred to read it.")
 
 
-def is_import(batch: str) -> bool:
-    return batch.startswith(IMPORT_PREFIX)
-
-
 def records() -> list[Record]:
     """The imports that are in the store, the oldest first."""
-    names = filter(is_import, store.batches())
+    names = filter(batch_files.is_import, store.batches())
     found = (_folder() / f"{name}.json" for name in names)
     return sorted((_load(path) for path in found if path.exists()), key=lambda r: r.time_ns)
 
@@ -119,7 +115,7 @@ def records() -> list[Record]:
 def _merge_repeats(rows: pd.DataFrame) -> pd.DataFrame:
     """One row for each shape that a profiler saw, with the median of its calls."""
     keys = rows[rows.columns.intersection([*_QUERY, "status"])]
-    keys = keys.assign(rule=rows["reason"].astype(object).map(counters.rule_of))
+    keys = keys.assign(rule=rows["reason"].astype(object).map(imported_rows.rule_of))
     groups = keys.groupby(list(keys), dropna=False, observed=True, sort=False).ngroup()
     times = rows["gpu_time_ms"].groupby(groups)
     firsts = ~groups.duplicated()

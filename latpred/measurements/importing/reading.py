@@ -18,7 +18,7 @@ from latpred.core.dtypes import resolve_dtype
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import DataError, LatpredError, QueryError
 from latpred.measurements import features, schema
-from latpred.measurements.audit import counters, units
+from latpred.measurements.audit import imported_rows, units
 from latpred.measurements.readers import formats
 from latpred.measurements.readers.found import EVIDENCE, Found, Options
 from latpred.measurements.runs import Run
@@ -181,7 +181,7 @@ def read(
         found.notes.append(f"--model {model} was not used: no kernel row of the file lacks one.")
     _fill(rows, "model", model)
     specs = [device] if isinstance(device, GpuSpec) else []
-    rows = counters.audited(rows, specs)
+    rows = imported_rows.audited(rows, specs)
     found.notes += _unit_notes(features.with_specs(rows, *specs))
     found.notes += _overhead_notes(rows)
     rows = rows.assign(line=pd.array(rows.index.where(rows.index > 0), "Int64"))

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from latpred.measurements import schema
-from latpred.measurements.audit import counters
+from latpred.measurements.audit import imported_rows
 from latpred.measurements.importing import ledger
 from latpred.measurements.importing.ledger import Addition, Record
 from latpred.measurements.readers import formats
@@ -41,7 +41,7 @@ def quarantine(rows: pd.DataFrame) -> list[Json]:
 def _by_rule(groups: list[Json]) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for group in groups:
-        counts[counters.rule_of(group["reason"])] += group["count"]
+        counts[imported_rows.rule_of(group["reason"])] += group["count"]
     return dict(counts.most_common())
 
 

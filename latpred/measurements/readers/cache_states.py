@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from latpred.core.gpu_spec import GpuSpec
+from latpred.measurements.audit import physics
 from latpred.ops import OPS
-from latpred.ops.limits import DRAM_MARGIN
 from latpred.ops.query import Query, check_shape, query_work
 
 UNKNOWN = "a call whose operands may have stayed in L2: pass --cache cold or --cache warm"
@@ -53,7 +53,8 @@ class Operands(NamedTuple):
 
     def were_cached(self, time_ms: float) -> bool:
         """Whether the call was over before DRAM could have sent its inputs."""
-        return self.matter(time_ms) and self.input_bytes > self.written_in(time_ms) * DRAM_MARGIN
+        too_quick = physics.outran_dram(self.input_bytes, time_ms, self.dram_bytes_per_ms)
+        return self.matter(time_ms) and too_quick
 
     def written_in(self, time_ms: float) -> float:
         """The bytes that a fill of that length writes."""

@@ -1,4 +1,4 @@
-"""The store's files, as far as they can be known without reading them."""
+"""The names, sizes and times of the store's files. Each file is one batch of rows."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 from latpred.core import paths
 
-FOLDER = "measurements"
+# Of the rows in a batch. Raise it when stored rows need a migration: that also gives a new index.
+SCHEMA_VERSION = 3
+
 IMPORT_PREFIX = "import-"  # of the name of a batch that an import wrote
 _SUFFIX = ".parquet"
 
 
 class Stamp(NamedTuple):
-    """It changes when the file does."""
+    """What tells whether a file has changed since it was read."""
 
     size_bytes: int
     modified_ns: int
@@ -27,11 +29,15 @@ class Stamp(NamedTuple):
 
 
 def folder() -> Path:
-    return paths.home() / FOLDER
+    return paths.home() / "measurements"
 
 
 def path_of(batch: str) -> Path:
     return folder() / f"{batch}{_SUFFIX}"
+
+
+def is_import(batch: str) -> bool:
+    return batch.startswith(IMPORT_PREFIX)
 
 
 def stamps() -> dict[str, Stamp]:

@@ -23,11 +23,8 @@ import numpy as np
 from latpred.core import paths
 from latpred.errors import DataError
 from latpred.measurements.store import batch_files, overlap
-from latpred.measurements.store.batch_files import Stamp
+from latpred.measurements.store.batch_files import SCHEMA_VERSION, Stamp
 from latpred.measurements.store.keys import Keys
-
-# The schema that the rows were read under. A migration can change their keys, so each has a file.
-SCHEMA_VERSION = 3
 
 _CACHE_KIB = 64 << 10
 _KEYS_AT_A_TIME = 50_000
@@ -74,7 +71,8 @@ _TIMINGS_OF_KEY = (
 
 
 def path(version: int = SCHEMA_VERSION) -> Path:
-    # Not in the store's own folder, whose time stamp tells readers that the rows have changed.
+    # A migration can change the rows' keys, so each version of the schema has its own file.
+    # It is not in the store's own folder, whose time stamp tells readers that rows have changed.
     return paths.home() / "index" / f"measurements-v{version}.sqlite"
 
 

@@ -26,7 +26,6 @@ from latpred.errors import DataError, LatpredError
 from latpred.measurements import schema
 from latpred.measurements.store import (
     batch_files,
-    earlier_imports,
     index,
     indexing,
     keys,
@@ -45,7 +44,7 @@ _SMALL_INDEX_BYTES = 16 << 20
 _WAIT_S = 3600  # for another process's import
 
 
-class _Batch(NamedTuple):
+class _BatchTable(NamedTuple):
     name: str
     version: int
     table: pa.Table
@@ -72,7 +71,7 @@ def exclusively() -> Iterator[None]:
 def write_parquet(frame: pd.DataFrame, path: Path) -> None:
     """Write a table with the schema version in its metadata."""
     table = pa.Table.from_pandas(frame, preserve_index=False)
-    table = table.replace_schema_metadata({_VERSION_KEY: str(schema.SCHEMA_VERSION).encode()})
+    table = table.replace_schema_metadata({_VERSION_KEY: str(batch_files.SCHEMA_VERSION).encode()})
     with paths.atomic_write(path) as scratch:
         pq.write_table(table, scratch, compression="zstd", write_page_checksum=True)
 
@@ -87,15 +86,9 @@ def _read_table(path: Path) -> tuple[int, pa.Table]:
         raise DataError(
             f"{path} is damaged or is not latpred's ({error}). Move it out of that folder."
         ) from error
-    if version > schema.SCHEMA_VERSION:
+    if version > batch_files.SCHEMA_VERSION:
         raise DataError(f"{path} has schema version {version}. Upgrade latpred to read it.")
     return version, table
-
-
-def read_parquet(path: Path) -> pd.DataFrame:
-    """Read what `write_parquet` wrote, in today's schema."""
-    version, table = _read_table(path)
-    return migrations.upgrade(table.to_pandas(use_threads=False), version)
 
 
 def _check_gpus(rows: pd.DataFrame) -> None:
@@ -114,7 +107,7 @@ def _note_in_index(batch: str, edit: Callable[[Index], None]) -> None:
     """Spare the next reader the work. The batch is safe, and that reader mends a failure."""
     with contextlib.suppress(OSError, UnicodeError, sqlite3.Error):
         large = index.path().exists() and index.path().stat().st_size > _SMALL_INDEX_BYTES
-        if batch.startswith(batch_files.IMPORT_PREFIX) or not large:
+        if batch_files.is_import(batch) or not large:
             Index().change(edit)
 
 
@@ -141,13 +134,13 @@ def batches() -> list[str]:
     return list(batch_files.stamps())
 
 
-def _read_batches(names: Iterable[str]) -> Iterator[list[_Batch]]:
+def _read_batches(names: Iterable[str]) -> Iterator[list[_BatchTable]]:
     """The batches in order, a few at a time."""
-    group: list[_Batch] = []
+    group: list[_BatchTable] = []
     rows = 0
     for name in names:
         try:
-            group.append(_Batch(name, *_read_table(path_of(name))))
+            group.append(_BatchTable(name, *_read_table(path_of(name))))
         except DataError as error:
             # Another process may undo an import between the listing and the read.
             if not isinstance(error.__cause__, FileNotFoundError):
@@ -160,7 +153,7 @@ def _read_batches(names: Iterable[str]) -> Iterator[list[_Batch]]:
         yield group
 
 
-def _as_one_table(group: list[_Batch]) -> pd.DataFrame:
+def _as_one_table(group: list[_BatchTable]) -> pd.DataFrame:
     parts = []
     for version, run in itertools.groupby(group, lambda batch: batch.version):
         same = list(run)
@@ -169,7 +162,7 @@ def _as_one_table(group: list[_Batch]) -> pd.DataFrame:
             continue
         filled = [name for name in table.column_names if table[name].null_count < len(table)]
         stored = table.select(filled).to_pandas(use_threads=False, strings_to_categorical=True)
-        stored = migrations.upgrade(stored, version)
+        stored = migrations.fill_new_fields(stored, version)
         timed = stored if "gpu_time_ms" in stored else stored.assign(gpu_time_ms=np.nan)
         names = pd.Index([batch.name for batch in same], dtype=object)
         codes = np.repeat(np.arange(len(same)), [len(batch.table) for batch in same])
@@ -177,12 +170,12 @@ def _as_one_table(group: list[_Batch]) -> pd.DataFrame:
             batch=pd.Categorical.from_codes(codes, names),
             copies=stored["copies"].fillna(0).astype(np.int64) if "copies" in stored else 0,
         )
-        parts.append(earlier_imports.judged_again(rows, version))
+        parts.append(migrations.audit_old_imports(rows, version))
     rows = schema.concat(parts)
     return rows if parts else rows.assign(batch=pd.Categorical([]), copies=0)
 
 
-def _checked(group: list[_Batch]) -> pd.DataFrame:
+def _checked(group: list[_BatchTable]) -> pd.DataFrame:
     """The batches' rows, checked, with the name of each one's `batch`."""
     try:
         return _as_one_table(group)

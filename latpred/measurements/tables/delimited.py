@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import csv
 import re
-import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from latpred.core.text import name_key
 from latpred.measurements.tables import files, numbers
 
 SPACES = " "
@@ -31,11 +31,6 @@ class Header(NamedTuple):
     line: int  # the last line before the rows
 
 
-def key(name: object) -> str:
-    """A column's name without case, spacing or punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", str(name)).lower())
-
-
 def split(line: str, separator: str) -> list[str]:
     if separator == SPACES:
         return line.split()
@@ -56,7 +51,7 @@ def _viewer_header(head: str, wanted: list[set[str]]) -> Header | None:
         if match.group(1) != "null":
             matches.append(match)
     names = [match.group(1) for match in matches]
-    if not any(columns <= set(map(key, names)) for columns in wanted):
+    if not any(columns <= set(map(name_key, names)) for columns in wanted):
         return None
     line = head.count("\n", 0, matches[-1].end()) + 1
     for at, text in enumerate(head.split("\n", line + 10)[line : line + 10]):
@@ -68,16 +63,18 @@ def _viewer_header(head: str, wanted: list[set[str]]) -> Header | None:
 
 def find_header(head: str, headers: Sequence[Collection[str]]) -> Header | None:
     """The first line that has all the columns of one of `headers`."""
-    wanted = [set(map(key, columns)) for columns in headers]
+    wanted = [set(map(name_key, columns)) for columns in headers]
     if "stringclasses" in head[:_VIEWER_CHARS] and (header := _viewer_header(head, wanted)):
         return header
     spaced: Header | None = None
     for at, line in enumerate(head.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES], 1):
-        squashed = key(line)
+        squashed = name_key(line)
         near = [keys for keys in wanted if all(name in squashed for name in keys)]
         for separator in _SEPARATORS if near else ():
             names = split(line.lstrip("#\ufeff"), separator)
-            if len(names) > _MAX_COLUMNS or not any(keys <= set(map(key, names)) for keys in near):
+            if len(names) > _MAX_COLUMNS or not any(
+                keys <= set(map(name_key, names)) for keys in near
+            ):
                 continue
             if separator != SPACES:
                 return Header(names, separator, at)

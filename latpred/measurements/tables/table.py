@@ -14,9 +14,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from latpred.core.text import name_key
 from latpred.errors import DataError
 from latpred.measurements.tables import delimited, files, json_text, numbers
-from latpred.measurements.tables.delimited import key
 
 # What a spreadsheet would run as a formula. Writing adds an apostrophe, and reading removes it.
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -42,12 +42,12 @@ class Table:
         return files.fault(self.path, line, cause, self.row_word)
 
     def has(self, names: Iterable[str]) -> bool:
-        return set(map(key, names)) <= set(map(key, self.cells.columns))
+        return set(map(name_key, names)) <= set(map(name_key, self.cells.columns))
 
     def named(self, names: Iterable[str]) -> Table:
         """The table with these spellings for the columns that differ only in case and spacing."""
-        spelling = {key(name): name for name in names}
-        cells = self.cells.rename(columns=lambda name: spelling.get(key(name), name))
+        spelling = {name_key(name): name for name in names}
+        cells = self.cells.rename(columns=lambda name: spelling.get(name_key(name), name))
         if cells.columns.has_duplicates:
             twice = cells.columns[cells.columns.duplicated()][0]
             raise self.fault(None, f"it has two columns named {twice!r}. Keep one.")

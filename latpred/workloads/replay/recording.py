@@ -15,7 +15,8 @@ from latpred.errors import QueryError
 from latpred.measurements.profiler import kernel_names, symbols
 from latpred.measurements.profiler.events import KernelEvent
 from latpred.measurements.profiler.trace import Inputs, Trace
-from latpred.measurements.readers.found import Options, known_gpu
+from latpred.measurements.readers.found import Options
+from latpred.measurements.readers.gpu_names import known_gpu
 from latpred.measurements.readers.torch_traces import (
     recorded_calls,
     trace_calls,

@@ -64,10 +64,6 @@ def test_a_key_outlives_a_new_field_and_a_new_order(monkeypatch):
     assert later_key() == before != later_key(splits=2)
 
 
-def test_a_new_schema_gets_a_new_index():
-    assert index.SCHEMA_VERSION == schema.SCHEMA_VERSION
-
-
 def test_an_answer_reads_no_batch_and_imports_no_pandas_even_after_a_change():
     store.append(pd.DataFrame([GEMM | {"M": 1, "gpu_time_ms": 0.25}]))
     store.remove(store.append(pd.DataFrame([GEMM | {"M": 1, "gpu_time_ms": 9.0}])))

@@ -12,8 +12,7 @@ import pytest
 import latpred
 from latpred.core import catalog, paths
 from latpred.errors import DataError
-from latpred.measurements import schema
-from latpred.measurements.store import store
+from latpred.measurements.store import batch_files, store
 
 GEMM = {"op": "gemm", "gpu": "H100", "M": 8, "N": 64, "K": 32, "gpu_time_ms": 0.1 + 0.2}
 NORM = {"op": "rms_norm", "gpu": "cpu", "rows": 4, "hidden": 16, "gpu_time_ms": 0.25}
@@ -79,7 +78,7 @@ def test_a_batch_whose_gpu_has_lost_its_spec_is_named(home):
 
 def test_a_later_schema_version_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(schema, "SCHEMA_VERSION", schema.SCHEMA_VERSION + 1)
+        later.setattr(batch_files, "SCHEMA_VERSION", batch_files.SCHEMA_VERSION + 1)
         path = add(GEMM)
     with pytest.raises(DataError, match=f"{path.name} has schema version .* Upgrade latpred"):
         store.load()

@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 from latpred.core.dtypes import DTYPES, find_dtype
-from latpred.measurements.readers.found import Found, Options, on_gpus, unused_note
+from latpred.measurements.readers.found import Found, Options, unused_note
+from latpred.measurements.readers.gpu_names import on_gpus
 from latpred.measurements.runs import is_time
 from latpred.measurements.tables.table import Table
 

@@ -11,7 +11,8 @@ import pandas as pd
 from latpred.core.catalog import CPU
 from latpred.core.dtypes import find_dtype
 from latpred.measurements.readers import shape_labels
-from latpred.measurements.readers.found import Found, Options, on_gpus, run_gpu
+from latpred.measurements.readers.found import Found, Options
+from latpred.measurements.readers.gpu_names import on_gpus, run_gpu
 from latpred.measurements.readers.kernel_benchmarks import looped_calls, named_benchmarks
 from latpred.measurements.readers.kernel_benchmarks.named_benchmarks import as_text
 from latpred.measurements.runs import Run, is_time

@@ -7,12 +7,12 @@ import re
 from typing import Any
 
 from latpred.core.dtypes import find_dtype
+from latpred.core.text import name_key
 from latpred.errors import QueryError
 from latpred.measurements import columns
 from latpred.measurements.readers import shape_labels
 from latpred.measurements.readers.found import Options
 from latpred.measurements.readers.shape_labels import Label
-from latpred.measurements.tables.delimited import key
 from latpred.measurements.tables.numbers import number
 from latpred.ops import OPS
 from latpred.ops.query import check_shape
@@ -35,7 +35,7 @@ _LAUNCH_AXIS = re.compile(r"(num_?)?threads|block_?size|tile", re.I)
 Axes = dict[str, Any]
 
 AXIS_NAMES = {
-    *(key(name) for op in OPS.values() for name in op.field_names),
+    *(name_key(name) for op in OPS.values() for name in op.field_names),
     *(word for words in _SPELLINGS.values() for word in words.split()),
 }
 
@@ -94,17 +94,17 @@ def _shape(label: Label, axes: Axes, varying: set[str], options: Options) -> tup
         for word in _SPELLINGS.get(name, "").split()
         if options.shape or name not in _LOOSE
     }
-    spellings |= {key(name): name for name in op.field_names}
+    spellings |= {name_key(name): name for name in op.field_names}
     own: dict[str, Any] = {}
     dtypes = set()
     for axis, value in axes.items():
-        field = spellings.get(key(axis.partition("{")[0]))
+        field = spellings.get(name_key(axis.partition("{")[0]))
         if field and field not in own:
             own[field] = value
         elif dtype := find_dtype(_TYPE_DECORATION.sub("", str(value))):
             dtypes.add(dtype)
         else:
-            fix = " Pass --op with its op." * (key(axis) in AXIS_NAMES and not options.shape)
+            fix = " Pass --op with its op." * (name_key(axis) in AXIS_NAMES and not options.shape)
             varies = " varies, and" * (axis in varying)
             raise QueryError(f"Its axis {axis}{varies} is no field of {op.name}.{fix}")
     if len(dtypes) > 1:

@@ -8,7 +8,8 @@ import pandas as pd
 
 from latpred.core.backends import own_backend_name
 from latpred.errors import QueryError
-from latpred.measurements.readers.found import Found, Options, on_gpus, run_gpu, unused_note
+from latpred.measurements.readers.found import Found, Options, unused_note
+from latpred.measurements.readers.gpu_names import on_gpus, run_gpu
 from latpred.measurements.readers.kernel_benchmarks import named_benchmarks
 from latpred.measurements.readers.kernel_benchmarks.named_benchmarks import as_text, axis_value
 from latpred.measurements.runs import Run, is_time

@@ -10,12 +10,14 @@ import pandas as pd
 
 from latpred.core.backends import backend_name
 from latpred.core.gpu_spec import GpuSpec
+from latpred.core.text import name_key
 from latpred.errors import QueryError
 from latpred.measurements import features
 from latpred.measurements.audit import other_kernels
 from latpred.measurements.readers import shape_labels
 from latpred.measurements.readers.cache_states import Operands
-from latpred.measurements.readers.found import Found, Options, on_gpus, run_gpu, unused_note
+from latpred.measurements.readers.found import Found, Options, unused_note
+from latpred.measurements.readers.gpu_names import on_gpus, run_gpu
 from latpred.measurements.readers.kernel_benchmarks import named_benchmarks, perf_tables
 from latpred.measurements.readers.kernel_benchmarks.perf_tables import (
     BYTES_PER_MS,
@@ -24,7 +26,6 @@ from latpred.measurements.readers.kernel_benchmarks.perf_tables import (
 )
 from latpred.measurements.readers.launches.launch import MS_PER_UNIT
 from latpred.measurements.runs import Run, is_time
-from latpred.measurements.tables.delimited import key
 from latpred.ops import OPS
 from latpred.ops.query import Query, check_shape, query_work
 
@@ -48,7 +49,9 @@ class _Problem(NamedTuple):
 
 def _problems(name: str, points: list[Row], options: Options) -> list[_Problem]:
     """What ran at each point. Raises QueryError if that is not plain."""
-    if set(map(key, points[0])) == {"m", "n", "k"} and not shape_labels.of_benchmark(name, None):
+    if set(map(name_key, points[0])) == {"m", "n", "k"} and not shape_labels.of_benchmark(
+        name, None
+    ):
         name += " gemm" * (not options.shape)
     label = named_benchmarks.label_of(name, options)
     shapes = named_benchmarks.shapes_of(label, points, options)

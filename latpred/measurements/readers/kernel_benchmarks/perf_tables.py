@@ -14,10 +14,10 @@ from typing import NamedTuple
 import pandas as pd
 
 from latpred.core.backends import KNOWN, backend_name
+from latpred.core.text import name_key
 from latpred.measurements.readers.kernel_benchmarks.named_benchmarks import AXIS_NAMES
 from latpred.measurements.readers.launches.launch import MS_PER_UNIT
 from latpred.measurements.tables import delimited, files, numbers
-from latpred.measurements.tables.delimited import key
 from latpred.measurements.tables.table import Table, load_table
 
 FLOPS_PER_MS = {"tflops": 1e9, "gflops": 1e6}
@@ -46,7 +46,7 @@ class Line(NamedTuple):
 
 def unit_in(text: str) -> str | None:
     """The unit in a label such as "Time (ms)" or "TFLOP/s"."""
-    words = map(key, re.split(r"[\s()\[\],]+", text))
+    words = map(name_key, re.split(r"[\s()\[\],]+", text))
     units = {_UNIT_WORDS.get(word, word) for word in words} & _UNITS
     return units.pop() if len(units) == 1 else None
 
@@ -74,7 +74,7 @@ def _printed(path: Path, lines: Iterable[str]) -> Iterator[Report]:
         if not cells:
             continue
         if not names and 0 < len(header) < _MOST_HEADER_CHARS and _PRINTED_ROW.fullmatch(line):
-            usual = title.endswith(":") or key(header.split()[0]) in AXIS_NAMES
+            usual = title.endswith(":") or name_key(header.split()[0]) in AXIS_NAMES
             if usual and (" ... " in header or "\\" in (header[-1], cells[-1])):
                 cause = "pandas left out or wrapped its columns. Import the CSV of save_path."
                 raise files.fault(path, number, cause)
@@ -106,7 +106,9 @@ def _saved_header(head: str) -> list[str] | None:
             continue
         labelled = _LABELLED.fullmatch(names[-1])
         # Triton writes even its sizes with decimals.
-        usual = not AXIS_NAMES.isdisjoint(map(key, names)) or re.fullmatch(r"\d+\.0{6}", cells[0])
+        usual = not AXIS_NAMES.isdisjoint(map(name_key, names)) or re.fullmatch(
+            r"\d+\.0{6}", cells[0]
+        )
         if usual or (labelled and unit_in(labelled[2])):
             return names
     return None
@@ -135,7 +137,7 @@ def _is_axis(table: Table, name: str) -> bool:
     """Whether the column holds only words or whole numbers. Under a usual name, so is 4.096."""
     if backend_name(name) in KNOWN:  # a line's values can all be whole too
         return False
-    marks = ".," if key(name) in AXIS_NAMES else "."
+    marks = ".," if name_key(name) in AXIS_NAMES else "."
     texts = list(filter(None, table.text(name)))
     return bool(texts) and all(
         any((numbers.parse(text, mark) or 0) % 1 == 0 for mark in marks) for text in texts
@@ -144,7 +146,9 @@ def _is_axis(table: Table, name: str) -> bool:
 
 def columns(table: Table) -> tuple[list[str], list[Line]]:
     """The axes and the lines."""
-    names = sorted(table.cells, key=lambda n: not (key(n) in AXIS_NAMES and _is_axis(table, n)))
+    names = sorted(
+        table.cells, key=lambda n: not (name_key(n) in AXIS_NAMES and _is_axis(table, n))
+    )
     labelled = {name: match for name in names[1:] if (match := _LABELLED.fullmatch(name))}
     with_unit = {n: m for n, m in labelled.items() if unit_in(m[2]) or not m[2]}
     if with_unit:

@@ -13,7 +13,8 @@ import pandas as pd
 
 from latpred.core.gpu_spec import GpuSpec
 from latpred.measurements import schema
-from latpred.measurements.readers.found import Found, Options, choose_gpus
+from latpred.measurements.readers.found import Found, Options
+from latpred.measurements.readers.gpu_names import choose_gpus
 from latpred.measurements.readers.kernel_benchmarks import looped_calls
 from latpred.measurements.sources import aiconfigurator, llmservingsim, neusight, pipeweave, vidur
 from latpred.measurements.sources.base import Rows

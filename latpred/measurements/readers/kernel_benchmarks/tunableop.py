@@ -14,7 +14,8 @@ import pandas as pd
 
 from latpred.core.dtypes import DTYPES, find_dtype
 from latpred.core.gpu_spec import GpuSpec
-from latpred.measurements.readers.found import Found, Options, has_layout, on_gpus
+from latpred.measurements.readers.found import Found, Options, has_layout
+from latpred.measurements.readers.gpu_names import on_gpus
 from latpred.measurements.runs import is_time
 from latpred.measurements.tables import delimited, files
 from latpred.measurements.tables.table import Table

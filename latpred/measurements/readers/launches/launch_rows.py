@@ -21,7 +21,8 @@ from latpred.measurements import features
 from latpred.measurements.profiler import kernel_names
 from latpred.measurements.readers import cache_states, shape_labels
 from latpred.measurements.readers.cache_states import Operands
-from latpred.measurements.readers.found import Found, Options, known_gpu, on_gpus, run_gpu
+from latpred.measurements.readers.found import Found, Options
+from latpred.measurements.readers.gpu_names import known_gpu, on_gpus, run_gpu
 from latpred.measurements.readers.launches import launch_calls
 from latpred.measurements.readers.launches.launch import Launch, range_label
 from latpred.measurements.readers.launches.launch_calls import Call, is_kind

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from latpred.measurements.readers.found import Found, Options, run_gpu
+from latpred.measurements.readers.found import Found, Options
+from latpred.measurements.readers.gpu_names import run_gpu
 from latpred.measurements.runs import Run, is_time
 from latpred.measurements.tables.numbers import number
 from latpred.measurements.tables.table import Table

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from latpred.core.catalog import CPU
-from latpred.measurements.readers.found import Found, Options, run_gpu
+from latpred.measurements.readers.found import Found, Options
+from latpred.measurements.readers.gpu_names import run_gpu
 from latpred.measurements.runs import Run
 from latpred.measurements.tables.numbers import number
 from latpred.measurements.tables.table import Table

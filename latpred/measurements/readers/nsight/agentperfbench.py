@@ -15,7 +15,8 @@ import pandas as pd
 from latpred.core.catalog import find_gpu
 from latpred.core.dtypes import DTYPES, find_dtype
 from latpred.measurements.profiler import kernel_names
-from latpred.measurements.readers.found import Found, Options, on_gpus
+from latpred.measurements.readers.found import Found, Options
+from latpred.measurements.readers.gpu_names import on_gpus
 from latpred.measurements.sources.base import leave_out
 from latpred.measurements.tables.table import Table
 from latpred.ops import OPS

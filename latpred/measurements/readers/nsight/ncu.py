@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from latpred.core.text import name_key
 from latpred.measurements.readers.found import Found, Options, unused_note
 from latpred.measurements.readers.launches import launch_rows
 from latpred.measurements.readers.launches.launch import (
@@ -26,7 +27,6 @@ from latpred.measurements.readers.launches.launch import (
     summarised,
 )
 from latpred.measurements.tables import numbers
-from latpred.measurements.tables.delimited import key
 from latpred.measurements.tables.table import Table
 
 LONG = ("ID", "Kernel Name", "Metric Name", "Metric Value")
@@ -53,7 +53,7 @@ _METRICS = {
     "gpu": ("device__attribute_display_name",),
 }
 _FIGURES = {
-    key(metric): (figure, rank)
+    name_key(metric): (figure, rank)
     for figure, metrics in _METRICS.items()
     for rank, metric in enumerate(metrics)
 }
@@ -73,11 +73,11 @@ class _Metric(NamedTuple):
 def _metric(line: int, launch: int, name: str, unit: str, value: Any) -> Iterator[_Metric]:
     # The GUI's export puts the unit in brackets after the name.
     name, _, bracketed = name.partition("[")
-    figure, rank = _FIGURES.get(key(name), ("", 0))
+    figure, rank = _FIGURES.get(name_key(name), ("", 0))
     unit = unit or bracketed
     # "Memory Throughput" also comes as a percentage.
     if figure and (figure != "dram_rate" or "/" in unit):
-        yield _Metric(line, launch, figure, rank, key(unit), value)
+        yield _Metric(line, launch, figure, rank, name_key(unit), value)
 
 
 def _long(table: Table) -> tuple[list[int], list[_Metric]]:
@@ -87,7 +87,7 @@ def _long(table: Table) -> tuple[list[int], list[_Metric]]:
     launch_of: dict[tuple[str, ...], int] = {}
     who = zip(*map(table.text, ("ID", "Process ID", "Kernel Name")), strict=True)
     what = zip(table.text("Metric Name"), table.text("Metric Unit"), strict=True)
-    wanted = {name for name in set(table.text("Metric Name")) if key(name) in _FIGURES}
+    wanted = {name for name in set(table.text("Metric Name")) if name_key(name) in _FIGURES}
     rows = zip(table.cells.index, who, what, table.cells["Metric Value"], strict=True)
     for at, (line, launch, (name, unit), value) in enumerate(rows):
         if launch_of.setdefault(launch, len(firsts)) == len(firsts):
@@ -101,7 +101,9 @@ def _wide(table: Table) -> tuple[list[int], list[_Metric]]:
     firsts: list[int] = []
     metrics: list[_Metric] = []
     # These two columns hold a launch's three extents, which `extent` reads.
-    names = [n for n in table.cells if key(n.partition("[")[0]) in _FIGURES and n not in _NAMES]
+    names = [
+        n for n in table.cells if name_key(n.partition("[")[0]) in _FIGURES and n not in _NAMES
+    ]
     units = dict.fromkeys(names, "")
     columns = {name: table.cells[name].tolist() for name in names}
     for at, (line, ident) in enumerate(table.text("ID").items()):
@@ -162,7 +164,7 @@ def _unused_metrics(table: Table) -> list[str]:
     table = table.named(_NAMES)
     wide = (name for name in table.cells if "__" in name)
     names = dict.fromkeys(table.text("Metric Name") if table.has(["Metric Name"]) else wide)
-    return [name for name in names if name and key(name.partition("[")[0]) not in _FIGURES]
+    return [name for name in names if name and name_key(name.partition("[")[0]) not in _FIGURES]
 
 
 def _summarised(table: Table) -> list[Launch]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from latpred.core.text import name_key
 from latpred.measurements.readers import shape_labels
 from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.launches import launch_rows
@@ -30,7 +31,6 @@ from latpred.measurements.readers.launches.launch import (
     summarised,
 )
 from latpred.measurements.tables import delimited, files, json_text, numbers
-from latpred.measurements.tables.delimited import key
 from latpred.measurements.tables.table import Table
 
 FORMAT = "nsys_stats"
@@ -89,7 +89,7 @@ class _Section:
 
     @property
     def report(self) -> str | None:
-        keys = {key(_UNIT.sub("", name)) for name in self.names}
+        keys = {name_key(_UNIT.sub("", name)) for name in self.names}
         return next((name for name, marks in _REPORTS.items() if marks <= keys), None)
 
 
@@ -104,7 +104,7 @@ def _syntax(head: str) -> str | None:
         near = head[max(mark.start() - _HEADER_CHARS, 0) : mark.end() + _HEADER_CHARS]
         cells = {"json": re.findall(r'"([^"]*)"\s*:', near), "text": re.split(_BETWEEN_NAMES, near)}
         for syntax, names in cells.items():
-            keys = {key(_UNIT.sub("", name)) for name in names}
+            keys = {name_key(_UNIT.sub("", name)) for name in names}
             if any(marks <= keys for marks in (*_REPORTS.values(), *_OTHER_REPORTS)):
                 return syntax
     return None
@@ -178,9 +178,9 @@ def _table(path: Path, section: _Section, row_word: str) -> Table:
     units: dict[str, str] = {}
     names: dict[str, int] = {}
     for at, written in enumerate(section.names):
-        plain, bracketed = key(_UNIT.sub("", written)), _UNIT.search(written)
+        plain, bracketed = name_key(_UNIT.sub("", written)), _UNIT.search(written)
         names.setdefault(name := _COLUMNS.get(plain, plain), at)
-        units[name] = key(bracketed[1]) if bracketed else ""
+        units[name] = name_key(bracketed[1]) if bracketed else ""
     for line, row in section.rows.items():
         files.check_decoded(path, line, "".join(cell for cell in row if isinstance(cell, str)))
     columns = {
@@ -196,7 +196,7 @@ def _table(path: Path, section: _Section, row_word: str) -> Table:
     cells = pd.DataFrame(columns, list(section.rows), dtype=object)
     table = Table(path, cells, row_word, section.separator)
     # Old releases give the unit of the total alone, or none, and write only nanoseconds.
-    usual = units.get("total") or ("ns" if "average" in map(key, section.names) else "")
+    usual = units.get("total") or ("ns" if "average" in map(name_key, section.names) else "")
     times = {name: units[name] or usual for name in _TIMES if name in cells}
     for name, unit in times.items():
         if unit not in MS_PER_UNIT:

@@ -15,8 +15,9 @@ import numpy as np
 import pandas as pd
 
 from latpred.core.gpu_spec import GpuSpec
+from latpred.core.text import name_key
 from latpred.measurements import columns, features, schema
-from latpred.measurements.audit import other_kernels, physics, units
+from latpred.measurements.audit import other_kernels, units
 from latpred.measurements.readers.found import Found, backend_notes
 from latpred.measurements.runs import Run
 from latpred.measurements.store import keys
@@ -90,7 +91,7 @@ def _by_meaning(rows: pd.DataFrame, unread: pd.DataFrame, spec: GpuSpec | None) 
     backward |= (rows["op"] == "gemm") & (said["layout"] != "nt")
     nameless, stateless = rows["backend"].isna(), rows["cache"].isna()
     for name in unread:
-        word, stated = columns.words(name), unread[name].notna()
+        word, stated = name_key(name), unread[name].notna()
         text = unread[name].map(str).astype(object).str.lower().where(stated, "")
         if _IMPLEMENTATION.fullmatch(word):
             other = stated & nameless & ~text.map(other_kernels.is_tuned).astype(bool)
@@ -129,12 +130,12 @@ def _groups(table: pd.DataFrame) -> pd.Series:
 
 def _settings(unread: pd.DataFrame) -> list[str]:
     """The columns that may say what ran."""
-    return [name for name in unread if not _BOOKKEEPING.fullmatch(columns.words(name))]
+    return [name for name in unread if not _BOOKKEEPING.fullmatch(name_key(name))]
 
 
 def _by_time(rows: pd.DataFrame, unread: pd.DataFrame, spec: GpuSpec | None) -> Iterator[Doubt]:
     """Rows that are far slower than a library's, where a column that we cannot read may say why."""
-    names = [name for name in _settings(unread) if not _KERNEL.fullmatch(columns.words(name))]
+    names = [name for name in _settings(unread) if not _KERNEL.fullmatch(name_key(name))]
     slowness = other_kernels.slowness(
         rows, unread[names].notna().any(axis=1) & rows["backend"].isna(), spec
     )
@@ -202,9 +203,9 @@ def sort_out(
     """`rows` is `cells` checked. `spec` is a GPU of theirs that the catalog may lack."""
     lines, cells, rows = rows.index, cells.reset_index(drop=True), rows.reset_index(drop=True)
     libraries: dict[int, str] = {}
-    for name in (name for name in cells if _KERNEL.fullmatch(columns.words(name))):
+    for name in (name for name in cells if _KERNEL.fullmatch(name_key(name))):
         libraries |= other_kernels.libraries(rows, cells[name])
-    rows = physics.with_cells(rows, "backend", libraries)
+    rows = schema.with_cells(rows, "backend", libraries)
     found = Found(rows.set_axis(lines), checked=True)
     found.notes += backend_notes(libraries.values())
     if (unread := _unread(cells, rows)).empty:
@@ -217,7 +218,7 @@ def sort_out(
         return found
     # A launch's block is a parameter of a kernel, and attention's is a page of its cache.
     if not _has_field(rows, "kv_len").any():
-        tuning += [n for n in unread if columns.words(n) == "blocksize" and n not in tuning]
+        tuning += [n for n in unread if name_key(n) == "blocksize" and n not in tuning]
     doubtful = pd.Series(False, rows.index)
     counts: Counter[str] = Counter()
 

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import pandas as pd
 
 from latpred.core.gpu_spec import GpuSpec
+from latpred.core.text import name_key
 from latpred.errors import DataError
 from latpred.measurements import columns, schema
-from latpred.measurements.readers.found import Found, Options, as_column, choose_gpus
+from latpred.measurements.readers.found import Found, Options
+from latpred.measurements.readers.gpu_names import as_column, choose_gpus
 from latpred.measurements.readers.plain_tables import other_columns
-from latpred.measurements.tables.delimited import key
 from latpred.measurements.tables.reading import plain_cells
 from latpred.measurements.tables.table import Table
 
@@ -23,8 +24,8 @@ HEADER = ("op", "gpu_time_ms")
 
 def is_dropped(header: Sequence[str], name: str) -> bool:
     """Whether the table is a plain one, and the store has no such column."""
-    is_plain = set(map(key, HEADER)) <= set(map(key, header))
-    return is_plain and key(name) not in map(key, schema.known_columns())
+    is_plain = set(map(name_key, HEADER)) <= set(map(name_key, header))
+    return is_plain and name_key(name) not in map(name_key, schema.known_columns())
 
 
 def spec_files(cells: pd.DataFrame) -> list[str]:

@@ -10,7 +10,7 @@ from latpred.core.device_properties import DeviceProperties
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.measurements.profiler.trace import Trace
-from latpred.measurements.readers.found import gpu_id
+from latpred.measurements.readers.gpu_names import gpu_id
 from latpred.measurements.tables import files
 
 

@@ -12,7 +12,8 @@ import pandas as pd
 from latpred.measurements.profiler import kernel_names
 from latpred.measurements.profiler.events import KernelEvent, whole
 from latpred.measurements.profiler.trace import Inputs, Operator, Trace
-from latpred.measurements.readers.found import Found, Options, choose_gpus, on_gpus
+from latpred.measurements.readers.found import Found, Options
+from latpred.measurements.readers.gpu_names import choose_gpus, on_gpus
 from latpred.measurements.readers.torch_traces import (
     recorded_calls,
     trace_calls,

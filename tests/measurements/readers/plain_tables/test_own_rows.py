@@ -69,6 +69,8 @@ def test_a_profiled_draft_stays_usable_through_an_export(tmp_path):
     [
         ("gemm", 14, {}, ["cold"]),
         ("gemm", 6, {}, ["warm"]),  # DRAM takes 10 us to send the 34 MB of weights
+        ("gemm", 8.5, {}, ["warm"]),  # 18% quicker than DRAM: the same margin as for nsys
+        ("gemm", 9.5, {}, ["cold"]),
         ("gemm", 14, {"cache": "warm"}, ["warm"]),
         ("ampere_h16816gemm_128x128_ldg8_tn", 14, {}, []),
     ],

@@ -14,7 +14,7 @@ import pandas as pd
 
 from latpred.core.catalog import CPU
 from latpred.core.gpu_spec import GpuSpec
-from latpred.measurements import features
+from latpred.measurements import features, schema
 from latpred.measurements.audit import physics, units
 from latpred.measurements.features import Array
 from latpred.measurements.profiler import kernel_names
@@ -183,8 +183,9 @@ def _outran_its_weights(table: pd.DataFrame) -> pd.Series:
     sizes = table.reindex(columns=["K", "seq", "kv_len"])
     weights = (table["N"] * sizes["K"] * table["stored_bytes"]).where(table["op"] == "gemm")
     kv_cache = table["moved"].where((sizes["seq"] == 1) & sizes["kv_len"].notna())
-    sent = table["gpu_time_ms"] * table["dram_bytes_per_ms"] * _BANDWIDTH_MARGIN
-    return (table["timer"] == "profiler") & (weights.fillna(kv_cache) > sent)
+    from_dram = weights.fillna(kv_cache)
+    too_quick = physics.outran_dram(from_dram, table["gpu_time_ms"], table["dram_bytes_per_ms"])
+    return (table["timer"] == "profiler") & too_quick
 
 
 def _fault(row: Row, kernel: str) -> str | None:
@@ -218,7 +219,7 @@ def audited(rows: pd.DataFrame, specs: Sequence[GpuSpec] = ()) -> pd.DataFrame:
         reasons[at] = f"{WRONG_OUTPUT}: its output differed from the reference's."
     warm = table.index[table["dram_bytes"] < _WARM_SHARE * (table["moved"] - table["output_bytes"])]
     warm = warm.union(table.index[_outran_its_weights(table)])
-    rows = physics.quarantine(rows, reasons)
-    rows = physics.with_cells(rows, "cache", {at: "warm" for at in warm if at not in reasons})
+    rows = schema.quarantine(rows, reasons)
+    rows = schema.with_cells(rows, "cache", {at: "warm" for at in warm if at not in reasons})
     judged = units.quarantined(features.with_specs(rows, *specs))
     return judged.assign(gpu=rows["gpu"]).set_axis(lines)
