@@ -30,7 +30,7 @@ def physics():
             found[origin, "in a table with a known fault"] += int((rows["status"] != "ok").sum())
             # Those tables are audited too, to show what the general rules find without help.
             fresh = rows.assign(status=pd.Categorical(["ok"] * len(rows)))
-            found.update({(origin, k): n for k, n in flagged(imported_rows.audited(fresh)).items()})
+            found.update({(origin, k): n for k, n in flagged(imported_rows.audit(fresh)).items()})
     for origin, count in read.items():
         print(f"{origin}: {count:,} rows")
         for (source, rule), hits in (+found).items():
@@ -52,7 +52,7 @@ def grids():
         blocks = table[["Grid x", "Grid y", "Grid z"]].prod(axis=1).to_numpy()
         rows = rows.assign(kernel=table["Kernel Name"].to_numpy(), blocks=blocks)
         judged += len(rows)
-        found += flagged(imported_rows.audited(rows))
+        found += flagged(imported_rows.audit(rows))
     print(
         f"NeuSight's GEMMs with a tile in their kernel's name: {judged:,}; flagged: {dict(found)}"
     )

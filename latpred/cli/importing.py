@@ -15,8 +15,8 @@ from latpred.errors import DataError, LatpredError, QueryError
 
 _MOST_SHOWN = 30  # shapes or reasons on the screen; --json has them all
 _MOST_KERNELS = 300
-_NCU = "Profilers and benchmarks"
-_SIM = "LLMServingSim"
+_PROFILER_PANEL = "Profilers and benchmarks"
+_SIMULATOR_PANEL = "LLMServingSim"
 
 Json = dict[str, Any]
 
@@ -40,23 +40,31 @@ def import_files(
     dtype: Annotated[str | None, _option("The dtype of rows that name none.")] = None,
     shape: Annotated[
         list[str] | None,
-        _option("What the launches ran, as in 'gemm M=1 N=4096 K=4096'.", panel=_NCU),
+        _option("What the launches ran, as in 'gemm M=1 N=4096 K=4096'.", panel=_PROFILER_PANEL),
     ] = None,
-    op: Annotated[str | None, _option("The op, if --shape leaves it out.", panel=_NCU)] = None,
+    op: Annotated[
+        str | None, _option("The op, if --shape leaves it out.", panel=_PROFILER_PANEL)
+    ] = None,
     ids: Annotated[
-        str | None, _option("Give --shape only to these IDs: 8,12-15.", "--id", panel=_NCU)
+        str | None,
+        _option("Give --shape only to these IDs: 8,12-15.", "--id", panel=_PROFILER_PANEL),
     ] = None,
     kernel: Annotated[
-        str | None, _option("Give --shape only to kernels with this in their name.", panel=_NCU)
+        str | None,
+        _option("Give --shape only to kernels with this in their name.", panel=_PROFILER_PANEL),
     ] = None,
     cache: Annotated[
-        str | None, _option("cold or warm (in L2), where the file does not show it.", panel=_NCU)
+        str | None,
+        _option("cold or warm (in L2), where the file does not show it.", panel=_PROFILER_PANEL),
     ] = None,
     unit: Annotated[
-        str | None, _option("Of a perf_report's values: ms, us, TFLOPS or GB/s.", panel=_NCU)
+        str | None,
+        _option("Of a perf_report's values: ms, us, TFLOPS or GB/s.", panel=_PROFILER_PANEL),
     ] = None,
-    config: Annotated[Path | None, _option("The model's config.json.", panel=_SIM)] = None,
-    tp: Annotated[int | None, _option("The tensor-parallel size.", panel=_SIM)] = None,
+    config: Annotated[
+        Path | None, _option("The model's config.json.", panel=_SIMULATOR_PANEL)
+    ] = None,
+    tp: Annotated[int | None, _option("The tensor-parallel size.", panel=_SIMULATOR_PANEL)] = None,
 ) -> None:
     """Audit measurements that you already have, and add them to your store.
 
@@ -125,8 +133,10 @@ def _undo(wanted: list[str], as_json: bool, dry_run: bool) -> None:
         staying = [record for record in ledger.records() if record not in chosen]
         for record in chosen:
             again = version_1.read_again([r for r in staying if r.time_ns > record.time_ns])
-            shared = ledger.shared(record, staying, [reading for _, reading in again.readings])
-            if again.readings and not dry_run and shared > ledger.shared(record, staying):
+            shared = ledger.count_shared(
+                record, staying, [reading for _, reading in again.readings]
+            )
+            if again.readings and not dry_run and shared > ledger.count_shared(record, staying):
                 version_1.complete(again)
             fitted = undo.fitted_to(record.id)
             if not dry_run:
@@ -185,13 +195,13 @@ def show_quarantine(groups: list[Json]) -> None:
 
 
 def _show_launches(launches: list[Json]) -> None:
-    from latpred.measurements.readers.launches.launch import differ
+    from latpred.measurements.readers.launches.launch import are_different_shapes
 
     groups: dict[tuple[str, Any, Any], list[list[Json]]] = {}
     for launch in launches:
         problems = groups.setdefault((launch["kernel"], launch["grid"], launch["block"]), [])
         for same in problems:
-            if not differ(*sorted([same[0]["gpu_time_ms"], launch["gpu_time_ms"]])):
+            if not are_different_shapes(*sorted([same[0]["gpu_time_ms"], launch["gpu_time_ms"]])):
                 same.append(launch)
                 break
         else:

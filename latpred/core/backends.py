@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-# `backend=None` asks for what these have in common.
+# Tuned libraries, whose kernels take about the same time. They answer a query with no backend.
 TUNED = ("vllm", "sglang", "trtllm", "torch", "inductor")
 
 # The kernels behind torch's scaled_dot_product_attention.

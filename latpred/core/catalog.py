@@ -1,7 +1,8 @@
 """The listed GPUs, the user's own, and the names that they go by.
 
-The table has editions, and a stored spec records the one that it was saved under. It outranks
-whatever a later edition lists under its names, so an upgrade never hands its rows to another card.
+Each release that adds cards to `data/gpus.csv` is a new edition of it. A spec that a user stores
+records the edition of that day, and keeps its names even if a later edition lists a card under
+them. So an upgrade never hands a user's rows to another card.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ _SHORT_NAMES = {
 }
 # Names that were added in a later edition than their card.
 _NAME_EDITIONS = {"AMD Instinct MI300X VF": 2, "AMD Instinct MI300X HF": 2, "H100-94GB": 3}
-FIRST_EDITION = 1  # that of 0.1, whose stored specs state none
+FIRST_EDITION = 1  # also that of a stored spec that states none
 _EDITION_KEY = "catalog_edition"
 _TEXT_COLUMNS = {"id", "vendor", "arch", "compute_capability", "link", "device_names"}
 _OTHER_COLUMNS = {"edition", "checked_against", "notes"}
@@ -87,33 +88,33 @@ def _unordered(name: str) -> frozenset[str]:
     return frozenset(_words(name))
 
 
-class _Entry(NamedTuple):
+class _CatalogEntry(NamedTuple):
     spec: GpuSpec
     edition: int
 
 
 @functools.cache
-def _table() -> dict[str, _Entry]:
+def _table() -> dict[str, _CatalogEntry]:
     entries = {}
     with (paths.packaged("_data") / "gpus.csv").open(encoding="utf-8") as table:
         for row in csv.DictReader(table):
             cells = {key: cell for key, cell in row.items() if cell and key not in _OTHER_COLUMNS}
             spec = {key: x if key in _TEXT_COLUMNS else float(x) for key, x in cells.items()}
-            entries[row["id"]] = _Entry(GpuSpec.from_dict(spec), int(row["edition"]))
+            entries[row["id"]] = _CatalogEntry(GpuSpec.from_dict(spec), int(row["edition"]))
     return entries
 
 
-def _short_names(entry: _Entry) -> list[str]:
+def _short_names(entry: _CatalogEntry) -> list[str]:
     gpu = entry.spec.id
     bare = [gpu.removeprefix("RTX")] if entry.edition > FIRST_EDITION else []
     return [*_SHORT_NAMES.get(gpu, gpu).split("|"), *bare]
 
 
 @functools.cache
-def _by_name() -> dict[object, _Entry]:
+def _by_name() -> dict[object, _CatalogEntry]:
     """Each name's card, and the edition that gave it that name."""
     return {
-        key(name): _Entry(entry.spec, _NAME_EDITIONS.get(name, entry.edition))
+        key(name): _CatalogEntry(entry.spec, _NAME_EDITIONS.get(name, entry.edition))
         for entry in _table().values()
         for name in [entry.spec.id, *entry.spec.device_names, *_short_names(entry)]
         for key in (_key, _unordered)
@@ -121,7 +122,7 @@ def _by_name() -> dict[object, _Entry]:
 
 
 @functools.lru_cache(maxsize=256)
-def _listed(name: str) -> _Entry | None:
+def _listed(name: str) -> _CatalogEntry | None:
     return _by_name().get(_key(name)) or _by_name().get(_unordered(name))
 
 
@@ -133,12 +134,12 @@ def _path_of(gpu: str) -> Path:
     return paths.home() / "gpus" / f"{hashlib.sha256(_key(gpu).encode()).hexdigest()[:16]}.json"
 
 
-def _read_stored(path: Path) -> _Entry:
+def _read_stored(path: Path) -> _CatalogEntry:
     spec, edition = GpuSpec.from_file(path), read_figures(path).get(_EDITION_KEY)
-    return _Entry(spec, edition if isinstance(edition, int) else FIRST_EDITION)
+    return _CatalogEntry(spec, edition if isinstance(edition, int) else FIRST_EDITION)
 
 
-def _stored() -> list[_Entry]:
+def _stored() -> list[_CatalogEntry]:
     return list(map(_read_stored, sorted((paths.home() / "gpus").glob("*.json"))))
 
 
@@ -147,7 +148,7 @@ def user_gpus() -> dict[str, GpuSpec]:
     return {entry.spec.id: entry.spec for entry in _stored()}
 
 
-def _stored_as(name: str, stored: list[_Entry]) -> GpuSpec | None:
+def _stored_as(name: str, stored: list[_CatalogEntry]) -> GpuSpec | None:
     """The one that has this id, or failing that this driver name."""
     key, specs = _key(name), [entry.spec for entry in stored]
     by_id = (spec for spec in specs if _key(spec.id) == key)
@@ -155,7 +156,8 @@ def _stored_as(name: str, stored: list[_Entry]) -> GpuSpec | None:
     return next(by_id, None) or next(by_driver, None)
 
 
-def _older_than(edition: int, stored: list[_Entry]) -> list[_Entry]:
+def _older_than(edition: int, stored: list[_CatalogEntry]) -> list[_CatalogEntry]:
+    """The stored specs that had their names before that edition."""
     return [entry for entry in stored if entry.edition < edition]
 
 

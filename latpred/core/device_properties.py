@@ -70,7 +70,7 @@ def listed_like(device: DeviceProperties) -> list[GpuSpec]:
     return list(filter(device.allow, catalog.listed_gpus().values()))
 
 
-def _nameless(device: DeviceProperties) -> GpuSpec | None:
+def _by_figures_alone(device: DeviceProperties) -> GpuSpec | None:
     if not (device.architecture and device.sms):
         return None
     alike = listed_like(device)
@@ -81,6 +81,7 @@ def _nameless(device: DeviceProperties) -> GpuSpec | None:
 
 
 def _variant(device: DeviceProperties, named: GpuSpec) -> GpuSpec | None:
+    """The one variant of the named card that has the device's figures."""
     if device.sms and device.sms <= _LARGEST_PARTITION * named.sms:
         raise QueryError(
             f"its {device.name} has {device.sms} of that card's {named.sms} SMs or CUs, "
@@ -107,4 +108,4 @@ def identify(device: DeviceProperties) -> GpuSpec | None:
     """
     if named := device.name and catalog.identify(device.name):
         return _variant(device, named)
-    return _nameless(device) if device.is_nameless else None
+    return _by_figures_alone(device) if device.is_nameless else None

@@ -23,17 +23,18 @@ if hasattr(os, "register_at_fork"):
 
 
 class cached_property(Generic[T]):
-    """As in Python 3.12. That of 3.11 holds a lock, which a forked child could inherit for good.
+    """`functools.cached_property` as it is from Python 3.12.
 
-    Threads that meet may each work the value out, and all get the one that was kept first.
+    In 3.11 it holds a lock, and a child that is forked meanwhile would wait on that for ever.
+    Threads that meet may each compute the value, and all get the one that was kept first.
     """
 
-    def __init__(self, work_out: Callable[[Any], T]) -> None:
-        self._work_out = work_out
-        self.__doc__ = work_out.__doc__
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        kept: T = vars(instance).setdefault(self._work_out.__name__, self._work_out(instance))
+        kept: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return kept

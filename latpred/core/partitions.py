@@ -20,7 +20,7 @@ _VGPU = re.compile(r"(?:GRID )?(.+)-(\d{1,3})([QC])", re.IGNORECASE)
 _LONGEST_NAME = 200
 
 
-class _Profile(NamedTuple):
+class _MigProfile(NamedTuple):
     sms: int
     # As NVIDIA's MIG user guide gives them. Bandwidth goes with the memory.
     memory_share: float
@@ -29,12 +29,12 @@ class _Profile(NamedTuple):
 
 
 @functools.cache
-def _profiles() -> dict[tuple[str, str], _Profile]:
+def _profiles() -> dict[tuple[str, str], _MigProfile]:
     """By the board's id and the profile's name."""
     with (paths.packaged("_data") / "mig.csv").open(encoding="utf-8") as table:
         return {
-            (board, row["profile"]): _Profile(
-                int(row["sms"]), *(float(row[name]) for name in _Profile._fields[1:])
+            (board, row["profile"]): _MigProfile(
+                int(row["sms"]), *(float(row[name]) for name in _MigProfile._fields[1:])
             )
             for row in csv.DictReader(table)
             for board in row["boards"].split("|")

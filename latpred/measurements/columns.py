@@ -1,4 +1,4 @@
-"""The columns of a user's table that are no part of a query, though they may be meant to count."""
+"""A user's own columns in a table: which hold tuning parameters, and notes on the unused ones."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ _TUNING = re.compile(
     r"|wavespereu|maxnreg|kpack"
 )
 _CONFIGURATION = re.compile(r"config(uration)?|cfg|blocks?")  # with cells such as 64x64x32
-_SHOUTED = re.compile(r"(BLOCK|TILE).*")  # in lower case, a block may be a layer or a cache's page
+# Only in capitals, as Triton writes them. In lower case, a block may be a layer or a cache's page.
+_CONSTANT = re.compile(r"(BLOCK|TILE).*")
 
 
 def _own(table: pd.DataFrame) -> list[str]:
@@ -31,7 +32,7 @@ def _own(table: pd.DataFrame) -> list[str]:
 
 
 def is_tuning(name: object) -> bool:
-    return bool(_TUNING.fullmatch(name_key(name)) or _SHOUTED.fullmatch(str(name)))
+    return bool(_TUNING.fullmatch(name_key(name)) or _CONSTANT.fullmatch(str(name)))
 
 
 def _lists_parameters(column: pd.Series) -> bool:
@@ -64,7 +65,7 @@ def stray_field_notes(cells: pd.DataFrame) -> list[str]:
 
 
 def unused_note(table: pd.DataFrame, name: str) -> str:
-    """On a column of the user's own in a table of queries."""
+    """The note on a column of the user's own in a table of queries."""
     note = f"The column {name} was not used: no op has such a field."
     if name in tuning(table):
         return f"{note} The times are not those of that configuration."

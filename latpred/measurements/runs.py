@@ -1,4 +1,7 @@
-"""Timings of a whole model or of many kernels. They are kept and summarised, never trained on."""
+"""Runs: timings of a whole model, of many kernels, or of a kernel that is not fully described.
+
+They are kept and summarised, but they answer no query and are never trained on.
+"""
 
 from __future__ import annotations
 
@@ -21,15 +24,15 @@ def is_time(value: float) -> bool:
     return 0 < value < math.inf
 
 
-def split_outliers(samples: Sequence[float]) -> tuple[list[float], list[float]]:
+def _split_outliers(samples: Sequence[float]) -> tuple[list[float], list[float]]:
     """The samples that belong together, and those that do not."""
     if len(samples) < _FEWEST_TO_JUDGE:
         return list(samples), []
     middle = statistics.median(samples)
     sigma = _MAD_TO_SIGMA * statistics.median(abs(sample - middle) for sample in samples)
-    reach = max(_OUTLIER_SCORE * sigma, _OUTLIER_SHARE * middle)
-    kept = [sample for sample in samples if abs(sample - middle) <= reach]
-    return kept, [sample for sample in samples if abs(sample - middle) > reach]
+    furthest = max(_OUTLIER_SCORE * sigma, _OUTLIER_SHARE * middle)
+    kept = [sample for sample in samples if abs(sample - middle) <= furthest]
+    return kept, [sample for sample in samples if abs(sample - middle) > furthest]
 
 
 @dataclasses.dataclass
@@ -68,7 +71,7 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """What the run's owner wants to know. The spread leaves out the outliers."""
-        kept, outliers = split_outliers(self.samples_ms)
+        kept, outliers = _split_outliers(self.samples_ms)
         median_ms, eager_ms, tokens = self.median_ms, self.eager_ms, self.settings.get("tokens")
         tokens = tokens if isinstance(tokens, int | float) else None  # an axis may hold any text
         return {

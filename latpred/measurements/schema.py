@@ -1,7 +1,8 @@
 """The measurement table: one schema for public rows, collected rows, imports and queries.
 
-A checked table has `op`, `gpu` and `dtype` as categories, and the shape fields of the ops in it
-with their defaults filled in. Numbers and flags are floats, empty where an op lacks the field.
+A table that has passed `check_queries` or `check_measurements` is called checked. It has
+`op`, `gpu` and `dtype` as categories, and the shape fields of its ops with their defaults filled
+in. Numbers and flags are floats, empty where an op lacks the field.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ def known_columns() -> tuple[str, ...]:
     return ("op", "gpu", "dtype", *FIELDS, "gpu_time_ms", *LABELS, *EXTRAS)
 
 
-class _Faults:
+class _BadRows:
     """The bad rows of a table, gathered so that one error can name them all."""
 
     def __init__(self, frame: pd.DataFrame, row_word: str) -> None:
@@ -88,7 +89,7 @@ def _is_blank(value: object) -> bool:
 
 
 def _labels(
-    frame: pd.DataFrame, name: str, convert: Callable[[Any], Any], faults: _Faults
+    frame: pd.DataFrame, name: str, convert: Callable[[Any], Any], bad_rows: _BadRows
 ) -> pd.Categorical:
     """A column as categories, with `convert` called once for each distinct value."""
     if name not in frame:
@@ -105,7 +106,7 @@ def _labels(
         try:
             new_codes[code] = categories.setdefault(convert(value), len(categories))
         except LatpredError as error:
-            faults.add(np.flatnonzero(codes == code), _always(str(error)))
+            bad_rows.add(np.flatnonzero(codes == code), _always(str(error)))
     return pd.Categorical.from_codes(new_codes[codes], pd.Index(list(categories), dtype=object))
 
 
@@ -113,7 +114,7 @@ def _always(message: str) -> Callable[[int], str]:
     return lambda _: message
 
 
-def _numbers(frame: pd.DataFrame, field: Field, faults: _Faults) -> npt.NDArray[np.float64]:
+def _numbers(frame: pd.DataFrame, field: Field, bad_rows: _BadRows) -> npt.NDArray[np.float64]:
     """A numeric or flag column as floats, with NaN for an empty cell."""
     if field.name not in frame:
         return np.full(len(frame), np.nan)
@@ -129,7 +130,7 @@ def _numbers(frame: pd.DataFrame, field: Field, faults: _Faults) -> npt.NDArray[
         except QueryError:
             return float(check_value(field, value))
 
-    return np.asarray(_labels(frame, field.name, convert, faults), float)
+    return np.asarray(_labels(frame, field.name, convert, bad_rows), float)
 
 
 def _out_of_bounds(field: Field, values: npt.NDArray[np.float64]) -> Mask:
@@ -138,7 +139,7 @@ def _out_of_bounds(field: Field, values: npt.NDArray[np.float64]) -> Mask:
     return bad if field.kind == "real" else bad | (values != np.floor(values))
 
 
-def _fill_shapes(op: Op, rows: Any, columns: dict[str, Any], faults: _Faults) -> None:
+def _fill_shapes(op: Op, rows: Any, columns: dict[str, Any], bad_rows: _BadRows) -> None:
     """Fill in the defaults of one op's rows, and record those that break its rules."""
     shape: dict[str, Any] = {}
     bad = np.zeros(len(rows), bool)
@@ -156,14 +157,16 @@ def _fill_shapes(op: Op, rows: Any, columns: dict[str, Any], faults: _Faults) ->
 
     def explain(row: int) -> str:
         cells = {name: float(columns[name][row]) for name in shape}
-        given = {name: int(v) if v.is_integer() else v for name, v in cells.items() if v == v}
+        given = {
+            name: int(v) if v.is_integer() else v for name, v in cells.items() if not np.isnan(v)
+        }
         try:
             check_shape(op, given, "bf16")
         except QueryError as error:
             return str(error)
         raise AssertionError("the column checks and the single checks disagree")
 
-    faults.add(rows[bad], explain)
+    bad_rows.add(rows[bad], explain)
     for name, values in shape.items():
         columns[name][rows] = values
 
@@ -183,7 +186,7 @@ def _refuse_misspelt(frame: pd.DataFrame, ops: list[Op]) -> None:
     absent = [name for name in (*optional, "dtype", "backend", "cache") if name not in frame]
     known = known_columns()
     for column in frame.columns:
-        if column not in known and (near := near_miss(str(column), absent)):
+        if column not in known and (near := _misspelt_name(str(column), absent)):
             raise QueryError(f"Unknown column {column!r}. Did you mean {near}? If not, rename it.")
 
 
@@ -204,8 +207,8 @@ _OTHER_NAMES = {
 }
 
 
-def near_miss(column: str, names: list[str]) -> str | None:
-    """The one of `names` that `column` is a slip of the pen for."""
+def _misspelt_name(column: str, names: list[str]) -> str | None:
+    """The one of `names` that `column` is a misspelling of, if any."""
     import difflib
 
     lower = column.strip().lower()
@@ -216,11 +219,12 @@ def near_miss(column: str, names: list[str]) -> str | None:
     return next(iter(near + swapped), None)
 
 
-def _devices(frame: pd.DataFrame, faults: _Faults) -> tuple[pd.Categorical, pd.Categorical]:
+def _devices(frame: pd.DataFrame, bad_rows: _BadRows) -> tuple[pd.Categorical, pd.Categorical]:
     """Each row's spec (or "cpu"), and its dtype with the device's default filled in."""
-    devices = _labels(frame, "gpu", lambda gpu: CPU if is_cpu(gpu) else resolve_gpu(gpu), faults)
-    faults.add(np.flatnonzero(devices.codes < 0), _always("gpu is empty. Name a GPU."))
-    stated = _labels(frame, "dtype", resolve_dtype, faults)
+    devices = _labels(frame, "gpu", lambda gpu: CPU if is_cpu(gpu) else resolve_gpu(gpu), bad_rows)
+    bad_rows.add(np.flatnonzero(devices.codes < 0), _always("gpu is empty. Name a GPU."))
+    stated = _labels(frame, "dtype", resolve_dtype, bad_rows)
+    # One number for each pair of a GPU and a dtype, so that each pair is checked only once.
     width = len(stated.categories) + 1
     pairs = pd.DataFrame({"pair": devices.codes.astype(int) * width + stated.codes + 1})
 
@@ -230,7 +234,7 @@ def _devices(frame: pd.DataFrame, faults: _Faults) -> tuple[pd.Categorical, pd.C
         dtype = stated.categories[code - 1] if code else None
         return check_dtype(spec if isinstance(spec, GpuSpec) else None, dtype)
 
-    return devices, _labels(pairs, "pair", dtype_of, faults)
+    return devices, _labels(pairs, "pair", dtype_of, bad_rows)
 
 
 def _field_column(
@@ -238,7 +242,7 @@ def _field_column(
     by_op: dict[int, Field],
     op_codes: Any,
     dtypes: pd.Categorical,
-    faults: _Faults,
+    bad_rows: _BadRows,
 ) -> Any:
     """One field, empty for the ops that lack it. Text gets its defaults here, and numbers later."""
     field = next(iter(by_op.values()))
@@ -247,8 +251,8 @@ def _field_column(
     cells = frame.loc[:, frame.columns == field.name]
     cells = cells if uses.all() else cells.where(np.broadcast_to(uses[:, None], cells.shape))
     if not field.is_text:
-        return _numbers(cells, field, faults)
-    stated = _labels(cells, field.name, lambda value: check_value(field, value), faults)
+        return _numbers(cells, field, bad_rows)
+    stated = _labels(cells, field.name, lambda value: check_value(field, value), bad_rows)
     names = pd.Index(
         field.choices or sorted({*stated.categories, *dtypes.categories}), dtype=object
     )
@@ -260,13 +264,13 @@ def _field_column(
     return pd.Categorical.from_codes(np.where(uses, codes, -1), names)
 
 
-def _check_shapes(frame: pd.DataFrame, faults: _Faults) -> tuple[dict[str, Any], pd.Categorical]:
+def _check_shapes(frame: pd.DataFrame, bad_rows: _BadRows) -> tuple[dict[str, Any], pd.Categorical]:
     _require_columns(frame)
-    ops = _labels(frame, "op", lambda name: resolve_op(name).name, faults)
-    faults.add(np.flatnonzero(ops.codes < 0), _always("op is empty. Name an op."))
-    devices, dtypes = _devices(frame, faults)
+    ops = _labels(frame, "op", lambda name: resolve_op(name).name, bad_rows)
+    bad_rows.add(np.flatnonzero(ops.codes < 0), _always("op is empty. Name an op."))
+    devices, dtypes = _devices(frame, bad_rows)
     ids = [getattr(device, "id", device) for device in devices.categories]
-    gpus = _labels(pd.DataFrame({"at": devices.codes}), "at", [*ids, ""].__getitem__, faults)
+    gpus = _labels(pd.DataFrame({"at": devices.codes}), "at", [*ids, ""].__getitem__, bad_rows)
     columns: dict[str, Any] = {"op": ops, "gpu": gpus, "dtype": dtypes}
 
     present = [OPS[name] for name in ops.categories]
@@ -276,10 +280,10 @@ def _check_shapes(frame: pd.DataFrame, faults: _Faults) -> tuple[dict[str, Any],
             i: field for i, op in enumerate(present) for field in op.fields if field.name == name
         }
         if own:
-            columns[name] = _field_column(frame, own, ops.codes, dtypes, faults)
+            columns[name] = _field_column(frame, own, ops.codes, dtypes, bad_rows)
     for code, op in enumerate(present):
-        _fill_shapes(op, np.flatnonzero(ops.codes == code), columns, faults)
-    columns["backend"] = _labels(frame, "backend", backend_name, faults)
+        _fill_shapes(op, np.flatnonzero(ops.codes == code), columns, bad_rows)
+    columns["backend"] = _labels(frame, "backend", backend_name, bad_rows)
     return columns, devices
 
 
@@ -289,20 +293,22 @@ def _asked_cache(word: Any) -> str:
 
 
 def check_queries(frame: pd.DataFrame, row_word: str = "row") -> pd.DataFrame:
-    """A table of questions, checked. Its `device` column holds each row's GpuSpec, or "cpu"."""
+    """A table of queries, checked. Its `device` column holds each row's GpuSpec, or "cpu"."""
     if not isinstance(frame, pd.DataFrame):
         raise QueryError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
-    faults = _Faults(frame, row_word)
-    columns, devices = _check_shapes(frame, faults)
-    cache = _labels(frame, "cache", _asked_cache, faults)
-    copies = _labels(frame[["op"]], "weight_copies", float, faults)
+    bad_rows = _BadRows(frame, row_word)
+    columns, devices = _check_shapes(frame, bad_rows)
+    cache = _labels(frame, "cache", _asked_cache, bad_rows)
+    copies = _labels(frame[["op"]], "weight_copies", float, bad_rows)
     if "weight_copies" in frame:
-        stated = pd.DataFrame({"copies": _numbers(frame, Field("weight_copies"), faults)})
+        stated = pd.DataFrame({"copies": _numbers(frame, Field("weight_copies"), bad_rows)})
         # As in training, a stated cold or warm cache outranks a count of copies.
-        said = _labels(frame, "cache", lambda word: str(word).strip().lower(), faults)
+        said = _labels(frame, "cache", lambda word: str(word).strip().lower(), bad_rows)
         stated.loc[said.isin(CACHE_STATES), "copies"] = np.nan
-        copies = _labels(stated, "copies", lambda n: check_value(Field("weight_copies"), n), faults)
-    faults.raise_any(QueryError)
+        copies = _labels(
+            stated, "copies", lambda n: check_value(Field("weight_copies"), n), bad_rows
+        )
+    bad_rows.raise_any(QueryError)
     added = {"cache": cache, "weight_copies": copies, "device": devices}
     return pd.DataFrame(columns | added, frame.index, copy=False)
 
@@ -325,38 +331,38 @@ def _refuse_prediction(source: Any) -> str:
 
 def check_measurements(frame: pd.DataFrame, row_word: str = "row") -> pd.DataFrame:
     """A table of timings, checked. Errors name rows by their index. Other columns are left out."""
-    faults = _Faults(frame, row_word)
-    columns, devices = _check_shapes(frame, faults)
+    bad_rows = _BadRows(frame, row_word)
+    columns, devices = _check_shapes(frame, bad_rows)
     if "gpu_time_ms" not in frame:
         raise DataError("The table has no gpu_time_ms column, so it holds no measurements.")
     for spec in devices.categories:
         if isinstance(spec, GpuSpec) and listed_gpus().get(spec.id, spec) != spec:
             raise DataError(f"The spec differs from the listed {spec.id}. Give it its own id.")
-    source = _labels(frame, "source", _refuse_prediction, faults)
+    source = _labels(frame, "source", _refuse_prediction, bad_rows)
     if {"low_ms", "high_ms"} <= set(frame):
-        unvouched = frame["low_ms"].notna().to_numpy() & source.isna()
+        sourceless = frame["low_ms"].notna().to_numpy() & source.isna()
         cause = "it has low_ms and high_ms and no source, so its times are predictions."
-        faults.add(np.flatnonzero(unvouched), _always(cause))
-    columns["timer"] = _labels(frame, "timer", _one_of("timer", TIMERS), faults)
-    columns["cache"] = _labels(frame, "cache", _one_of("cache", CACHES), faults)
+        bad_rows.add(np.flatnonzero(sourceless), _always(cause))
+    columns["timer"] = _labels(frame, "timer", _one_of("timer", TIMERS), bad_rows)
+    columns["cache"] = _labels(frame, "cache", _one_of("cache", CACHES), bad_rows)
     for name in ("model", "origin", "kernel", "reason", "detail"):
-        columns[name] = _labels(frame, name, str, faults)
-    status = _labels(frame, "status", lambda word: str(word).strip().lower(), faults)
+        columns[name] = _labels(frame, name, str, bad_rows)
+    status = _labels(frame, "status", lambda word: str(word).strip().lower(), bad_rows)
     columns["status"] = status.set_categories(sorted({*status.categories, "ok"})).fillna("ok")
-    held_out = _numbers(frame, Field("held_out", "flag"), faults)
+    held_out = _numbers(frame, Field("held_out", "flag"), bad_rows)
     odd = ~np.isnan(held_out) & ~np.isin(held_out, (0, 1))
-    faults.add(
+    bad_rows.add(
         np.flatnonzero(odd), lambda row: f"held_out={held_out[row]:g} must be true or false."
     )
     columns["held_out"] = held_out == 1
-    columns["weight_copies"] = copies = _numbers(frame, Field("weight_copies"), faults)
-    faults.add(np.flatnonzero(copies < 1), _always("weight_copies must be at least 1."))
-    times = _numbers(frame, Field("gpu_time_ms", "real", maximum=_MAX_TIME_MS), faults)
-    faults.add(
+    columns["weight_copies"] = copies = _numbers(frame, Field("weight_copies"), bad_rows)
+    bad_rows.add(np.flatnonzero(copies < 1), _always("weight_copies must be at least 1."))
+    times = _numbers(frame, Field("gpu_time_ms", "real", maximum=_MAX_TIME_MS), bad_rows)
+    bad_rows.add(
         np.flatnonzero(~((times > 0) & (times <= _MAX_TIME_MS)) & (columns["status"] == "ok")),
         lambda row: f"gpu_time_ms={times[row]} must be above 0 and at most an hour.",
     )
-    faults.raise_any(DataError)
+    bad_rows.raise_any(DataError)
     columns["gpu_time_ms"] = times
     return pd.DataFrame(
         {c: columns[c] for c in known_columns() if c in columns}, frame.index, copy=False
@@ -401,7 +407,7 @@ def quarantine(rows: pd.DataFrame, reasons: Mapping[Any, str]) -> pd.DataFrame:
 
 
 def row_query(row: Mapping[str, Any]) -> Query:
-    """The question that one row of a checked table asks or answers."""
+    """The query that one row of a checked table asks or answers."""
     values = tuple(check_value(field, row[field.name]) for field in OPS[row["op"]].fields)
     backend = row["backend"] if isinstance(row["backend"], str) else None
     cache = "warm" if row["cache"] == "warm" else "cold"

@@ -1,6 +1,6 @@
-"""The audit of imported rows: physics, then what the profiler's own counters say of each shape.
+"""The audit of an imported file: physics, the profiler's DRAM and grid counters, and the unit.
 
-A reason is "Rule: particulars." Like the physical limits, every rule is generous on purpose.
+A quarantined row's reason reads "Rule: details." Every rule is generous on purpose.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _SUGGESTED_TRAFFIC = (0.97, 1.12)  # measured over what the shape holds
 Row = dict[str, Any]
 
 
-class _Matmul(NamedTuple):
+class _ProductSizes(NamedTuple):
     bs: float
     M: float
     N: float
@@ -55,14 +55,15 @@ def _mb(size_bytes: float) -> str:
     return f"{size_bytes / 1e6:,.0f} MB" if size_bytes >= 1e7 else f"{size_bytes / 1e6:.2g} MB"
 
 
-def _tile_counts(shape: _Matmul, tile: Tile) -> set[int]:
+def _tile_counts(shape: _ProductSizes, tile: Tile) -> set[int]:
+    """A kernel's name does not say which side of its tile runs along M, so both are counted."""
     return {
         int(shape.bs) * math.ceil(shape.M / along_m) * math.ceil(shape.N / along_n)
         for along_m, along_n in ((tile.first, tile.second), (tile.second, tile.first))
     }
 
 
-def _grid_fits(shape: _Matmul, tile: Tile, blocks: float) -> bool:
+def _grid_fits(shape: _ProductSizes, tile: Tile, blocks: float) -> bool:
     most_slices = max(shape.K / _SHALLOWEST_SLICE, 1) * (1 if tile.exact else _SWIZZLE_PADDING)
     return any(
         tiles <= blocks <= tiles * most_slices and not (tile.exact and blocks % tiles)
@@ -70,9 +71,9 @@ def _grid_fits(shape: _Matmul, tile: Tile, blocks: float) -> bool:
     )
 
 
-def _matmul(row: Row) -> _Matmul:
+def _matmul(row: Row) -> _ProductSizes:
     bs = row["bs"] if "bs" in OPS[row["op"]].field_names else 1
-    return _Matmul(bs, row["M"], row["N"], row["K"])
+    return _ProductSizes(bs, row["M"], row["N"], row["K"])
 
 
 def _grid_fault(row: Row, kernel: str) -> str | None:
@@ -119,6 +120,7 @@ def _most_bytes(row: Row, kernel: str, moved: float) -> float:
 
 
 def _traffic_fault(row: Row, kernel: str) -> str | None:
+    """Why the bytes that the profiler counted cannot belong to this shape and time."""
     dram, moved, l2 = row["dram_bytes"], row["moved"], row["l2_bytes"]
     # L2 may have held the inputs already, and may still hold the output.
     least = (moved - l2 - min(row["output_bytes"], l2)) * _ROUNDING
@@ -136,7 +138,7 @@ def _sentence(words: str) -> str:
     return words[0].upper() + words[1:]
 
 
-class _Suggester:
+class _ShapeSuggester:
     """Finds the GEMM, among the file's own, that a launch's counters fit."""
 
     def __init__(self, rows: pd.DataFrame) -> None:
@@ -151,7 +153,7 @@ class _Suggester:
             return ""
         low, high = np.searchsorted(self._moved, [dram / r for r in _SUGGESTED_TRAFFIC[::-1]])
         for moved, m, n, k, dtype in sorted(self._shapes[low:high], key=lambda s: abs(s[0] - dram)):
-            shape = _Matmul(1, m, n, k)
+            shape = _ProductSizes(1, m, n, k)
             fits = not (tile and row["blocks"] > 0) or _grid_fits(shape, tile, row["blocks"])
             if fits and dtype == row["dtype"] and shape != _matmul(row):
                 sizes = f"M={m:.0f}, N={n:.0f}, K={k:.0f}"
@@ -159,7 +161,7 @@ class _Suggester:
         return ""
 
 
-def _figures(rows: pd.DataFrame) -> pd.DataFrame:
+def _with_work_and_limits(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows with what the rules need to know of their work and their GPU."""
     hw = features.hardware_columns(rows)
     moved = features.work(rows, least=True).bytes
@@ -179,7 +181,10 @@ def _figures(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _outran_its_weights(table: pd.DataFrame) -> pd.Series:
-    """A profiled loop reads them from L2. Inside a model, only activations can be there."""
+    """Which profiled calls were too quick for their weights or KV cache to have come from DRAM.
+
+    Those ran in a loop. Inside a model, only the activations can be in L2.
+    """
     sizes = table.reindex(columns=["K", "seq", "kv_len"])
     weights = (table["N"] * sizes["K"] * table["stored_bytes"]).where(table["op"] == "gemm")
     kv_cache = table["moved"].where((sizes["seq"] == 1) & sizes["kv_len"].notna())
@@ -200,15 +205,18 @@ def _fault(row: Row, kernel: str) -> str | None:
     return None
 
 
-def audited(rows: pd.DataFrame, specs: Sequence[GpuSpec] = ()) -> pd.DataFrame:
-    """Checked rows, with those that cannot be true quarantined. `specs` are unlisted GPUs."""
+def audit(rows: pd.DataFrame, specs: Sequence[GpuSpec] = ()) -> pd.DataFrame:
+    """Quarantine the checked rows that cannot be true, and mark as warm those that ran in L2.
+
+    `specs` are GPUs of the rows that the catalog may lack.
+    """
     lines, rows = rows.index, rows.reset_index(drop=True)
     wrong_output = rows["correct"].eq(False) if "correct" in rows else False
-    open_rows = rows[(rows["status"] == "ok") & (rows["gpu"] != CPU)]
-    table = _figures(features.with_specs(open_rows, *specs))
+    unjudged = rows[(rows["status"] == "ok") & (rows["gpu"] != CPU)]
+    table = _with_work_and_limits(features.with_specs(unjudged, *specs))
     counted = table["dram_bytes"].notna() | table["blocks"].notna()
     suspects = table[(table["gpu_time_ms"] < table["least_ms"]) | counted]
-    suggest = _Suggester(table)
+    suggest = _ShapeSuggester(table)
 
     reasons: dict[int, str] = {}
     for at, row in zip(suspects.index, suspects.to_dict("records"), strict=True):
@@ -221,5 +229,5 @@ def audited(rows: pd.DataFrame, specs: Sequence[GpuSpec] = ()) -> pd.DataFrame:
     warm = warm.union(table.index[_outran_its_weights(table)])
     rows = schema.quarantine(rows, reasons)
     rows = schema.with_cells(rows, "cache", {at: "warm" for at in warm if at not in reasons})
-    judged = units.quarantined(features.with_specs(rows, *specs))
+    judged = units.quarantine_wrong_units(features.with_specs(rows, *specs))
     return judged.assign(gpu=rows["gpu"]).set_axis(lines)

@@ -1,4 +1,7 @@
-"""Signs that rows with no backend did not time the typical kernel."""
+"""Signs that a row with no backend timed something other than a tuned library's kernel.
+
+Such a row answers the default query, so a naive kernel or a backward pass must not pass for one.
+"""
 
 from __future__ import annotations
 
@@ -14,19 +17,20 @@ from latpred.measurements import features, schema
 from latpred.measurements.profiler import kernel_names
 from latpred.ops import OPS
 
-SLOW = 1.5  # times the usual time, from which a row may be of other work
-FAR_SLOWER = 2.5  # which the median of a library's rows of one op does not reach
-_LAUNCH_MS = 0.005  # which a timer of events may add
+# Both are multiples of the usual time.
+SLOW = 1.5  # a row that is slower may have timed other work
+FAR_SLOWER = 2.5  # the median of a library's rows of one op is never this slow
+_LAUNCH_MS = 0.005  # the delay that a timer of CUDA events may add
 
 _OWN_WORDS = re.compile(r"triton|naive|custom|tiled|^(my|our)[_-]|^(mine|ours)$|_kernel$", re.I)
 _VARIANT_WORDS = r"backward|bwd|fused_?add"
-_SCATTERED = 2.0  # the median of one query's times over their lower quartile
+_MOST_SPREAD = 2.0  # the median of one query's times over their lower quartile
 
 
 def slowness(rows: pd.DataFrame, where: pd.Series, spec: GpuSpec | None = None) -> pd.Series:
-    """Those rows' times over the usual time, which needs no trained model. Empty for the others.
+    """The time of each row in `where` over its usual time, and NaN for the other rows.
 
-    `spec` is a GPU of theirs that the catalog may lack.
+    The usual time needs no trained model. `spec` is a GPU of the rows that the catalog may lack.
     """
     asked = features.with_specs(rows[where & (rows["gpu"] != CPU)], spec)
     # The baseline knows nothing of tiles, alignment and passes, which the op's formula does.
@@ -35,25 +39,25 @@ def slowness(rows: pd.DataFrame, where: pd.Series, spec: GpuSpec | None = None) 
     return factors.reindex(rows.index)
 
 
-def typical(rows: pd.DataFrame, factors: pd.Series, labels: pd.Series) -> pd.Series:
+def median_by_label(rows: pd.DataFrame, factors: pd.Series, labels: pd.Series) -> pd.Series:
     """The median over the rows of one op and label. Dropping single rows would bias the rest."""
     groups = [rows["op"], labels.astype(object).map(str)]
     return factors.groupby(groups, observed=True).transform("median").where(factors.notna())
 
 
 def is_slow(rows: pd.DataFrame, factors: pd.Series) -> pd.Series:
-    """Before training, only the products' formulas are close enough for the tighter limit."""
+    """Matrix products get the tighter limit, since only their untrained formulas are that close."""
     is_product = rows["op"].isin([op.name for op in OPS.values() if op.kind == "matmul"])
     return factors > np.where(is_product, SLOW, FAR_SLOWER)
 
 
 def is_tuned(name: str) -> bool:
-    """As in "cuBLAS", "torch.matmul" or "PyTorch 2.4"."""
+    """Whether the text names a tuned library, as "cuBLAS" and "torch.matmul" do."""
     return not {backend_name(name), backend_name(re.split(r"\W", name)[0])}.isdisjoint(TUNED)
 
 
 def _backends(rows: pd.DataFrame, names: pd.Series) -> dict[int, kernel_names.Backend]:
-    """By the names of the kernels, for the rows that state no backend."""
+    """The backend that the kernel's name shows, for each row that states none."""
     named = pd.concat([rows["op"], names], axis=1)[rows["backend"].isna() & names.notna()]
     return {
         at: kernel_names.backend(op, tuple(name.split(" + ")))
@@ -69,15 +73,19 @@ def libraries(rows: pd.DataFrame, names: pd.Series) -> dict[int, str]:
 
 
 def own_kernels(rows: pd.DataFrame, names: pd.Series, spec: GpuSpec | None = None) -> pd.Series:
-    """People label a library's kernels loosely, so a name must say more than that it is unknown."""
+    """Which rows timed a kernel of the user's own.
+
+    People label a library's kernels loosely, so an unknown name is not enough. It must have a word
+    such as "naive", or most of its rows must be slow.
+    """
     unknown = [at for at, backend in _backends(rows, names).items() if backend.is_own]
     says_so = rows.index.isin([at for at in unknown if _OWN_WORDS.search(names[at])])
     others = pd.Series(rows.index.isin(unknown) & ~says_so, rows.index)
-    return is_slow(rows, typical(rows, slowness(rows, others, spec), names)) | says_so
+    return is_slow(rows, median_by_label(rows, slowness(rows, others, spec), names)) | says_so
 
 
 def other_variants(rows: pd.DataFrame, names: pd.Series) -> pd.Series:
-    """Whose kernel's name shows another direction or fusion, as `softmax_backward` may."""
+    """Which rows' kernel names show a direction or a fusion that their fields do not."""
     # The general elementwise op has no direction, and a GEMM's gradients are its other layouts.
     said = rows.reindex(columns=["pattern", "layout"])
     exempt = said["pattern"].notna() | ((rows["op"] == "gemm") & (said["layout"] != "nt"))
@@ -90,8 +98,8 @@ def other_variants(rows: pd.DataFrame, names: pd.Series) -> pd.Series:
     return pd.Series(rows.index.isin(other), rows.index)
 
 
-def scattered(times_ms: pd.Series, groups: object) -> pd.Series:
-    """Where a group's times are a sweep's. A slow first call among repeats leaves their median."""
+def too_spread_for_repeats(times_ms: pd.Series, groups: object) -> pd.Series:
+    """Which groups' times vary as a sweep's do. One slow warm-up does not move the median."""
     grouped = times_ms.groupby(groups, observed=True, dropna=False)
     fast_ms = grouped.transform("quantile", 0.25, interpolation="lower")
-    return grouped.transform("median") > _SCATTERED * fast_ms
+    return grouped.transform("median") > _MOST_SPREAD * fast_ms

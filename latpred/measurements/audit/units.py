@@ -36,8 +36,8 @@ def too_slow(rows: pd.DataFrame) -> pd.Series:
     """Which checked rows must be in a smaller unit than milliseconds, each judged alone."""
     slow = slowness(rows) > _WRONG_FACTOR
     own = rows[slow & rows["backend"].notna() & ~rows["backend"].isin(KNOWN)]
-    # A first draft of a kernel can be that slow. It is if a profiler timed it, which records the
-    # unit, or if no GPU could do it in that many microseconds.
+    # A first draft of a user's own kernel can be that slow. The time is believed if a profiler
+    # took it, which records the unit, or if it would be impossibly fast as microseconds.
     drafts = own["kernel"].notna() & own["timer"].notna()
     drafts |= own["gpu_time_ms"] / 1000 < physics.limits_ms(own).max(axis=1)
     return slow & ~drafts.reindex(rows.index, fill_value=False)
@@ -57,8 +57,11 @@ def wrong_unit(rows: pd.DataFrame) -> str | None:
     return f"The times are about {_finding(factors.median())}"
 
 
-def quarantined(rows: pd.DataFrame, among: pd.Series | None = None) -> pd.DataFrame:
-    """Checked rows from users' files, with those in another unit set aside. The index is unique."""
+def quarantine_wrong_units(rows: pd.DataFrame, among: pd.Series | None = None) -> pd.DataFrame:
+    """Quarantine the rows, or those `among` them, whose times are not in milliseconds.
+
+    The rows are checked, and their index is unique.
+    """
     factors = slowness(rows) if among is None else slowness(rows[among]).reindex(rows.index)
     if not ((factors > _WRONG_FACTOR) | (factors < 1 / _WRONG_FACTOR)).any():
         return rows

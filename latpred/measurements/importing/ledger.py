@@ -1,9 +1,9 @@
 """Storing imports, so that each is there whole or not at all, only once, and can be undone.
 
 An import is one batch of the store, and a record with its files and runs. The record is written
-first and counts only while the batch exists, so the batch's rename commits both. Each has all that
-its files hold, and `measurements.overlap` counts once what imports share. One process at a time
-compares its rows with the store and adds them.
+first and counts only while the batch exists, so the batch's rename commits both. An import keeps
+all that its files hold, and `store.overlap` counts once what imports share. `plan` compares files
+with the store, and `commit` adds them.
 """
 
 from __future__ import annotations
@@ -42,6 +42,8 @@ _LABELS = ("gpu", "backend", "cache", "model", "status")  # what an import's opt
 
 @dataclasses.dataclass(frozen=True)
 class Record:
+    """What is saved of an import beside its rows, in LATPRED_HOME/imports."""
+
     id: str
     time_ns: int
     files: list[dict[str, Any]]  # each with its path, format and counts
@@ -58,7 +60,7 @@ class Addition(NamedTuple):
     reading: Reading
     rows: pd.DataFrame
     runs: list[Run]
-    # What the import keeps of it: the above, and what only other imports had.
+    # What the import saves of the file: the new rows and runs, and those that other imports have.
     kept_rows: pd.DataFrame
     kept_runs: list[Run]
 
@@ -114,9 +116,9 @@ def records() -> list[Record]:
 
 def _merge_repeats(rows: pd.DataFrame) -> pd.DataFrame:
     """One row for each shape that a profiler saw, with the median of its calls."""
-    keys = rows[rows.columns.intersection([*_QUERY, "status"])]
-    keys = keys.assign(rule=rows["reason"].astype(object).map(imported_rows.rule_of))
-    groups = keys.groupby(list(keys), dropna=False, observed=True, sort=False).ngroup()
+    query = rows[rows.columns.intersection([*_QUERY, "status"])]
+    query = query.assign(rule=rows["reason"].astype(object).map(imported_rows.rule_of))
+    groups = query.groupby(list(query), dropna=False, observed=True, sort=False).ngroup()
     times = rows["gpu_time_ms"].groupby(groups)
     firsts = ~groups.duplicated()
     figures = {
@@ -129,6 +131,7 @@ def _merge_repeats(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _to_store(reading: Reading) -> pd.DataFrame:
+    """The rows as they are saved, with a profiler's counters as JSON in `detail`."""
     rows = reading.rows
     merged = reading.kernels is not None and len(rows)
     rows = _merge_repeats(rows) if merged else rows.assign(calls=1)
@@ -160,7 +163,7 @@ def runs_of(imports: Sequence[Record]) -> list[Run]:
     """Their runs, with one that several of them have there once."""
     runs = [run for record in imports for run in record.runs]
     copies = np.array([count for record in imports for count in record.run_copies], np.int64)
-    return list(itertools.compress(runs, overlap.counted(_run_identities(runs), copies)))
+    return list(itertools.compress(runs, overlap.count_once(_run_identities(runs), copies)))
 
 
 def _imports_of(reading: Reading, known: Sequence[Record]) -> list[Record]:
@@ -175,15 +178,15 @@ def _refuse_relabelling(addition: Addition, known: Sequence[Record]) -> None:
         return
     stored = store.load(usable_only=False, only=[record.id for record in earlier])
     same_rows = np.isin(keys.identities(addition.rows, _LABELS), keys.identities(stored, _LABELS))
-    samples = {_samples(run) for record in earlier for run in record.runs}
-    if same_rows.all() and set(map(_samples, addition.runs)) <= samples:
+    samples = {_key_without_gpu(run) for record in earlier for run in record.runs}
+    if same_rows.all() and set(map(_key_without_gpu, addition.runs)) <= samples:
         raise DataError(
             f"{addition.reading.path} is already stored with another GPU, backend, cache or model. "
             f"To label it anew, first run `latpred import --undo {earlier[0].id}`."
         )
 
 
-def _samples(run: Run) -> str:
+def _key_without_gpu(run: Run) -> str:
     return _run_key(dataclasses.replace(run, gpu=None))
 
 
@@ -196,7 +199,7 @@ class Import(NamedTuple):
     run_copies: Keys
 
 
-class _Tally:
+class _Comparison:
     """Compares one file after another with what is stored, for rows or for runs."""
 
     def __init__(self, stored: Keys) -> None:
@@ -204,13 +207,13 @@ class _Tally:
         self._kept = np.empty(0, np.int64)
 
     def take(self, identities: Keys) -> tuple[Mask, Mask]:
-        """Which of a file's are new to the store, and which to this import."""
-        kept = overlap.fresh(identities, self._kept)
+        """Which of a file's rows or runs are new to the store, and which to this import."""
+        kept = overlap.is_new(identities, self._kept)
         self._kept = np.append(self._kept, identities[kept])
-        return kept & overlap.fresh(identities, self._stored), kept
+        return kept & overlap.is_new(identities, self._stored), kept
 
     def copies(self) -> Keys:
-        return overlap.marks(self._kept, self._stored)
+        return overlap.copies_column(self._kept, self._stored)
 
 
 def _is_repeated(addition: Addition, known: Sequence[Record]) -> bool:
@@ -220,28 +223,29 @@ def _is_repeated(addition: Addition, known: Sequence[Record]) -> bool:
         return addition.kept_rows.empty and not addition.kept_runs
     rows = store.load(usable_only=False, only=[record.id for record in earlier])
     return not (
-        overlap.fresh(keys.identities(addition.kept_rows), keys.identities(rows)).any()
-        or overlap.fresh(*map(_run_identities, (addition.kept_runs, runs_of(earlier)))).any()
+        overlap.is_new(keys.identities(addition.kept_rows), keys.identities(rows)).any()
+        or overlap.is_new(*map(_run_identities, (addition.kept_runs, runs_of(earlier)))).any()
     )
 
 
 def plan(readings: Sequence[Reading]) -> Import:
+    """Compare the files with the store. Nothing is written."""
     known, tables = records(), list(map(_to_store, readings))
     asked = np.concatenate([keys.of_rows(table) for table in tables])
-    row_tally = _Tally(store.current_index().identities(asked))
-    run_tally = _Tally(_run_identities(runs_of(known)))
+    row_comparison = _Comparison(store.current_index().identities(asked))
+    run_comparison = _Comparison(_run_identities(runs_of(known)))
     additions = []
     for reading, table in zip(readings, tables, strict=True):
-        masks = row_tally.take(keys.identities(table))
+        masks = row_comparison.take(keys.identities(table))
         rows, kept_rows = (table if mask.all() else table[mask] for mask in masks)
-        masks = run_tally.take(_run_identities(reading.runs))
+        masks = run_comparison.take(_run_identities(reading.runs))
         runs, kept_runs = (list(itertools.compress(reading.runs, mask)) for mask in masks)
         additions.append(Addition(reading, rows, runs, kept_rows, kept_runs))
         if not additions[-1].already_stored:
             _refuse_relabelling(additions[-1], known)
     repeated = all(_is_repeated(addition, known) for addition in additions)
     name = None if repeated else IMPORT_PREFIX + os.urandom(6).hex()
-    return Import(name, additions, row_tally.copies(), run_tally.copies())
+    return Import(name, additions, row_comparison.copies(), run_comparison.copies())
 
 
 def commit(planned: Import, completes: str | None = None) -> None:
@@ -290,15 +294,15 @@ def find(wanted: Sequence[str]) -> list[Record]:
     return list((chosen | {r.id: r for r in known if r.completes in chosen}).values())
 
 
-def shared(record: Record, staying: Sequence[Record], coming: Sequence[Reading] = ()) -> int:
-    """How many of its rows and runs stay, with the imports that do and the files that come."""
+def count_shared(record: Record, staying: Sequence[Record], coming: Sequence[Reading] = ()) -> int:
+    """How many of its rows and runs are also in the imports `staying` or the files `coming`."""
     gone = {each.id for each in records()} - {each.id for each in staying}
     own = keys.identities(store.load(usable_only=False, only=[record.id]))
     others = store.load(usable_only=False, only=[b for b in store.batches() if b not in gone])
     tables = [others, *map(_to_store, coming)]
     other_runs = [*runs_of(staying), *(run for reading in coming for run in reading.runs)]
-    rows = ~overlap.fresh(own, np.concatenate([keys.identities(table) for table in tables]))
-    runs = ~overlap.fresh(*map(_run_identities, (record.runs, other_runs)))
+    rows = ~overlap.is_new(own, np.concatenate([keys.identities(table) for table in tables]))
+    runs = ~overlap.is_new(*map(_run_identities, (record.runs, other_runs)))
     return int(rows.sum() + runs.sum())
 
 

@@ -1,4 +1,4 @@
-"""Bringing in the measurements that a user already has."""
+"""`latpred.read`: a file's rows and runs, checked and audited, but not yet stored."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -20,7 +20,8 @@ from latpred.errors import DataError, LatpredError, QueryError
 from latpred.measurements import features, schema
 from latpred.measurements.audit import imported_rows, units
 from latpred.measurements.readers import formats
-from latpred.measurements.readers.found import EVIDENCE, Found, Options
+from latpred.measurements.readers.found import EVIDENCE, Found, Options, backend_notes
+from latpred.measurements.readers.kernel_benchmarks import perf_report
 from latpred.measurements.runs import Run
 from latpred.measurements.store import lookup
 from latpred.measurements.tables import files
@@ -73,6 +74,7 @@ class Reading:
 
 
 def _checked(found: Found, row_word: str) -> pd.DataFrame:
+    """The rows after the schema's check, which would drop the columns that the audit needs."""
     if found.rows.empty:
         return schema.concat([])
     if found.checked:
@@ -85,6 +87,24 @@ def _checked(found: Found, row_word: str) -> pd.DataFrame:
 def _fill(rows: pd.DataFrame, name: str, value: str | None) -> None:
     if value and rows[name].isna().any():
         rows[name] = rows[name].astype(object).fillna(value).astype("category")
+
+
+def _option_notes(format_name: str, found: Found, options: Options) -> Iterator[str]:
+    """On backends that a reader named, and on options that had no effect."""
+    if not found.checked and "backend" in found.rows:
+        names = found.rows["backend"].dropna().unique()
+        yield from backend_notes(name for name in names if name != options.backend)
+    # These label only the rows that have none.
+    flags = {"dtype": options.dtype, "backend": options.backend, "cache": options.cache}
+    for name, value in flags.items():
+        if value and found.rows.empty:
+            yield f"--{name} labels kernel rows. The file gave none, so it was not used."
+        elif value and name in found.rows:
+            own = found.rows[name].dropna().astype(object)
+            if count := int((own != value).sum()):
+                yield f"--{name} {value} was not used for {count:,} of the rows, which name one."
+    if options.unit and format_name != perf_report.FORMAT:
+        yield "--unit is for Triton's perf_report, and was not used."
 
 
 def _overhead_notes(rows: pd.DataFrame) -> list[str]:
@@ -169,6 +189,7 @@ def read(
         if shape and name not in formats.SHAPELESS:
             raise DataError(f"--shape is for files that hold no shapes, and this is {name}.")
         found = reader(options)
+        found.notes += _option_notes(name, found, options)
         rows = _checked(found, row_word).copy(deep=False)
     except LatpredError as error:
         if str(error).startswith(str(path)):
@@ -181,7 +202,7 @@ def read(
         found.notes.append(f"--model {model} was not used: no kernel row of the file lacks one.")
     _fill(rows, "model", model)
     specs = [device] if isinstance(device, GpuSpec) else []
-    rows = imported_rows.audited(rows, specs)
+    rows = imported_rows.audit(rows, specs)
     found.notes += _unit_notes(features.with_specs(rows, *specs))
     found.notes += _overhead_notes(rows)
     rows = rows.assign(line=pd.array(rows.index.where(rows.index > 0), "Int64"))

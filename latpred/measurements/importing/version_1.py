@@ -1,6 +1,7 @@
-"""Imports of format version 1, which left out the rows that the store had already.
+"""The migration of imports whose record has version 1.
 
-Before an earlier import is undone, their files are read again, so that they keep what they shared.
+Such an import left out the rows that the store had already, so undoing an earlier import would
+take those from it too. Before that, its files are read again and stored whole.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class Rereading(NamedTuple):
 
 
 def _likely_options(rows: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    """The record lacks the command's options. Each was left out, or is a label of its rows."""
+    """Guesses at the import's options, which the record lacks, from the labels of its rows."""
     labels = {}
     for name in ("gpu", "dtype", "backend", "model"):
         counts = rows[name].value_counts()
@@ -50,7 +51,7 @@ def _reading(record: ledger.Record, path: str) -> Reading | None:
 
 
 def read_again(later: Sequence[ledger.Record]) -> Rereading:
-    """The files of those of these imports that have version 1."""
+    """Read the files of the imports that have version 1."""
     files = [(each, file["path"]) for each in later if not each.is_whole for file in each.files]
     found = [(record.id, path, _reading(record, path)) for record, path in files]
     return Rereading(

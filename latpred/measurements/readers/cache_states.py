@@ -19,8 +19,8 @@ _NEGLIGIBLE = 0.2  # of a call's time, as the most that waiting for DRAM could b
 _DRAM_LATENCY_MS = 0.002
 
 
-class Operands(NamedTuple):
-    """A call's inputs and outputs, on its GPU."""
+class Footprint(NamedTuple):
+    """The size of a call's operands, beside its GPU's cache and bandwidth."""
 
     size_bytes: float
     input_bytes: float
@@ -29,7 +29,7 @@ class Operands(NamedTuple):
     arithmetic_ms: float  # at the datasheet's rate
 
     @classmethod
-    def of(cls, op: str, shape: Mapping[str, Any], dtype: str, spec: GpuSpec) -> Operands:
+    def of(cls, op: str, shape: Mapping[str, Any], dtype: str, spec: GpuSpec) -> Footprint:
         query = Query(op, spec.id, dtype, check_shape(OPS[op], shape, dtype))
         (flops, size), sizes = query_work(query), query.shape
         # Only a product's output can be far from half of what it moves.
@@ -45,8 +45,8 @@ class Operands(NamedTuple):
     def roofline_ms(self) -> float:
         return max(self.arithmetic_ms, self.size_bytes / self.dram_bytes_per_ms)
 
-    def matter(self, time_ms: float) -> bool:
-        """Whether the call's time can depend on where they were."""
+    def cache_matters(self, time_ms: float) -> bool:
+        """Whether the call's time can depend on whether its operands were in the cache."""
         if self.size_bytes > _OVERFLOW * self.cache_bytes:
             return False
         return self.size_bytes / self.dram_bytes_per_ms + _DRAM_LATENCY_MS > _NEGLIGIBLE * time_ms
@@ -54,8 +54,8 @@ class Operands(NamedTuple):
     def were_cached(self, time_ms: float) -> bool:
         """Whether the call was over before DRAM could have sent its inputs."""
         too_quick = physics.outran_dram(self.input_bytes, time_ms, self.dram_bytes_per_ms)
-        return self.matter(time_ms) and too_quick
+        return self.cache_matters(time_ms) and too_quick
 
-    def written_in(self, time_ms: float) -> float:
+    def bytes_written_in(self, time_ms: float) -> float:
         """The bytes that a fill of that length writes."""
         return time_ms * self.dram_bytes_per_ms

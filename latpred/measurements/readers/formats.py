@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from latpred.measurements.readers.found import Found, Options, backend_notes
+from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.kernel_benchmarks import (
     cutlass_profiler,
     kernels_benchmarks,
@@ -27,7 +28,7 @@ from latpred.measurements.tables.reading import HEADERS
 from latpred.measurements.tables.table import Table, first_words, load_table
 
 TRACE = "torch_trace"
-# These take --shape.
+# These files hold no shapes, and so take --shape.
 SHAPELESS = (
     *("ncu_long", "ncu_wide", "ncu_summary", nsys.FORMAT, nsys_stats.FORMAT, dispatches.FORMAT),
     *(nvbench.FORMAT, perf_report.FORMAT),
@@ -65,11 +66,17 @@ _KNOWN = (
 )
 
 
+class Detected(NamedTuple):
+    format: str
+    row_word: str  # what an error counts in: "line", "row" or "kernel"
+    read: Callable[[Options], Found]
+
+
 def _reader(table: Table) -> tuple[str, Callable[[Table, Options], Found]]:
     for header, name, read in _FORMATS:
         if table.has(header):
             return name, read
-    if generation.fits(table):
+    if generation.is_this_format(table):
         return generation.FORMAT, generation.read
     if table.has(["op"]):
         raise table.fault(None, "the table has no gpu_time_ms column, so it holds no measurements.")
@@ -80,57 +87,33 @@ def _reader(table: Table) -> tuple[str, Callable[[Table, Options], Found]]:
     raise table.fault(line, f"no format that latpred knows has its fields ({fields}). {_KNOWN}")
 
 
-def _flag_notes(found: Found, options: Options) -> Iterator[str]:
-    """--dtype, --backend and --cache label only the rows that have none."""
-    flags = {"dtype": options.dtype, "backend": options.backend, "cache": options.cache}
-    for name, value in flags.items():
-        if value and found.rows.empty:
-            yield f"--{name} labels kernel rows. The file gave none, so it was not used."
-        elif value and name in found.rows:
-            own = found.rows[name].dropna().astype(object)
-            if count := int((own != value).sum()):
-                yield f"--{name} {value} was not used for {count:,} of the rows, which name one."
-
-
-def detect(path: Path) -> tuple[str, str, Callable[[Options], Found]]:
-    """The format's name, what its rows are counted in, and the function that reads the file."""
-    name, row_word, read = _detect(path)
-
-    def read_and_note(options: Options) -> Found:
-        found = read(options)
-        if not found.checked and "backend" in found.rows:
-            names = found.rows["backend"].dropna().unique()
-            found.notes += backend_notes(name for name in names if name != options.backend)
-        found.notes += _flag_notes(found, options)
-        if options.unit and name != perf_report.FORMAT:
-            found.notes.append("--unit is for Triton's perf_report, and was not used.")
-        return found
-
-    return name, row_word, read_and_note
-
-
-def _detect(path: Path) -> tuple[str, str, Callable[[Options], Found]]:
+def detect(path: Path) -> Detected:
+    """The file's format. Binary files and JSON documents are tried first, and then tables."""
     files.check_size(path)
     headers = [header for header, _, _ in _FORMATS]
     magic = files.first_bytes(path)
     if magic.startswith(files.SQLITE_MAGIC):
         with databases.opened(path) as database:
-            if rocpd.fits(database):
-                return dispatches.FORMAT, "kernel", functools.partial(rocpd.read, path)
-        return nsys.FORMAT, "kernel", functools.partial(nsys.read, path)
+            if rocpd.is_this_format(database):
+                return Detected(dispatches.FORMAT, "kernel", functools.partial(rocpd.read, path))
+        return Detected(nsys.FORMAT, "kernel", functools.partial(nsys.read, path))
     if not magic.startswith(files.PARQUET_MAGIC):
         head = files.head(path)
         if (start := trace_file.start_of_trace(head)) is not None:
-            return TRACE, "line", functools.partial(trace_rows.read, path, start)
+            return Detected(TRACE, "line", functools.partial(trace_rows.read, path, start))
         if (start := rocprof_json.start(head)) is not None:
-            return dispatches.FORMAT, "line", functools.partial(rocprof_json.read, path, start)
-        if nsys_stats.fits(head) and not delimited.find_header(head, headers):
-            return nsys_stats.FORMAT, "line", functools.partial(nsys_stats.read, path)
+            return Detected(
+                dispatches.FORMAT, "line", functools.partial(rocprof_json.read, path, start)
+            )
+        if nsys_stats.is_this_format(head) and not delimited.find_header(head, headers):
+            return Detected(nsys_stats.FORMAT, "line", functools.partial(nsys_stats.read, path))
         if separator := tunableop.separator(head):
-            return tunableop.FORMAT, "line", functools.partial(tunableop.read, path, separator)
+            return Detected(
+                tunableop.FORMAT, "line", functools.partial(tunableop.read, path, separator)
+            )
     table = load_table(path, [*headers, *HEADERS[:3]], plain.is_dropped)
     if table is None and (reports := perf_tables.find(path)):
-        return perf_report.FORMAT, "line", functools.partial(perf_report.read, reports)
+        return Detected(perf_report.FORMAT, "line", functools.partial(perf_report.read, reports))
     if table is None:
         line, words = first_words(path)
         cause = f"it is in no format that latpred knows: it starts {words!r}."
@@ -145,4 +128,4 @@ def _detect(path: Path) -> tuple[str, str, Callable[[Options], Found]]:
         found.notes += table.notes
         return found
 
-    return name, table.row_word, read_table
+    return Detected(name, table.row_word, read_table)

@@ -12,7 +12,6 @@ import pandas as pd
 from latpred.core.backends import TUNED, backend_name
 from latpred.core.gpu_spec import GpuSpec
 from latpred.measurements.runs import Run
-from latpred.ops import OPS
 
 _MOST_BACKENDS = 6  # that a note names
 
@@ -50,17 +49,15 @@ class Options:
 
 @dataclasses.dataclass
 class Found:
-    """`rows` is indexed by line and may be unchecked.
+    """What a reader found in a file."""
 
-    `launches` lists a profiler's kernels. In a summary, each stands for `calls` alike.
-    """
-
-    rows: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
+    rows: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)  # indexed by line
     runs: list[Run] = dataclasses.field(default_factory=list)
-    skipped: Counter[str] = dataclasses.field(default_factory=Counter)
+    skipped: Counter[str] = dataclasses.field(default_factory=Counter)  # by reason
     notes: list[str] = dataclasses.field(default_factory=list)
+    # A profiler's kernels. In a summary, each stands for `calls` launches.
     launches: pd.DataFrame | None = None
-    checked: bool = False
+    checked: bool = False  # whether `rows` has passed the schema already
 
 
 def unused_note(what: str, names: list[str]) -> list[str]:
@@ -69,12 +66,9 @@ def unused_note(what: str, names: list[str]) -> list[str]:
     return [f"These {what} were not used: {', '.join(names[:_MOST_NAMED])}{more}."] if names else []
 
 
-def has_layout(op: str, layout: str) -> bool:
-    return any(field.name == "layout" and layout in field.choices for field in OPS[op].fields)
-
-
 def backend_notes(names: Iterable[str]) -> list[str]:
     """A reader may name a backend after a kernel, and the user must know it to ask for it."""
     apart = [name for name in dict.fromkeys(map(backend_name, names)) if name not in TUNED]
-    shown = ", ".join(apart[:_MOST_BACKENDS]) + ", ..." * (len(apart) > _MOST_BACKENDS)
+    more = ", ..." if len(apart) > _MOST_BACKENDS else ""
+    shown = ", ".join(apart[:_MOST_BACKENDS]) + more
     return [f"Rows of {shown} answer only when that backend is named."] if apart else []

@@ -20,7 +20,7 @@ def gpu_id(gpu: GpuSpec | str) -> str:
 
 
 def run_gpu(name: str, options: Options, notes: list[str]) -> str | None:
-    """A run needs no catalog entry, so an unknown name stays as it is written."""
+    """The GPU to record with a run. It needs no catalog entry, so an unknown name is kept."""
     gpu = known_gpu(name, options, notes) or options.gpu
     if not (gpu or name):
         notes.append("The file names no GPU. Pass --gpu to record one with its runs.")
@@ -59,19 +59,20 @@ def choose_gpus(
     if None in chosen.values() and not options.gpu:
         cause = "it names no GPU."
         if unknown:
-            cause = f"the catalog lacks its GPU, {unknown[0]!r}.{_near(unknown[0])}"
+            cause = f"the catalog lacks its GPU, {unknown[0]!r}.{_did_you_mean(unknown[0])}"
         raise fault(path, None, f"{cause} Kernel rows need one: pass --gpu NAME or a spec file.")
     if unknown and options.gpu:
         notes.append(f"{unknown[0]} was read as {gpu_id(options.gpu)}, as --gpu says.")
     return {name: gpu or options.gpu for name, gpu in chosen.items()}
 
 
-def _near(name: str) -> str:
+def _did_you_mean(name: str) -> str:
+    """The catalog's suggestion for an unknown name, without the rest of its message."""
     try:
         resolve_gpu(name.replace(".", " "))
     except LatpredError as error:
         _, asks, near = str(error).partition(" Did you mean")
-        return asks + near.partition("?")[0] + "?" * bool(asks)
+        return f"{asks}{near.partition('?')[0]}?" if asks else ""
     return ""
 
 
@@ -82,9 +83,9 @@ def on_gpus(
     found: Found,
     gpus: dict[str, Any] | None = None,
 ) -> pd.DataFrame:
-    """Rows whose `gpu` is the file's word for it, with that resolved, unless `gpus` does so.
+    """Replace the file's name for each row's GPU with its spec. `gpus` may give that mapping.
 
-    A profiler also records types that the GPU only emulates; such rows are left out.
+    A profiler also records dtypes that the GPU only emulates. Such rows are left out.
     """
     if rows.empty:
         return rows

@@ -24,7 +24,7 @@ _RANGE_DETAILS = re.compile(r":(?:none|[A-Z]\w*):.*")
 _RANGE_START = re.compile(r'.*(?:"[^":]*:|<default domain>:|["/])', re.DOTALL)
 
 # What the other words of a name can mean. Any that is not here may change what was timed.
-_IDLE_WORD = re.compile(
+_HARMLESS_WORD = re.compile(
     r"\d+|latpred|(nv|micro)?bench(marks?)?|tests?|perf(ormance)?|report|results?|kernel|vector|"
     r"fwd|forward|(layer|block|iter|step|call|rank)\d*"
 )
@@ -47,12 +47,14 @@ _OP_WORDS = {"matmul": "gemm", "sgemm": "gemm_fp32", "hgemm": "gemm_fp16", "attn
 
 
 class Label(NamedTuple):
+    """What a user has said that a kernel ran."""
+
     op: str
     fields: tuple[tuple[str, Any], ...]
     dtype: str | None
     backend: str | None = None
     cache: str | None = None
-    unexplained: tuple[str, ...] = ()  # words of its name
+    unexplained: tuple[str, ...] = ()  # words of its name that may change what was timed
 
     @property
     def name(self) -> str:
@@ -60,8 +62,9 @@ class Label(NamedTuple):
 
     @property
     def doubt(self) -> str:
+        """Why a call with this label is kept as a run; empty if it can be a row."""
         words = " ".join(self.unexplained)[:80]
-        return words and f"a name that says more than {self.op}: {words!r}"
+        return f"a name that says more than {self.op}: {words!r}" if words else ""
 
 
 def _words(name: str) -> list[str]:
@@ -74,8 +77,8 @@ def changes_the_op(word: str) -> bool:
     return word in _OTHER_OP_WORDS or (word in _FIELD_WORDS and word not in OPS)
 
 
-def qualified(label: Label, name: str) -> Label:
-    """The label with what the words of `name` add to it. Its own fields stand."""
+def _with_words_of(label: Label, name: str) -> Label:
+    """The label with what the words of `name` add to it. Fields that it has already are kept."""
     op, fields, unexplained = OPS[label.op], dict[str, Any](), []
     dtype, backend = label.dtype, label.backend
     for word in _words(name):
@@ -86,7 +89,7 @@ def qualified(label: Label, name: str) -> Label:
             dtype = dtype or find_dtype(word)
         elif word in _LIBRARY_WORDS:
             backend = backend or _LIBRARY_WORDS[word]
-        elif not _IDLE_WORD.fullmatch(word):
+        elif not _HARMLESS_WORD.fullmatch(word):
             unexplained.append(word)
     if fields.get("residual"):
         unexplained = [word for word in unexplained if word != "fused"]
@@ -107,15 +110,15 @@ def of_benchmark(name: str, stated: Label | None) -> Label | None:
             own = {k: v for k, v in pairs.items() if k in OPS[op].field_names}
             label = stated or Label(op, (), None)
             label = label._replace(fields=tuple((own | dict(label.fields)).items()))
-            return qualified(label, " ".join([rest, *(k for k in pairs if k not in own)]))
+            return _with_words_of(label, " ".join([rest, *(k for k in pairs if k not in own)]))
     return None
 
 
 def parse(text: str, *, whole: bool = True, in_range: bool = False) -> Label:
-    """The label in `text`. Words are parted by spaces, commas or colons.
+    """The label in `text`. Words are separated by spaces, commas or colons.
 
     Unless it must be `whole`, it may leave fields for the file to give, and is checked with those.
-    Only a range's may have other words, which are `qualified`.
+    Only a range's name may have other words, such as `bwd`.
     """
     text = re.sub(r"\s*=\s*", "=", text.strip())
     if compact := re.fullmatch(rf"({_OP_NAMES})_(\S+)", text, re.IGNORECASE):
@@ -148,11 +151,11 @@ def parse(text: str, *, whole: bool = True, in_range: bool = False) -> Label:
         backend_name(backend) if backend else None,
         check_cache(cache) if cache else None,
     )
-    return qualified(label, " ".join(named[1:]))
+    return _with_words_of(label, " ".join(named[1:]))
 
 
 @functools.lru_cache(4096)
-def innermost(ranges: str) -> Label | str | None:
+def of_ranges(ranges: str) -> Label | str | None:
     """The label of the innermost range that has one, or what is wrong with it."""
     ranges = ranges[-10_000:]
     matches = list(_LABEL.finditer(ranges))
@@ -166,7 +169,7 @@ def innermost(ranges: str) -> Label | str | None:
         # A range round this one, or within it, may name the direction.
         nested = _BACKWARD_WORDS.intersection(_words(ranges))
         nested = nested if "backward" in OPS[label.op].field_names else set()
-        label = qualified(label, " ".join([before, *label.unexplained, *sorted(nested)]))
+        label = _with_words_of(label, " ".join([before, *label.unexplained, *sorted(nested)]))
         check_shape(OPS[label.op], dict(label.fields), "bf16")
     except QueryError as error:
         return f"a range that cannot be read: {error}"

@@ -255,7 +255,7 @@ def read(table: pd.DataFrame, gpu: str | None = None) -> Rows:
     return finish(rows, skipped)
 
 
-def _sound_dtypes(rows: Rows) -> set[str]:
+def _usable_dtypes(rows: Rows) -> set[str]:
     return set(rows.frame.loc[rows.frame["status"] == "ok", "dtype"])
 
 
@@ -284,10 +284,10 @@ def read_wheel(path: Path, ops: Collection[str] = ()) -> Iterator[Rows]:
             newest = max(at for at, count in enumerate(counts) if 2 * count >= max(counts))
             rows = read(files[newest].read().to_pandas(), _SYSTEMS[system])
             rows.skipped[_SUPERSEDED] += sum(counts) - counts[newest]
-            covered = _sound_dtypes(rows)
+            covered = _usable_dtypes(rows)
             for file in reversed(files[:newest]):
                 if len(older := _rows_of_other_dtypes(file, covered)):
                     rows.skipped[_SUPERSEDED] -= len(older)
                     yield (more := read(older, _SYSTEMS[system]))
-                    covered |= _sound_dtypes(more)
+                    covered |= _usable_dtypes(more)
             yield rows._replace(skipped=+rows.skipped)

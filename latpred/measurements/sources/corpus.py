@@ -51,7 +51,8 @@ def gather(tables: Iterable[Rows], notes: Iterable[str] = (), ops: Collection[st
         corpus.skipped.update(skipped)
         rows = rows[rows["op"].isin(ops)] if ops else rows
         on_cpu = rows["gpu"] == CPU
-        corpus.skipped.update(Counter({"timed on a cpu": int(on_cpu.sum())}) + Counter())
+        if on_cpu.any():
+            corpus.skipped["timed on a cpu"] += int(on_cpu.sum())
         # Later stages look up a spec for each category, used or not, and a cpu has none.
         rows = rows[~on_cpu].assign(gpu=lambda kept: kept["gpu"].cat.remove_unused_categories())
         flagged = rows["status"] != "ok"
@@ -102,8 +103,8 @@ def _read_file(file: SourceFile, files: list[SourceFile], ops: Collection[str]) 
 def public_tables(
     report: Report, ops: Collection[str] = (), *, download: bool
 ) -> tuple[Iterator[Rows], list[str]]:
-    """The tables of the sources within reach, and a sentence on each source that is not."""
-    from latpred.measurements.sources import downloads
+    """The tables of the sources that are at hand, and a sentence on each source that is not."""
+    from latpred.measurements.sources import downloads  # only here, as pooch is slow to import
 
     fetched = downloads.fetch(report, download=download)
     files = [file for file in fetched.files if file.source not in fetched.unreachable]

@@ -29,7 +29,7 @@ from latpred.measurements.store.keys import Keys
 _CACHE_KIB = 64 << 10
 _KEYS_AT_A_TIME = 50_000
 _BLOCK_BYTES = 1 << 18
-_SOUND_CRC = 0x2144DF1C  # of any bytes that are followed by their own CRC-32
+_INTACT_CRC = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own CRC-32
 _TABLES = (
     """CREATE TABLE batches (
         id INTEGER PRIMARY KEY, name BLOB UNIQUE, size_bytes INTEGER, modified_ns INTEGER)""",
@@ -57,6 +57,8 @@ class Timing(NamedTuple):
 
 
 class Content(NamedTuple):
+    """A kind of row that the store has."""
+
     usable: bool
     op: str
     gpu: str
@@ -95,9 +97,10 @@ def _connect(uri: str) -> sqlite3.Connection:
 
 
 class Index:
-    """The saved index if it is sound, and else an empty one. Threads may share it.
+    """The saved index if its checksum holds, and else an empty one. Threads may share it.
 
-    `update` brings an index up to date. With it, one whose file is damaged later mends itself.
+    `update` enters the batches that an index lacks. An index that has it can rebuild itself, if
+    its file is damaged while it is open.
     """
 
     def __init__(self, update: Callable[[Index], None] | None = None) -> None:
@@ -110,8 +113,8 @@ class Index:
         self._close()
         with contextlib.suppress(OSError, sqlite3.Error):
             self._file = path().open("rb")
-            self._verified = self._stamp(self._file)
-            if _crc(self._file) == _SOUND_CRC:
+            self._verified_stamp = self._stamp(self._file)
+            if _crc(self._file) == _INTACT_CRC:
                 self._db = _connect(f"{path().absolute().as_uri()}?immutable=1")
                 return
         self._close()
@@ -155,11 +158,12 @@ class Index:
             path(version).unlink(missing_ok=True)
 
     def catch_up(self) -> None:
+        """Update the index if batches have been added, changed or removed."""
         if self._update and self.stamps() != batch_files.stamps():
             self.change(self._update)
 
     def stamps(self) -> dict[str, Stamp]:
-        """Those that the indexed batches had when they were read."""
+        """The stamp that each indexed batch's file had when it was read."""
         rows = self._db.execute("SELECT name, size_bytes, modified_ns FROM batches")
         return {name.decode(errors="surrogateescape"): Stamp(*stamp) for name, *stamp in rows}
 
@@ -187,7 +191,7 @@ class Index:
 
     def _select(self, query: str, *values: Any) -> list[Any]:
         with self._lock:
-            if self._file and self._stamp(self._file) != self._verified:
+            if self._file and self._stamp(self._file) != self._verified_stamp:
                 self._open()
                 self.catch_up()
             try:
@@ -213,7 +217,7 @@ class Index:
         rows = self._select(_TIMINGS_OF_KEY, key)
         if any(copies for _, copies, *_ in rows):
             identities, copies = np.array([row[:2] for row in rows], np.int64).T
-            rows = list(itertools.compress(rows, overlap.counted(identities, copies)))
+            rows = list(itertools.compress(rows, overlap.count_once(identities, copies)))
         return [Timing._make(row[2:]) for row in rows]
 
     def usable_keys(self, most: int) -> list[int]:
@@ -231,12 +235,12 @@ class Index:
         """The identity of every row, usable or not, that has one of the keys."""
         query = f"SELECT identity, copies FROM timings WHERE key {_AMONG}"
         identities, copies = self._select_among(query, keys).reshape(-1, 2).T
-        counted: Keys = identities[overlap.counted(identities, copies)]
+        counted: Keys = identities[overlap.count_once(identities, copies)]
         return counted
 
 
 def current(update: Callable[[Index], None]) -> Index:
-    """The index of the batches that are there now. `update` is called if it lacks or has others."""
+    """The index of the batches that are there now. `update` is called if it is out of date."""
     index = Index(update)
     index.catch_up()
     return index

@@ -33,8 +33,13 @@ def _tuples(table: pd.DataFrame) -> Iterator[tuple[Any, ...]]:
         yield from zip(*(part[name].to_numpy(object).tolist() for name in part), strict=True)
 
 
-def add(index: Index, stamps: Mapping[str, Stamp], rows: pd.DataFrame, batches: Any) -> None:
-    """Enter these batches in place of any of their names. `batches` names each row's, or all."""
+def add(
+    index: Index, stamps: Mapping[str, Stamp], rows: pd.DataFrame, batches: str | pd.Series
+) -> None:
+    """Enter the batches of `stamps`, or replace them.
+
+    `batches` is the name of the batch of all the rows, or a column with each row's.
+    """
     index.drop(stamps)
     ids = {batch: index.add_batch(batch, stamp) for batch, stamp in stamps.items()}
     details, times_ms = rows["detail"].array, rows["gpu_time_ms"].to_numpy()

@@ -1,7 +1,8 @@
 """A 64-bit number that stands for a query, the same from a `Query` and from a row of a table.
 
 It is the sum of a hash of each name with its value, and leaves out fields at their defaults. So
-neither the order of an op's fields nor a new field changes the key of a stored row.
+neither the order of an op's fields nor a new field changes the key of a stored row. Each such hash
+is called a term. A row's identity is the same sum, with terms for its time and its conditions too.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def _text_hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8])
 
 
-def _mixed(bits: Any) -> Any:
+def _splitmix64(bits: Any) -> Any:
     """The finaliser of SplitMix64, on an integer or on an array of unsigned ones."""
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
@@ -50,10 +51,10 @@ def _term(name: str, value: Any) -> int:
         return _text_hash(f"{name}={value}")
     # Adding zero turns -0.0 into 0.0.
     bits = int.from_bytes(_DOUBLE.pack(value + 0.0), "little")
-    return int(_mixed(bits ^ _text_hash(name)))
+    return int(_splitmix64(bits ^ _text_hash(name)))
 
 
-class _Terms(dict[ShapeValue, int]):
+class _CachedTerms(dict[ShapeValue, int]):
     """A field's term for each of its values. Different shapes share most of their sizes."""
 
     def __init__(self, name: str, default: object) -> None:
@@ -68,10 +69,10 @@ class _Terms(dict[ShapeValue, int]):
 
 @functools.lru_cache(maxsize=256)
 def function_of(op: Op, gpu: str, dtype: str) -> Callable[[Sequence[ShapeValue]], int]:
-    """From the values of a shape to the key of that op, GPU, dtype and shape."""
+    """A function that gives the key of a shape's values, for one op, GPU and dtype."""
     start = _term("op", op.name) + _term("gpu", gpu) + _term("dtype", dtype)
     names = op.field_names
-    terms = [_Terms(f.name, dtype if f.same_as == "dtype" else f.default) for f in op.fields]
+    terms = [_CachedTerms(f.name, dtype if f.same_as == "dtype" else f.default) for f in op.fields]
     # The positions of each field whose default is another's value, and of that other.
     pairs = [(at, names.index(f.same_as)) for at, f in enumerate(op.fields) if f.same_as in names]
 
@@ -80,7 +81,7 @@ def function_of(op: Op, gpu: str, dtype: str) -> Callable[[Sequence[ShapeValue]]
         for at, other in pairs:
             if values[at] == values[other]:
                 total -= terms[at][values[at]]
-        return (total + 2**63 & _MASK) - 2**63
+        return (total + 2**63 & _MASK) - 2**63  # wrapped to a signed 64-bit integer
 
     return key_of
 
@@ -100,7 +101,7 @@ def _text_terms(name: str, column: pd.Series) -> npt.NDArray[np.uint64]:
 
 def _number_terms(name: str, numbers: Any) -> npt.NDArray[np.uint64]:
     numbers = np.asarray(numbers, np.float64) + 0.0
-    terms = _mixed(numbers.view(np.uint64) ^ np.uint64(_text_hash(name)))
+    terms = _splitmix64(numbers.view(np.uint64) ^ np.uint64(_text_hash(name)))
     return np.where(np.isnan(numbers), np.uint64(0), terms)
 
 
@@ -112,7 +113,7 @@ def _field_terms(field: Field, rows: pd.DataFrame, at: Any) -> npt.NDArray[np.ui
 
 
 def _sums(rows: pd.DataFrame, labels: Iterable[str]) -> npt.NDArray[np.uint64]:
-    """Over each row's op, dtype, shape and `labels`."""
+    """The sum of the terms of each row's op, dtype, shape and `labels`."""
     sums = np.zeros(len(rows), np.uint64)
     for name in ("op", "dtype", *labels):
         sums += _text_terms(name, rows[name])
@@ -128,7 +129,7 @@ def of_rows(rows: pd.DataFrame) -> Keys:
 
 
 def identities(rows: pd.DataFrame, without: Iterable[str] = ()) -> Keys:
-    """Equal for checked rows that are the same measurement, or would be but for some labels."""
+    """Numbers that are equal for rows of the same measurement. The labels `without` are ignored."""
     sums = _sums(rows, set(_CONDITIONS) - set(without))
     # A time that went through a spreadsheet keeps fewer digits than a double has.
     sums += _number_terms("gpu_time_ms", rows["gpu_time_ms"].to_numpy(np.float32))

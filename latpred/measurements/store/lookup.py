@@ -1,4 +1,4 @@
-"""The user's own measurements and calibrations, opened anew when their folders change."""
+"""Answering a query from the user's own measurements. Every prediction comes through here."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ SHORTEST_HOST_MS = 0.05
 
 
 class Measured(NamedTuple):
+    """The median of a query's stored timings, and their range."""
+
     time_ms: float
     low_ms: float
     high_ms: float
@@ -35,7 +37,7 @@ class Measured(NamedTuple):
 
 
 class Watched(Generic[T]):
-    """What `read` makes of a folder under LATPRED_HOME. Checking for change costs one `stat`."""
+    """The result of `read`, cached until a folder under LATPRED_HOME changes."""
 
     def __init__(self, folder: str, read: Callable[[], T]) -> None:
         self._folder = folder
@@ -47,6 +49,7 @@ class Watched(Generic[T]):
         self._cached = None
 
     def get(self, home_setting: str | None) -> T | None:
+        """None if the folder is absent. `home_setting` is the value of LATPRED_HOME."""
         where = self._where
         if where is None or where[0] != home_setting:
             where = self._where = home_setting, str(paths.home() / self._folder)
@@ -86,7 +89,7 @@ class Stored:
         self._held: frozenset[int] | None = None
 
     def may_have(self, op: Op, gpu: str, dtype: str, values: tuple[ShapeValue, ...]) -> bool:
-        """A quick sieve: False only where there are no rows of that op, GPU, dtype and shape."""
+        """A quick filter: False only where there are no rows of that op, GPU, dtype and shape."""
         if (op.name, gpu, dtype) not in self.kinds:
             return False
         if self._held is not None:
@@ -140,7 +143,7 @@ def find(stored: Stored | None, query: Query, spec: GpuSpec | None) -> Measured 
 
 
 def summarise(query: Query, timings: list[Timing]) -> Measured | None:
-    """What those of the query's timings say that match its backend and cache state."""
+    """The median and the range of those timings that match the query's backend and cache state."""
     timings = [
         timing
         for timing in timings
@@ -158,7 +161,7 @@ def summarise(query: Query, timings: list[Timing]) -> Measured | None:
     timings = [timing for timing in timings if timing.timer not in _TIMER_NOTES] or timings
     times = sorted(timing.time_ms for timing in timings)
     lows, highs = [t.low_ms for t in timings], [t.high_ms for t in timings]
-    tail = len(times) // 20
+    tail = len(times) // 20  # the range leaves out 5% at each end
     notes = sorted({_TIMER_NOTES[t.timer] for t in timings if t.timer in _TIMER_NOTES})
     if query.gpu == CPU:
         notes = ["It was timed on a processor, and says nothing about any GPU."]

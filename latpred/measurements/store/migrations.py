@@ -71,7 +71,9 @@ def _missing_backends(rows: pd.DataFrame, formats: pd.Series) -> dict[int, str]:
 def _sweep_rows(rows: pd.DataFrame) -> pd.Index:
     """Rows of one file and query that lie too far apart to be repeats, as a sweep's do."""
     labels = [rows[name] for name in ("batch", "origin", "backend", "cache", "timer")]
-    return rows.index[other_kernels.scattered(rows["gpu_time_ms"], [keys.of_rows(rows), *labels])]
+    return rows.index[
+        other_kernels.too_spread_for_repeats(rows["gpu_time_ms"], [keys.of_rows(rows), *labels])
+    ]
 
 
 def _quarantine_reasons(rows: pd.DataFrame, formats: pd.Series) -> dict[int, str]:
@@ -114,6 +116,6 @@ def audit_old_imports(rows: pd.DataFrame, version: int) -> pd.DataFrame:
         formats[origins.index] = [by_file.get(origin, stated) for origin in origins]
     rows = schema.with_cells(rows, "backend", _missing_backends(rows, formats))
     rows = schema.with_cells(rows, "cache", _warm_loops(rows, formats))
-    return units.quarantined(
+    return units.quarantine_wrong_units(
         schema.quarantine(rows, _quarantine_reasons(rows, formats)), among=imported
     )

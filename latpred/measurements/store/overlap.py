@@ -1,8 +1,11 @@
-"""Counting once what several imports have in common.
+"""Counting a row once when several imports have it.
 
-Each import keeps all the rows of its files, so that undoing another takes none of them away. A row
-that the store had already is marked with `copies`: how often its import has that same measurement,
-since a file may hold equal repeats. Every other row has 0. Runs are counted in the same way.
+Each import keeps all the rows of its files, so that undoing one takes nothing from another. A file
+may also hold equal repeats, all of which count. So rows cannot simply be deduplicated. In the
+column `copies`, a row that was new to the store has 0, and one that the store had already has the
+number of times that its own import holds that measurement. Runs are counted in the same way.
+
+The functions take identities: numbers that are equal for rows of the same measurement.
 """
 
 from __future__ import annotations
@@ -28,18 +31,18 @@ def _earlier_copies(identities: Keys) -> Keys:
     return earlier
 
 
-def fresh(identities: Keys, stored: Keys) -> Mask:
-    """Which rows `stored` lacks."""
+def is_new(identities: Keys, stored: Keys) -> Mask:
+    """Which rows `stored` lacks. Of three equal rows, one is new if it has two."""
     return _earlier_copies(identities) >= _how_often(identities, stored)
 
 
-def marks(identities: Keys, stored: Keys) -> Keys:
+def copies_column(identities: Keys, stored: Keys) -> Keys:
     """The `copies` of an import's rows, where `stored` is what the store counts so far."""
-    return np.where(fresh(identities, stored), 0, _how_often(identities, identities))
+    return np.where(is_new(identities, stored), 0, _how_often(identities, identities))
 
 
-def counted(identities: Keys, copies: Keys) -> Mask:
-    """Every unmarked row, and as many marked ones as the import with the most copies lacks."""
+def count_once(identities: Keys, copies: Keys) -> Mask:
+    """The rows to use, so that a measurement is there as often as in the import with the most."""
     kept: Mask = copies == 0
     marked = np.flatnonzero(~kept)
     if len(marked):

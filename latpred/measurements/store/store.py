@@ -56,7 +56,10 @@ def folder() -> Path:
 
 @contextlib.contextmanager
 def exclusively() -> Iterator[None]:
-    """Wait for any import, undo or calibration. SQLite's lock is portable, and dies with us."""
+    """Hold the lock that imports, undos and calibrations take turns with.
+
+    It is SQLite's, which works on every platform and is released if the process dies.
+    """
     path = paths.home() / "import.lock"
     with contextlib.ExitStack() as stack:
         try:
@@ -103,8 +106,8 @@ def _check_gpus(rows: pd.DataFrame) -> None:
         raise DataError(f"Cannot store these rows: {error}") from error
 
 
-def _note_in_index(batch: str, edit: Callable[[Index], None]) -> None:
-    """Spare the next reader the work. The batch is safe, and that reader mends a failure."""
+def _try_to_index(batch: str, edit: Callable[[Index], None]) -> None:
+    """Update the index now. A failure loses nothing, since the next reader would do it again."""
     with contextlib.suppress(OSError, UnicodeError, sqlite3.Error):
         large = index.path().exists() and index.path().stat().st_size > _SMALL_INDEX_BYTES
         if batch_files.is_import(batch) or not large:
@@ -121,13 +124,13 @@ def append(rows: pd.DataFrame, batch: str | None = None, copies: Keys | None = N
     _check_gpus(rows)
     write_parquet(schema.plain(checked), path_of(name))
     stamps = {name: Stamp.of(path_of(name))}
-    _note_in_index(name, lambda db: indexing.add(db, stamps, checked, name))
+    _try_to_index(name, lambda db: indexing.add(db, stamps, checked, name))
     return name
 
 
 def remove(batch: str) -> None:
     path_of(batch).unlink()
-    _note_in_index(batch, lambda db: db.drop([batch]))
+    _try_to_index(batch, lambda db: db.drop([batch]))
 
 
 def batches() -> list[str]:
@@ -205,7 +208,7 @@ def load(
     if rows.empty:
         return rows.assign(batch="")
     if (copies := rows.pop("copies").to_numpy()).any():
-        rows = rows[overlap.counted(keys.identities(rows), copies)].reset_index(drop=True)
+        rows = rows[overlap.count_once(keys.identities(rows), copies)].reset_index(drop=True)
     return rows.assign(batch=rows["batch"].astype(object))
 
 

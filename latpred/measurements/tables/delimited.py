@@ -44,6 +44,7 @@ def split(line: str, separator: str) -> list[str]:
 
 
 def _viewer_header(head: str, wanted: list[set[str]]) -> Header | None:
+    """The header of a table that was copied from Hugging Face's data viewer."""
     matches: list[re.Match[str]] = []
     for match in _VIEWER_COLUMN.finditer(head, 0, _VIEWER_CHARS):
         if matches and match.start() - matches[-1].end() > 60:
@@ -104,6 +105,7 @@ class _Lines:
 
 
 def _cells(lines: _Lines, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line and its cells. A quoted cell may span several lines."""
     source = iter(lines)
     while lines.number < header.line:
         next(source)

@@ -52,6 +52,7 @@ def too_many_rows(path: Path) -> DataError:
 
 
 def first_bytes(path: Path) -> bytes:
+    """Enough to tell a binary format by its magic number."""
     try:
         if path.is_dir():
             raise fault(path, None, "it is a folder. Name the files in it.")
@@ -82,6 +83,7 @@ def check_size(path: Path) -> None:
                 if size > MAX_BYTES:
                     raise too_large(path)
     except (OSError, EOFError, zlib.error) as error:
+        # Read the sound part again, to name the line at which it ends.
         with gzip.open(path) as file:
             while size > 0:
                 block = file.read1(1 << 20)

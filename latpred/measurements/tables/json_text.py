@@ -1,4 +1,8 @@
-"""JSON read a value at a time, so that a large file needs little memory and errors have a line."""
+"""JSON read a value at a time, so that a large file needs little memory and errors have a line.
+
+ijson streams too, but it gives no line numbers, and it refuses the unescaped quotes and control
+characters in the traces that torch writes.
+"""
 
 from __future__ import annotations
 
@@ -168,7 +172,7 @@ class JsonStream:
             yield self.line, self._mended_value(unescaped) if unescaped else self.value()
 
     def _buffered_items(self) -> Iterator[tuple[int, Any]]:
-        """The quick way through sound items that have another after them in the buffer."""
+        """A fast path, for valid items that have another after them in the buffer."""
         buffer, decode, room = self._buffer, self._decode, files.MAX_DEPTH - self._depth
         line, at = self.line, self._at
         while True:
@@ -187,21 +191,22 @@ class JsonStream:
         self._line, self._at, self._counted = line, at, at
 
     def _mended_value(self, unescaped: re.Pattern[str]) -> Any:
+        """The next value. If it is not JSON, its unescaped text is first escaped."""
         if len(self._buffer) - self._at < _LONGEST_MENDED:
             self._read_more()
         start = self._at
         text = self._buffer[start : start + _LONGEST_MENDED]
         match = unescaped.match(text)
-        if match and re.search(r'["\\]', match[1]) and not self._starts_soundly(text):
+        if match and re.search(r'["\\]', match[1]) and not self._starts_with_json(text):
             escaped = json.dumps(match[1])[1:-1]
             mended = text[: match.start(1)] + escaped + text[match.end(1) :]
-            if self._starts_soundly(mended):
+            if self._starts_with_json(mended):
                 value, end = self._decode(mended)
                 self._at = start + end - (len(mended) - len(text))
                 return value
         return self.value()
 
-    def _starts_soundly(self, text: str) -> bool:
+    def _starts_with_json(self, text: str) -> bool:
         try:
             self._decode(text)
         except (ValueError, RecursionError):

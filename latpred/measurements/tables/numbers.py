@@ -11,7 +11,7 @@ _MAX_CHARS = 400  # longer text is no number, and is not worth matching
 _NOTHING = {"", "null", "none", "nan", "n/a", "na", "<na>", "-", "\u2014"}
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # 1,234 and 1.234 are each a thousand in one country and about one in another.
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 # Groups of two come from the Indian system: 24,30,464.
 _WRITTEN = {
     mark: re.compile(
@@ -45,9 +45,9 @@ def parse(text: str, mark: str = ".") -> float | None:
     return None
 
 
-def two_way_mark(text: str) -> str | None:
+def ambiguous_mark(text: str) -> str | None:
     """The mark in a number such as 1,234, whose meaning depends on the writer's country."""
-    match = _EITHER.fullmatch(_tidy(text))
+    match = _AMBIGUOUS.fullmatch(_tidy(text))
     return match.group(1) if match else None
 
 

@@ -23,7 +23,8 @@ FORMULA = re.compile(r"'*[=+\-@\t\r]")
 # The column that `latpred export` puts in every table. Its value is latpred's version.
 EXPORT_MARK = "predicted_by_latpred"
 
-Dropped = Callable[[Sequence[str], str], bool]  # from a table's header and one name in it
+# Given a table's header and one name in it: whether the caller will discard that column.
+IsDropped = Callable[[Sequence[str], str], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +37,13 @@ class Table:
     separator: str = ""
     title: str = ""  # the text above the data
     notes: tuple[str, ...] = ()
-    marks: frozenset[str] = frozenset()  # decimal marks that cells left out of `cells` prove
+    marks: frozenset[str] = frozenset()  # decimal marks that the rest of the file is known to use
 
     def fault(self, line: int | None, cause: str) -> DataError:
         return files.fault(self.path, line, cause, self.row_word)
 
     def has(self, names: Iterable[str]) -> bool:
+        """Whether it has all these columns, in any case and spacing."""
         return set(map(name_key, names)) <= set(map(name_key, self.cells.columns))
 
     def named(self, names: Iterable[str]) -> Table:
@@ -65,7 +67,7 @@ class Table:
         marks = {name: numbers.decimal_marks(column) for name, column in texts.items()}
         for name in texts.keys() & set(whole):
             # 4,096 is no whole number if its comma is a decimal mark.
-            if any(numbers.two_way_mark(t) == "," and t[-3:] != "000" for t in texts[name]):
+            if any(numbers.ambiguous_mark(t) == "," and t[-3:] != "000" for t in texts[name]):
                 marks[name] = marks[name] or {"."}
         in_file = set(self.marks).union(*marks.values())
         cells = self.cells.copy(deep=False)
@@ -88,12 +90,15 @@ class Table:
         return pd.Series(kept, self.cells.index, dtype=object)
 
     def _number(self, name: str, text: str, marks: set[str], whole: bool) -> float | str | None:
+        """The cell as a number, or else as it is. `marks` are the file's known decimal marks."""
         if numbers.is_nothing(text):
             return None
         mark = next(iter(marks)) if len(marks) == 1 else "."
-        if len(marks) != 1 and (written := numbers.two_way_mark(text)):
+        if len(marks) != 1 and (written := numbers.ambiguous_mark(text)):
             # With no other number to go by, only a usual pairing of mark and separator is trusted.
             semicolons = self.separator == ";"
+            # That is a comma that groups a size's digits, or one that marks a time's decimals
+            # between semicolons. A point is decimal, except in a size between semicolons.
             usual = whole != semicolons if written == "," else not (whole and semicolons)
             if marks or not usual:
                 line = self.cells.index[self.cells[name].tolist().index(text)]
@@ -155,7 +160,7 @@ def _json(path: Path, head: str, start: int) -> Table:
     return Table(path, pd.DataFrame(columns, pd.Index(lines)), title=head[:start])
 
 
-def _delimited(path: Path, head: str, header: delimited.Header, is_dropped: Dropped) -> Table:
+def _delimited(path: Path, head: str, header: delimited.Header, is_dropped: IsDropped) -> Table:
     rows, lines, prose = delimited.read_rows(path, header)
     grid = np.array(rows, dtype=object).reshape(len(rows), len(header.names))
     names, columns = [], []
@@ -175,7 +180,7 @@ def _delimited(path: Path, head: str, header: delimited.Header, is_dropped: Drop
 
 
 def load_table(
-    path: Path, headers: Sequence[Collection[str]], is_dropped: Dropped = lambda *_: False
+    path: Path, headers: Sequence[Collection[str]], is_dropped: IsDropped = lambda *_: False
 ) -> Table | None:
     """Read Parquet, JSON or delimited text, whatever the file's suffix.
 
@@ -194,7 +199,7 @@ def load_table(
     return table
 
 
-def _load(path: Path, headers: Sequence[Collection[str]], is_dropped: Dropped) -> Table | None:
+def _load(path: Path, headers: Sequence[Collection[str]], is_dropped: IsDropped) -> Table | None:
     if files.first_bytes(path).startswith(files.PARQUET_MAGIC):
         return _parquet(path)
     head = files.head(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def _as_text(cell: Any) -> Any:
 
 
 def _is_missing(cell: Any) -> bool:
-    return cell is None or cell is pd.NA or (isinstance(cell, float) and cell - cell != 0)
+    return cell is None or cell is pd.NA or (isinstance(cell, float) and not math.isfinite(cell))
 
 
 def _write_json(frame: pd.DataFrame, path: Path, *, as_list: bool) -> None:
@@ -49,6 +50,7 @@ def _write_json(frame: pd.DataFrame, path: Path, *, as_list: bool) -> None:
 
 
 def _one_type(column: pd.Series) -> pd.Series:
+    """Parquet needs one type for a column, so a mixed one becomes text."""
     try:
         pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):

@@ -150,5 +150,5 @@ def read(table: Table, options: Options) -> Found:
             rows.append(row)
             lines.append(line)
     frame = on_gpus(table.path, pd.DataFrame(rows, lines), options, found).assign(timer="host")
-    found.rows = looped_calls.settled(frame, list(frame.get("gpu", ())), FORMAT, found)
+    found.rows = looped_calls.separate_host_time(frame, list(frame.get("gpu", ())), FORMAT, found)
     return found

@@ -10,7 +10,7 @@ import pandas as pd
 from latpred.core.backends import TUNED
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
-from latpred.measurements.readers.cache_states import Operands
+from latpred.measurements.readers.cache_states import Footprint
 from latpred.measurements.readers.found import Found
 from latpred.measurements.runs import Run
 from latpred.ops import OPS
@@ -23,21 +23,26 @@ _NOTE = (
 )
 
 
-def _operands(row: dict[str, Any], shape: dict[str, Any], spec: object) -> Operands | None:
+def _operands(row: dict[str, Any], shape: dict[str, Any], spec: object) -> Footprint | None:
     try:
         return (
-            Operands.of(row["op"], shape, row["dtype"], spec) if isinstance(spec, GpuSpec) else None
+            Footprint.of(row["op"], shape, row["dtype"], spec)
+            if isinstance(spec, GpuSpec)
+            else None
         )
     except QueryError:  # the schema reports it, with its line
         return None
 
 
-def settled(rows: pd.DataFrame, specs: list[object], name: str, found: Found) -> pd.DataFrame:
-    """The rows, marked warm where L2 holds their operands. `specs` has each one's GPU.
+def separate_host_time(
+    rows: pd.DataFrame, specs: list[object], name: str, found: Found
+) -> pd.DataFrame:
+    """Move the rows whose time is mostly the host's to `found.runs`, and return the rest.
 
-    One that would pass the host's time off as the typical kernel's becomes a run of format `name`.
+    Those are marked warm where L2 holds their operands. `specs` has each row's GPU, and `name` is
+    the file's format.
     """
-    warm, hosted = np.zeros((2, len(rows)), bool)
+    warm, mostly_host = np.zeros((2, len(rows)), bool)
     for at, (row, spec) in enumerate(zip(rows.to_dict("records"), specs, strict=True)):
         shape = {
             field: row[field] for field in OPS[row["op"]].field_names if pd.notna(row.get(field))
@@ -45,15 +50,15 @@ def settled(rows: pd.DataFrame, specs: list[object], name: str, found: Found) ->
         if (operands := _operands(row, shape, spec)) is None or row.get("correct") is False:
             continue
         time_ms = row["gpu_time_ms"]
-        warm[at] = operands.matter(time_ms)
+        warm[at] = operands.cache_matters(time_ms)
         if (
             row["backend"] in TUNED
             and _MOSTLY_HOST * operands.roofline_ms < time_ms < _HIDES_THE_HOST_MS
         ):
-            hosted[at] = True
+            mostly_host[at] = True
             settings = {**shape, "dtype": row["dtype"], "backend": row["backend"]}
             found.runs.append(Run(name, row["op"], getattr(spec, "id", None), settings, [time_ms]))
-    found.notes += [_NOTE] * bool(hosted.any())
-    return rows.assign(cache=pd.Categorical.from_codes(warm - 1, pd.Index(["warm"], object)))[
-        ~hosted
-    ]
+    if mostly_host.any():
+        found.notes.append(_NOTE)
+    cache = pd.Categorical.from_codes(np.where(warm, 0, -1), pd.Index(["warm"], object))
+    return rows.assign(cache=cache)[~mostly_host]

@@ -1,4 +1,4 @@
-"""A named benchmark's timings as rows, if its name and its axes say just what ran; else as runs."""
+"""The op and the shapes of a benchmark, from its name and its axes: for NVBench and Triton."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _varying_axes(points: list[Axes]) -> set[str]:
 
 
 def tuning_axes(points: list[Axes]) -> list[str]:
-    """Those that are fixed at one way to build the kernel, and leave its problem as it is."""
+    """The axes that hold a tuning parameter, such as `Stages`, with one value throughout."""
     varying = _varying_axes(points)
     fixed = (name for name in next(iter(points), ()) if name not in varying)
     return [name for name in fixed if columns.is_tuning(name) or _LAUNCH_AXIS.match(name)]
@@ -104,8 +104,9 @@ def _shape(label: Label, axes: Axes, varying: set[str], options: Options) -> tup
         elif dtype := find_dtype(_TYPE_DECORATION.sub("", str(value))):
             dtypes.add(dtype)
         else:
-            fix = " Pass --op with its op." * (name_key(axis) in AXIS_NAMES and not options.shape)
-            varies = " varies, and" * (axis in varying)
+            op_would_help = name_key(axis) in AXIS_NAMES and not options.shape
+            fix = " Pass --op with its op." if op_would_help else ""
+            varies = " varies, and" if axis in varying else ""
             raise QueryError(f"Its axis {axis}{varies} is no field of {op.name}.{fix}")
     if len(dtypes) > 1:
         raise QueryError("Its axes name several dtypes.")

@@ -15,14 +15,14 @@ from latpred.errors import QueryError
 from latpred.measurements import features
 from latpred.measurements.audit import other_kernels
 from latpred.measurements.readers import shape_labels
-from latpred.measurements.readers.cache_states import Operands
+from latpred.measurements.readers.cache_states import Footprint
 from latpred.measurements.readers.found import Found, Options, unused_note
 from latpred.measurements.readers.gpu_names import on_gpus, run_gpu
 from latpred.measurements.readers.kernel_benchmarks import named_benchmarks, perf_tables
 from latpred.measurements.readers.kernel_benchmarks.perf_tables import (
     BYTES_PER_MS,
     FLOPS_PER_MS,
-    Report,
+    PerfTable,
 )
 from latpred.measurements.readers.launches.launch import MS_PER_UNIT
 from latpred.measurements.runs import Run, is_time
@@ -49,10 +49,9 @@ class _Problem(NamedTuple):
 
 def _problems(name: str, points: list[Row], options: Options) -> list[_Problem]:
     """What ran at each point. Raises QueryError if that is not plain."""
-    if set(map(name_key, points[0])) == {"m", "n", "k"} and not shape_labels.of_benchmark(
-        name, None
-    ):
-        name += " gemm" * (not options.shape)
+    has_gemm_axes = set(map(name_key, points[0])) == {"m", "n", "k"}
+    if has_gemm_axes and not (options.shape or shape_labels.of_benchmark(name, None)):
+        name += " gemm"
     label = named_benchmarks.label_of(name, options)
     shapes = named_benchmarks.shapes_of(label, points, options)
     if len(set(map(repr, points))) < len(points):
@@ -66,7 +65,10 @@ def _query(problem: _Problem) -> Query:
 
 
 def _time_ms(value: float, unit: str | None, problem: _Problem | None) -> float | str:
-    """The value as a time, or why it is none. A rate is undone where all count its work alike."""
+    """The value as a time, or why it gives none.
+
+    A rate is converted only for ops whose work every benchmark counts in the same way.
+    """
     if not is_time(value):
         return "no value was recorded"
     if unit is None:
@@ -89,10 +91,10 @@ def _row(problem: _Problem, time_ms: float, options: Options) -> Row | None:
         options.shape and shape_labels.parse(options.shape, whole=False).cache
     )
     if not cache and isinstance(options.gpu, GpuSpec):
-        operands = Operands.of(*problem, options.gpu)
+        operands = Footprint.of(*problem, options.gpu)
         if operands.were_cached(time_ms):
             cache = "warm"
-        elif operands.matter(time_ms):
+        elif operands.cache_matters(time_ms):
             return None
     timing = {"gpu": "", "gpu_time_ms": time_ms, "cache": cache or None}
     return {"op": problem.op, "dtype": problem.dtype, **problem.shape, **timing}
@@ -113,7 +115,7 @@ def _is_unfused(
     return min(factors, default=0) > other_kernels.FAR_SLOWER
 
 
-def _rows(report: Report, options: Options, found: Found) -> Iterator[tuple[int, Row]]:
+def _rows(report: PerfTable, options: Options, found: Found) -> Iterator[tuple[int, Row]]:
     """The table's rows, each with its line. A time that is no row becomes a run."""
     table = report.table.named(report.table.cells)
     axes, lines = perf_tables.columns(table)
@@ -155,7 +157,7 @@ def _rows(report: Report, options: Options, found: Found) -> Iterator[tuple[int,
                 found.runs.append(Run(FORMAT, name, gpu, point, [time_ms]))
 
 
-def read(reports: list[Report], options: Options) -> Found:
+def read(reports: list[PerfTable], options: Options) -> Found:
     """Each line of a plot is a backend."""
     if options.unit and not perf_tables.unit_in(options.unit):
         raise QueryError(f"--unit {options.unit!r} must be one such as {_SOME_UNITS}.")

@@ -33,12 +33,12 @@ _MOST_TITLE_LINES = 200  # above a saved table
 _MOST_HEADER_CHARS = 5000
 
 
-class Report(NamedTuple):
+class PerfTable(NamedTuple):
     name: str  # of the plot
     table: Table
 
 
-class Line(NamedTuple):
+class PlotLine(NamedTuple):
     column: str
     name: str
     unit: str | None
@@ -63,7 +63,7 @@ def _printed_names(header: str, row: str) -> list[str] | None:
     return names if all(name and numbers.parse(name) is None for name in names) else None
 
 
-def _printed(path: Path, lines: Iterable[str]) -> Iterator[Report]:
+def _printed(path: Path, lines: Iterable[str]) -> Iterator[PerfTable]:
     """Each table with numbered rows that has a title with a colon, or a usual first axis."""
     title = header = ""
     names: list[str] | None = None
@@ -79,8 +79,9 @@ def _printed(path: Path, lines: Iterable[str]) -> Iterator[Report]:
                 cause = "pandas left out or wrapped its columns. Import the CSV of save_path."
                 raise files.fault(path, number, cause)
             names = _printed_names(header, line) if usual else None
+        plot_name = title[:-1] if title.endswith(":") else ""
         if names and cells[0].isdigit():
-            files.check_decoded(path, number, title * title.endswith(":") + header + line)
+            files.check_decoded(path, number, plot_name + header + line)
             rows[number] = cells[1:]
             if len(cells) - 1 != len(names):
                 cause = f"it has {len(cells) - 1} cells where the header has {len(names)}."
@@ -90,7 +91,7 @@ def _printed(path: Path, lines: Iterable[str]) -> Iterator[Report]:
         else:
             if names:
                 frame = pd.DataFrame(list(rows.values()), list(rows), names, dtype=object)
-                yield Report(title[:-1] * title.endswith(":"), Table(path, frame, notes=notes))
+                yield PerfTable(plot_name, Table(path, frame, notes=notes))
                 names, rows, notes, header = None, {}, (), ""
             title, header = header.strip(), line.rstrip()
 
@@ -114,7 +115,7 @@ def _saved_header(head: str) -> list[str] | None:
     return None
 
 
-def find(path: Path) -> list[Report]:
+def find(path: Path) -> list[PerfTable]:
     """The file's tables; none if it is not of this format."""
     head = files.head(path)
     whole_lines = head.split("\n")[: -1 if len(head) == files.HEAD_CHARS else None]
@@ -130,7 +131,7 @@ def find(path: Path) -> list[Report]:
     cells = table.cells.drop(columns="column_1", errors="ignore")
     title = re.search(r"(?m)^\W*([\w=.-]+):\s*\Z", table.title)
     name = title[1] if title else path.name.partition(".")[0]
-    return [Report(name, Table(path, cells, "line", table.separator, notes=table.notes))]
+    return [PerfTable(name, Table(path, cells, "line", table.separator, notes=table.notes))]
 
 
 def _is_axis(table: Table, name: str) -> bool:
@@ -144,7 +145,7 @@ def _is_axis(table: Table, name: str) -> bool:
     )
 
 
-def columns(table: Table) -> tuple[list[str], list[Line]]:
+def columns(table: Table) -> tuple[list[str], list[PlotLine]]:
     """The axes and the lines."""
     names = sorted(
         table.cells, key=lambda n: not (name_key(n) in AXIS_NAMES and _is_axis(table, n))
@@ -156,7 +157,9 @@ def columns(table: Table) -> tuple[list[str], list[Line]]:
     else:
         axes = [names[0], *itertools.takewhile(lambda name: _is_axis(table, name), names[1:-1])]
     lines = [
-        Line(name, m[1], unit_in(m[2])) if (m := with_unit.get(name)) else Line(name, name, None)
+        PlotLine(name, m[1], unit_in(m[2]))
+        if (m := with_unit.get(name))
+        else PlotLine(name, name, None)
         for name in names[len(axes) :]
     ]
     return axes, lines

@@ -77,7 +77,9 @@ def read_neusight(table: Table, options: Options) -> Found:
 
     def read(cells: pd.DataFrame, spec: Any) -> Rows:
         rows, skipped = neusight.read(cells, spec)
-        return Rows(looped_calls.settled(rows, [spec] * len(rows), "neusight", left), skipped)
+        return Rows(
+            looped_calls.separate_host_time(rows, [spec] * len(rows), "neusight", left), skipped
+        )
 
     found = _by_gpu(table, table.text("Device"), options, read)
     return dataclasses.replace(found, runs=left.runs, notes=found.notes + left.notes)

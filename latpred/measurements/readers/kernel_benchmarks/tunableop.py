@@ -14,11 +14,12 @@ import pandas as pd
 
 from latpred.core.dtypes import DTYPES, find_dtype
 from latpred.core.gpu_spec import GpuSpec
-from latpred.measurements.readers.found import Found, Options, has_layout
+from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.gpu_names import on_gpus
 from latpred.measurements.runs import is_time
 from latpred.measurements.tables import delimited, files
 from latpred.measurements.tables.table import Table
+from latpred.ops import OPS
 
 FORMAT = "tunableop"
 
@@ -41,7 +42,7 @@ _OPS = {"Gemm": "gemm", "GemmAndBias": "gemm", "ScaledGemm": "gemm", "GemmStride
 
 
 def separator(head: str) -> str | None:
-    """What parts the cells, if this is the head of such a file."""
+    """What separates the cells, if this is the head of such a file."""
     entry = _FIRST_ENTRY.search(head) if "TunableOp_" in head or "PT_VERSION" in head else None
     return entry[1] if entry else None
 
@@ -79,7 +80,7 @@ def _row(operator: re.Match[str], key: re.Match[str]) -> dict[str, Any] | str:
     ):
         return "a scaled GEMM whose output is not 16 bits wide"
     layout = key["first"] + key["second"]
-    if not has_layout(op, layout):
+    if not any(field.name == "layout" and layout in field.choices for field in OPS[op].fields):
         return f"a {op} of layout {layout}"
     row = {"op": op, "dtype": dtype, "layout": layout, **{n: int(key[n]) for n in "MNK"}}
     if op == "bmm":

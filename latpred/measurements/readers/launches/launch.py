@@ -1,4 +1,4 @@
-"""A kernel's launch as any profiler records it, and the named ranges that were open round it."""
+"""A kernel's launch as any profiler records it, and the named ranges that were open around it."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ _OTHER_PROBLEM = 2.0  # the factor between two launches' times that shows them t
 Extent = tuple[int, ...] | None
 
 
-class Launch(NamedTuple):
-    """In a summary, it stands for `calls` launches and has their average figures."""
+class ProfiledLaunch(NamedTuple):
+    """One launch of a kernel. In a summary, it is the average of `calls` launches."""
 
     line: int
     id: str
@@ -43,14 +43,15 @@ class Launch(NamedTuple):
     capability: str = ""
     device: str = ""  # tells two cards of one name apart
     ranges: str = ""  # the NVTX or roctx ranges that were open
-    opening: int | None = None  # the same for all launches in one opening of a range, where known
-    memset_ms: float = 0.0  # the longest since the device's last launch
+    # A range in a loop is opened many times. This numbers the opening, if the file tells it.
+    opening: int | None = None
+    memset_ms: float = 0.0  # the longest memset since the device's last launch
     calls: int = 1
     summarised: bool = False
-    openings: int | None = None  # of its range, where a summary counts them
-    doubt: str = ""  # why it can be listed, but cannot become a row
+    openings: int | None = None  # how often its range was opened, if a summary says
+    doubt: str = ""  # why its call is kept as a run, and not as a row
 
-    def on(self, grid: Extent, block: Extent) -> Launch:
+    def with_grid(self, grid: Extent, block: Extent) -> ProfiledLaunch:
         blocks, threads = (math.prod(sizes) if sizes else math.nan for sizes in (grid, block))
         return self._replace(grid=grid, block=block, blocks=blocks, threads=threads)
 
@@ -72,14 +73,14 @@ def check_count(table: Table, line: int, column: str, count: float) -> int:
     return int(count)
 
 
-def differ(short_ms: float, long_ms: float) -> bool:
+def are_different_shapes(short_ms: float, long_ms: float) -> bool:
     """Whether two launches of one kernel on one grid are too far apart to be one problem."""
     return long_ms > _OTHER_PROBLEM * short_ms > 0
 
 
-def summarised(
-    means: list[Launch], shortest_ms: Iterable[float], longest_ms: Iterable[float]
-) -> list[Launch]:
+def as_summary(
+    means: list[ProfiledLaunch], shortest_ms: Iterable[float], longest_ms: Iterable[float]
+) -> list[ProfiledLaunch]:
     """A summary's kernels, numbered as if the launches of each came in a row."""
     # Inside a range that has a shape, a reduction is known to finish that range's kernel.
     splits = any(
@@ -91,7 +92,7 @@ def summarised(
         can_split = kernel_names.kind(mean.kernel) in kernel_names.LIBRARY_KINDS
         if mean.calls > 1 and not (short_ms > 0 and long_ms > 0):
             doubt = "an average with no shortest and longest launch"
-        elif differ(short_ms, long_ms):
+        elif are_different_shapes(short_ms, long_ms):
             doubt = "an average of launches that differ widely"
         elif splits and can_split and not range_label(mean):
             doubt = "a summary does not say whose split-K it holds"
@@ -100,18 +101,20 @@ def summarised(
     return result
 
 
-def range_label(launch: Launch) -> shape_labels.Label | str | None:
-    return shape_labels.innermost(launch.ranges)
+def range_label(launch: ProfiledLaunch) -> shape_labels.Label | str | None:
+    return shape_labels.of_ranges(launch.ranges)
 
 
 def split_name(name: str) -> tuple[str, str]:
     """The ranges and the kernel in `range/kernel`, as ncu and nsys can rename a kernel."""
     ranges, _, kernel = name.rpartition("/")
-    is_range = "<" not in ranges or shape_labels.innermost(ranges)
+    is_range = "<" not in ranges or shape_labels.of_ranges(ranges)
     return (ranges, kernel) if is_range and kernel else ("", name)
 
 
 class Range(NamedTuple):
+    """One opening of an NVTX or roctx range."""
+
     start_ns: float
     end_ns: float
     text: str
@@ -124,7 +127,7 @@ class Ranges:
 
     def __init__(self, events: Iterable[tuple[float, float, object, str]]) -> None:
         self._by_thread: dict[object, list[Range]] = defaultdict(list)
-        labelled = (event for event in events if shape_labels.innermost(event[3]))
+        labelled = (event for event in events if shape_labels.of_ranges(event[3]))
         for number, (start, end, thread, text) in enumerate(
             sorted(labelled, key=lambda event: (event[0], -event[1]))
         ):
@@ -135,7 +138,7 @@ class Ranges:
         return bool(self._by_thread)
 
     def open_at(self, thread: object, time_ns: float) -> Range | None:
-        """The innermost one."""
+        """The innermost range that was open on the thread at that time."""
         ranges = self._by_thread.get(thread, [])
         before = bisect.bisect_right(ranges, time_ns, key=lambda span: span.start_ns)
         span = ranges[before - 1] if before else None

@@ -12,13 +12,15 @@ from typing import NamedTuple
 from latpred.errors import QueryError
 from latpred.measurements.profiler import kernel_names
 from latpred.measurements.readers.found import Options
-from latpred.measurements.readers.launches.launch import Launch, differ
+from latpred.measurements.readers.launches.launch import ProfiledLaunch, are_different_shapes
 from latpred.measurements.readers.shape_labels import Label
 from latpred.measurements.runs import is_time
 from latpred.measurements.tables.table import Table
 from latpred.ops import OPS
 
-_NO_END = "a kernel that recurs, which may be one call or a loop: give each call its own range"
+_CALL_OR_LOOP = (
+    "a kernel that recurs, which may be one call or a loop: give each call its own range"
+)
 _UNCOUNTED = "an op that launches a kernel several times, in a file that does not number its ranges"
 # torch's multi_tensor_apply starts a launch after 320 blocks of 65,536 elements, or after 30 to 110
 # tensors by how many lists it walks. Each parameter group ends with a launch that is not full.
@@ -26,13 +28,13 @@ _TENSORS_PER_LAUNCH, _NUMEL_PER_LAUNCH, _PARAMETER_GROUPS = 30, 320 * 65_536, 2
 _EXPERT_PRODUCTS = 3  # gate, up and down
 
 
-class Call(NamedTuple):
-    """`repeats` calls that ran `launches` between them."""
+class LabelledCall(NamedTuple):
+    """The launches of one call of a labelled op, or in a summary those of `repeats` calls."""
 
     label: Label
-    launches: list[Launch]
+    launches: list[ProfiledLaunch]
     repeats: int = 1
-    doubt: str = ""
+    doubt: str = ""  # why it is kept as a run, and not as a row
 
     @property
     def gpu_time_ms(self) -> float:
@@ -47,7 +49,7 @@ class Call(NamedTuple):
         return tuple((launch.kernel, launch.grid) for launch in self.launches)
 
 
-def is_kind(kind: str, launch: Launch) -> bool:
+def is_kind(kind: str, launch: ProfiledLaunch) -> bool:
     return kernel_names.kind(launch.kernel) == kind
 
 
@@ -57,9 +59,12 @@ def _runs_in_parts(label: Label) -> bool:
     return "tensors" in shape or "experts" in shape or shape.get("groups", 1) > 1
 
 
-def _pieces(launches: list[Launch]) -> Iterator[list[Launch]]:
-    """A piece ends where its first kernel recurs, unless that is preparing one more operand."""
-    piece: list[Launch] = []
+def _pieces(launches: list[ProfiledLaunch]) -> Iterator[list[ProfiledLaunch]]:
+    """Split a range's launches into pieces, each of which may be one call of a loop.
+
+    A piece ends where its first kernel recurs, unless that is preparing one more operand.
+    """
+    piece: list[ProfiledLaunch] = []
     for launch in launches:
         recurs = piece and launch.kernel == piece[0].kernel
         if recurs and not kernel_names.prepares(piece[-1].kernel):
@@ -80,7 +85,7 @@ def _most_launches(label: Label, kernel: str) -> float:
     return 1 if "group" in kernel.lower() else float(shape.get("tensors") or shape["groups"])
 
 
-def _is_loop(label: Label, launches: list[Launch]) -> bool:
+def _is_loop(label: Label, launches: list[ProfiledLaunch]) -> bool:
     """Whether its sequence of kernels comes round again, or its one kernel too often."""
     names = [launch.kernel for launch in launches]
     if len(set(names)) == 1:
@@ -95,30 +100,33 @@ def _is_loop(label: Label, launches: list[Launch]) -> bool:
 
 
 def in_range(
-    label: Label, launches: list[Launch], is_part: Callable[[Call, Call], bool]
-) -> list[Call]:
+    label: Label,
+    launches: list[ProfiledLaunch],
+    is_part: Callable[[LabelledCall, LabelledCall], bool],
+) -> list[LabelledCall]:
     """The calls among the launches of one range.
 
-    Where the file numbers or counts its ranges, they are those of one opening, or a summary of
-    each. `is_part` tells from their times that a piece can only be a part of the whole.
+    A range holds one call, unless its first kernel recurs. Then it may hold a loop, or an op that
+    launches a kernel several times, and a call that could be either gets a `doubt`. `is_part` says
+    whether a piece is too quick to be a call by itself.
     """
     first = launches[0]
     if first.summarised:
-        whole = Call(label, launches, first.openings or 1)
+        whole = LabelledCall(label, launches, first.openings or 1)
         even = len({launch.calls for launch in launches}) == 1
-        pieces = [Call(label, launches, first.calls)] if even else []
+        pieces = [LabelledCall(label, launches, first.calls)] if even else []
         if len({launch.kernel for launch in launches}) < len(launches):
-            return [whole._replace(repeats=first.calls, doubt=_NO_END)]
+            return [whole._replace(repeats=first.calls, doubt=_CALL_OR_LOOP)]
         recurs = any(launch.calls != whole.repeats for launch in launches)
         numbered = all(launch.openings == whole.repeats for launch in launches)
     else:
-        whole = Call(label, launches)
-        pieces = [Call(label, piece) for piece in _pieces(launches)]
+        whole = LabelledCall(label, launches)
+        pieces = [LabelledCall(label, piece) for piece in _pieces(launches)]
         recurs, numbered = len(pieces) > 1, first.opening is not None
     if not recurs:
         return [whole]
     if _runs_in_parts(label):
-        doubt = _UNCOUNTED if not numbered else _NO_END if _is_loop(label, launches) else ""
+        doubt = _UNCOUNTED if not numbered else _CALL_OR_LOOP if _is_loop(label, launches) else ""
         return [whole._replace(doubt=doubt)]
     if not pieces:
         return [whole._replace(doubt="a range whose kernels ran different numbers of times")]
@@ -128,13 +136,14 @@ def in_range(
     # A library runs such an op's main kernel once in a call. A user's own code need not.
     unsure = numbered and kernel_names.backend(label.op, whole.names).is_own
     if unsure or 2 * alike <= len(pieces):
-        return [whole._replace(doubt=_NO_END)]
+        return [whole._replace(doubt=_CALL_OR_LOOP)]
     odd = "a call whose kernels differ from the others' in its range"
     return [piece if piece.kernels == usual else piece._replace(doubt=odd) for piece in pieces]
 
 
-def _with_reductions(launches: list[Launch]) -> list[list[Launch]]:
-    calls: list[list[Launch]] = []
+def _with_reductions(launches: list[ProfiledLaunch]) -> list[list[ProfiledLaunch]]:
+    """Each launch as a call, with any split-K reduction that follows it."""
+    calls: list[list[ProfiledLaunch]] = []
     for launch in launches:
         if not is_kind("reduction", launch):
             calls.append([launch])
@@ -143,13 +152,15 @@ def _with_reductions(launches: list[Launch]) -> list[list[Launch]]:
     return calls
 
 
-def _with_ids(table: Table, calls: list[list[Launch]], text: str) -> list[list[Launch]]:
+def _with_ids(
+    table: Table, calls: list[list[ProfiledLaunch]], text: str
+) -> list[list[ProfiledLaunch]]:
     parts = [re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", part.strip()) for part in text.split(",")]
     if not all(parts):
         raise QueryError(f"--id {text!r} must be IDs or ranges, as in 8,12-15.")
     spans = [(int(part[1]), int(part[2] or part[1])) for part in parts if part]
 
-    def within(launch: Launch, low: int, high: int) -> bool:
+    def within(launch: ProfiledLaunch, low: int, high: int) -> bool:
         return low < int(launch.id) + launch.calls and int(launch.id) <= high
 
     for span in spans:
@@ -158,7 +169,9 @@ def _with_ids(table: Table, calls: list[list[Launch]], text: str) -> list[list[L
     return [call for call in calls if any(within(call[0], *span) for span in spans)]
 
 
-def chosen(table: Table, launches: list[Launch], label: Label, options: Options) -> list[Call]:
+def picked_by_options(
+    table: Table, launches: list[ProfiledLaunch], label: Label, options: Options
+) -> list[LabelledCall]:
     """The calls that --shape describes. They must all be one kernel on one grid."""
     calls, kind = _with_reductions(launches), OPS[label.op].kind
     if options.ids:
@@ -175,15 +188,20 @@ def chosen(table: Table, launches: list[Launch], label: Label, options: Options)
         kinds.setdefault((first.kernel, first.grid or str(first.blocks)), first.id)
     if len(kinds) > 1:
         some = ", ".join(itertools.islice(kinds.values(), 5))
+        if len(kinds) > 5:
+            some += ", ..."
         raise table.fault(
             None,
             f"--shape gives one shape, but the launches use {len(kinds)} different kernels or "
-            f"grids (IDs {some}{', ...' * (len(kinds) > 5)}). Choose with --id or --kernel. "
+            f"grids (IDs {some}). Choose with --id or --kernel. "
             "Without --shape, the import lists them.",
         )
     timed = sorted((c[0] for c in calls if is_time(c[0].gpu_time_ms)), key=lambda c: c.gpu_time_ms)
     for short, long in itertools.pairwise(timed):
-        if differ(short.gpu_time_ms, long.gpu_time_ms) and long.dram_bytes > 2 * short.dram_bytes:
+        if (
+            are_different_shapes(short.gpu_time_ms, long.gpu_time_ms)
+            and long.dram_bytes > 2 * short.dram_bytes
+        ):
             raise table.fault(
                 None,
                 f"--shape gives one shape, but launch {long.id} takes far more time and DRAM "
@@ -191,8 +209,10 @@ def chosen(table: Table, launches: list[Launch], label: Label, options: Options)
             )
     doubt = ""
     if _runs_in_parts(label) and sum(call[0].calls for call in calls) > 1:
-        doubt = _NO_END
+        doubt = _CALL_OR_LOOP
     # A long K changes neither a GEMM's kernel nor its grid. One slow launch is only a warm-up.
-    elif len(timed) > 3 and differ(timed[1].gpu_time_ms, timed[-1 - len(timed) // 4].gpu_time_ms):
+    elif len(timed) > 3 and are_different_shapes(
+        timed[1].gpu_time_ms, timed[-1 - len(timed) // 4].gpu_time_ms
+    ):
         doubt = "launches that differ widely in time: choose with --id"
-    return [Call(label, call, call[0].calls, doubt) for call in calls]
+    return [LabelledCall(label, call, call[0].calls, doubt) for call in calls]

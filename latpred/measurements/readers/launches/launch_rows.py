@@ -20,12 +20,12 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.measurements import features
 from latpred.measurements.profiler import kernel_names
 from latpred.measurements.readers import cache_states, shape_labels
-from latpred.measurements.readers.cache_states import Operands
+from latpred.measurements.readers.cache_states import Footprint
 from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.gpu_names import known_gpu, on_gpus, run_gpu
 from latpred.measurements.readers.launches import launch_calls
-from latpred.measurements.readers.launches.launch import Launch, range_label
-from latpred.measurements.readers.launches.launch_calls import Call, is_kind
+from latpred.measurements.readers.launches.launch import ProfiledLaunch, range_label
+from latpred.measurements.readers.launches.launch_calls import LabelledCall, is_kind
 from latpred.measurements.readers.shape_labels import Label
 from latpred.measurements.runs import Run, is_time
 from latpred.measurements.tables.numbers import number
@@ -43,11 +43,11 @@ _LISTED = ["id", "kernel", "gpu_time_ms", "grid", "block", "registers", "dram_by
 Row = dict[str, Any]
 
 
-class _DoubtError(Exception):
+class _KeepAsRun(Exception):
     """The call was timed, but it is not known what it measured."""
 
 
-def _main(call: Call) -> Launch:
+def _main(call: LabelledCall) -> ProfiledLaunch:
     """The launch that does the op's work."""
     kind = OPS[call.label.op].kind
     mains = [
@@ -79,27 +79,27 @@ def _contradiction(label: Label, dtype: str, main: str, names: tuple[str, ...]) 
     return None
 
 
-class _Profile:
-    """A file's launches, in the order in which they ran."""
+class _LaunchHistory:
+    """A file's launches in the order that they ran, which shows what each found in the cache."""
 
-    def __init__(self, launches: list[Launch], options: Options, *, flushes: bool) -> None:
+    def __init__(self, launches: list[ProfiledLaunch], options: Options, *, flushes: bool) -> None:
         self._options, self._flushes = options, flushes
-        self._by_device: dict[str, list[Launch]] = defaultdict(list)
+        self._by_device: dict[str, list[ProfiledLaunch]] = defaultdict(list)
         self._position: dict[int, int] = {}  # on its device, by the launch's identity
-        self._call_of: dict[int, Call] = {}
+        self._call_of: dict[int, LabelledCall] = {}
         self._known_gpu = functools.cache(lambda name: known_gpu(name, options, []) or options.gpu)
         self._operands_of = functools.cache(
-            lambda label, dtype, spec: Operands.of(label.op, dict(label.fields), dtype, spec)
+            lambda label, dtype, spec: Footprint.of(label.op, dict(label.fields), dtype, spec)
         )
         for launch in launches:
             self._position[id(launch)] = len(self._by_device[launch.device])
             self._by_device[launch.device].append(launch)
 
-    def _spec(self, call: Call) -> GpuSpec | None:
+    def _spec(self, call: LabelledCall) -> GpuSpec | None:
         gpu = self._known_gpu(call.launches[0].gpu)
         return gpu if isinstance(gpu, GpuSpec) else None
 
-    def _dtype(self, call: Call) -> str | None:
+    def _dtype(self, call: LabelledCall) -> str | None:
         named = kernel_names.dtype(_main(call).kernel)
         stated = call.label.dtype or self._options.dtype
         if named == kernel_names.TF32 and stated == "fp32":  # the tensors' type, which TF32 rounds
@@ -107,11 +107,11 @@ class _Profile:
         # A name does not tell fp8 from fp8_block.
         return stated or (named if named != "fp8" else None)
 
-    def _operands(self, call: Call) -> Operands | None:
+    def _operands(self, call: LabelledCall) -> Footprint | None:
         spec, dtype = self._spec(call), self._dtype(call)
         return self._operands_of(call.label, dtype, spec) if spec and dtype else None
 
-    def is_part(self, piece: Call, whole: Call) -> bool:
+    def is_part(self, piece: LabelledCall, whole: LabelledCall) -> bool:
         """Whether the piece is too quick to be the labelled op, and the whole is not too slow."""
         spec, dtype, operands = self._spec(whole), self._dtype(whole), self._operands(whole)
         if not (spec and dtype and operands and spec.supports(dtype)):
@@ -125,7 +125,7 @@ class _Profile:
         most_ms = _SLOWEST_WHOLE * features.unfitted_time_ms(query, spec)
         return piece.gpu_time_ms < least_ms / _BOOST_MARGIN <= whole.gpu_time_ms <= most_ms
 
-    def _left_by_earlier_work(self, call: Call, operands: Operands) -> str | None:
+    def _left_by_earlier_work(self, call: LabelledCall, operands: Footprint) -> str | None:
         """The state of the cache when the call began, going by what ran before it."""
         first = call.launches[0]
         at, device = self._position[id(first)], self._by_device[first.device]
@@ -133,7 +133,7 @@ class _Profile:
         undisturbed, later = True, first
         for launch in reversed(device[max(at - _MOST_LOOKED_BACK, 0) : at]):
             fill_ms = launch.gpu_time_ms if kernel_names.is_fill(launch.kernel) else 0.0
-            if operands.written_in(max(fill_ms, later.memset_ms)) > operands.cache_bytes:
+            if operands.bytes_written_in(max(fill_ms, later.memset_ms)) > operands.cache_bytes:
                 return "cold"
             theirs, later = self._call_of.get(id(launch)), launch
             if theirs.label == call.label if theirs else (launch.kernel, launch.grid) in own:
@@ -150,14 +150,14 @@ class _Profile:
         # Nothing that the profile shows has touched the operands of a device's first call.
         return "cold" if at == 0 else None
 
-    def cache_states(self, calls: list[Call]) -> list[str | None]:
+    def cache_states(self, calls: list[LabelledCall]) -> list[str | None]:
         """What the profile shows of each call's cache, if anything."""
         self._call_of = {id(launch): call for call in calls for launch in call.launches}
         states: list[str | None] = []
         by_label: dict[object, list[int]] = defaultdict(list)
         for at, call in enumerate(calls):
             operands, first = self._operands(call), call.launches[0]
-            if not (operands and operands.matter(call.gpu_time_ms)):
+            if not (operands and operands.cache_matters(call.gpu_time_ms)):
                 states.append("cold" if self._flushes else None)
             elif operands.were_cached(call.gpu_time_ms):
                 states.append("warm")
@@ -173,26 +173,26 @@ class _Profile:
                 states[first_at] = "warm"
         return states
 
-    def row(self, call: Call, cache: str | None) -> Row | str:
-        """The call as a row, or why it is no timing. Raises `_DoubtError` if it is a run."""
+    def row(self, call: LabelledCall, cache: str | None) -> Row | str:
+        """The call as a row, or why it is no timing. Raises `_KeepAsRun` if it is a run."""
         label, launches, names = call.label, call.launches, call.names
         if not all(is_time(launch.gpu_time_ms) for launch in launches):
             return "a launch with no duration, or part of a call that has one"
         doubts = (label.doubt, call.doubt, *(launch.doubt for launch in launches))
         if doubt := next(filter(None, doubts), None):
-            raise _DoubtError(doubt)
+            raise _KeepAsRun(doubt)
         # A kernel of another kind altogether is a wrong label, which is quarantined below.
         if kernel_names.only_helpers(label.op, names) and not is_kind("elementwise", launches[0]):
             return kernel_names.LOST_KERNEL
         if other := _other_work(label, names):
-            raise _DoubtError(f"a call of {label.op} that holds {other}")
+            raise _KeepAsRun(f"a call of {label.op} that holds {other}")
         if not (dtype := self._dtype(call)):
             return "a launch whose dtype is unknown: add dtype= to its range, or pass --dtype"
         main = _main(call)
         reason = _contradiction(label, dtype, main.kernel, names)
         cache = label.cache or self._options.cache or cache
         if cache == cache_states.UNKNOWN and not reason:
-            raise _DoubtError(cache)
+            raise _KeepAsRun(cache)
         named = label.backend or self._options.backend
         whole_op = main.calls == call.repeats and all(
             launch is main or is_kind("reduction", launch) for launch in launches
@@ -221,11 +221,16 @@ class _Profile:
         }
 
 
-def _by_range(launches: list[Launch]) -> Iterator[tuple[Label | str | None, list[Launch]]]:
-    """The launches of each opening of a range; where those are not numbered, of each stretch."""
+def _by_range(
+    launches: list[ProfiledLaunch],
+) -> Iterator[tuple[Label | str | None, list[ProfiledLaunch]]]:
+    """The launches of each opening of a range, with its label.
+
+    Where the file does not number openings, consecutive launches with one label go together.
+    """
     places: dict[object, int] = {}
 
-    def place(launch: Launch) -> int:
+    def place(launch: ProfiledLaunch) -> int:
         # Calls on several streams or GPUs overlap, and a summary is in any order.
         label = range_label(launch) if launch.summarised else None
         return places.setdefault((launch.opening, launch.device, label), len(places))
@@ -235,7 +240,7 @@ def _by_range(launches: list[Launch]) -> Iterator[tuple[Label | str | None, list
         yield label, list(stretch)
 
 
-def _check_capability(table: Table, launches: list[Launch], rows: pd.DataFrame) -> None:
+def _check_capability(table: Table, launches: list[ProfiledLaunch], rows: pd.DataFrame) -> None:
     ran_on = {launch.id: launch.capability for launch in launches}
     for line, ident, gpu in rows[["id", "gpu"]].itertuples():
         stated, own = ran_on[ident], gpu.compute_capability if gpu != CPU else ""
@@ -246,33 +251,40 @@ def _check_capability(table: Table, launches: list[Launch], rows: pd.DataFrame) 
 
 
 def read(
-    table: Table, name: str, launches: list[Launch], options: Options, *, flushes: bool = False
+    table: Table,
+    name: str,
+    launches: list[ProfiledLaunch],
+    options: Options,
+    *,
+    flushes: bool = False,
 ) -> Found:
     """A row or a run for each call that has a shape, in a file of the format `name`.
 
     Every launch is listed, with or without one. A profiler that `flushes` empties the cache first.
     """
-    profile = _Profile(launches, options, flushes=flushes)
+    history = _LaunchHistory(launches, options, flushes=flushes)
     skipped: dict[int, str | None] = {}  # by the launch's identity; None where it is in a row
-    calls: list[Call] = []
-    unlabelled: list[Launch] = []
+    calls: list[LabelledCall] = []
+    unlabelled: list[ProfiledLaunch] = []
     for label, stretch in _by_range(launches):
         if isinstance(label, Label):
             skipped |= dict.fromkeys(map(id, stretch), "a fill or random draw inside a range")
             if timed := [launch for launch in stretch if not kernel_names.is_setup(launch.kernel)]:
-                calls += launch_calls.in_range(label, timed, profile.is_part)
+                calls += launch_calls.in_range(label, timed, history.is_part)
         else:
             skipped |= dict.fromkeys(map(id, stretch), label or NO_SHAPE)
             unlabelled += stretch
     if options.shape:
-        calls += launch_calls.chosen(table, unlabelled, shape_labels.parse(options.shape), options)
+        calls += launch_calls.picked_by_options(
+            table, unlabelled, shape_labels.parse(options.shape), options
+        )
 
     found = Found()
     rows, lines, runs = [], [], dict[object, Run]()
-    for call, cache in zip(calls, profile.cache_states(calls), strict=True):
+    for call, cache in zip(calls, history.cache_states(calls), strict=True):
         try:
-            row = profile.row(call, cache)
-        except _DoubtError as doubt:
+            row = history.row(call, cache)
+        except _KeepAsRun as doubt:
             row, main = str(doubt), _main(call)
             if (key := (call.label, main.gpu, main.kernel)) not in runs:
                 settings = {**dict(call.label.fields), "kernel": main.kernel}
@@ -286,12 +298,13 @@ def read(
     found.runs = list(runs.values())
     reasons = [skipped[id(launch)] for launch in launches]
     for launch, reason in zip(launches, reasons, strict=True):
-        found.skipped.update({reason: launch.calls} if reason else {})
+        if reason:
+            found.skipped[reason] += launch.calls
     found.rows = on_gpus(table.path, pd.DataFrame(rows, lines), options, found)
     found.rows = found.rows.assign(timer="ncu" if flushes else "profiler")
     if rows:
         _check_capability(table, launches, found.rows)
-    listed = _LISTED + ["calls"] * launches[0].summarised
+    listed = [*_LISTED, "calls"] if launches[0].summarised else _LISTED
     frame = pd.DataFrame(launches)[listed].replace({"gpu_time_ms": [math.inf, -math.inf]}, math.nan)
     found.launches = frame.assign(skipped=pd.Series(reasons, dtype=object))
     return found

@@ -17,7 +17,7 @@ _BRACKETED = re.compile(r"\[([^\[\]]{1,100})\]")
 _NAME = re.compile(r"(?:\[[^\[\]\n]{1,100}\]_?){1,30}(?=\.json)|(?:\[[^\[\]\n]{1,100}\]_?){2,30}")
 
 
-def fits(table: Table) -> bool:
+def is_this_format(table: Table) -> bool:
     """Whether this is one JSON object of lists, keyed by numbers."""
     cells = table.cells
     keyed = all(re.fullmatch(r"[1-9]\d{0,9}", name, re.ASCII) for name in cells)

@@ -19,12 +19,12 @@ from latpred.measurements.readers.found import Found, Options, unused_note
 from latpred.measurements.readers.launches import launch_rows
 from latpred.measurements.readers.launches.launch import (
     MS_PER_UNIT,
-    Launch,
+    ProfiledLaunch,
+    as_summary,
     check_count,
     device_name,
     extent,
     split_name,
-    summarised,
 )
 from latpred.measurements.tables import numbers
 from latpred.measurements.tables.table import Table
@@ -167,7 +167,7 @@ def _unused_metrics(table: Table) -> list[str]:
     return [name for name in names if name and name_key(name.partition("[")[0]) not in _FIGURES]
 
 
-def _summarised(table: Table) -> list[Launch]:
+def _summarised(table: Table) -> list[ProfiledLaunch]:
     """Each kernel on each grid, with the average figures of its launches."""
     table = table.named((*_NAMES, *SUMMARY, *_STATISTICS)).with_numbers(["Invocations"])
     if not table.has(["Metric Name", "Average"]):
@@ -178,7 +178,7 @@ def _summarised(table: Table) -> list[Launch]:
     numbered: dict[object, int] = {}
     ids = [numbered.setdefault(kernel, len(numbered)) for kernel in kernels]
 
-    def with_values(statistic: str) -> list[Launch]:
+    def with_values(statistic: str) -> list[ProfiledLaunch]:
         values = table.cells.get(statistic, table.cells["Average"])
         cells = table.cells.assign(**{"ID": ids, "Metric Value": values})
         return _listed(dataclasses.replace(table, cells=cells))
@@ -187,13 +187,13 @@ def _summarised(table: Table) -> list[Launch]:
     counts = table.cells["Invocations"].groupby(ids).first().tolist()
     for kernel, count in zip(means, counts, strict=True):
         check_count(table, kernel.line, "Invocations", count)
-    return summarised(
+    return as_summary(
         [mean._replace(calls=int(count)) for mean, count in zip(means, counts, strict=True)],
         *([launch.gpu_time_ms for launch in launches] for launches in (shortest, longest)),
     )
 
 
-def _listed(table: Table) -> list[Launch]:
+def _listed(table: Table) -> list[ProfiledLaunch]:
     table = table.named(_NAMES)
     firsts, metrics = _long(table) if table.has(LONG) else _wide(table)
     if not firsts:
@@ -214,7 +214,7 @@ def _listed(table: Table) -> list[Launch]:
         grid, block = extent(grid_text), extent(block_text)
         renamed, kernel = split_name(kernel)
         result.append(
-            Launch(
+            ProfiledLaunch(
                 line=line,
                 id=f"{numbers.number(ident):.0f}",
                 kernel=kernel,

@@ -11,7 +11,7 @@ import pandas as pd
 from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.launches import databases, launch_rows
 from latpred.measurements.readers.launches.databases import Database
-from latpred.measurements.readers.launches.launch import Launch, Range, Ranges
+from latpred.measurements.readers.launches.launch import ProfiledLaunch, Range, Ranges
 from latpred.measurements.tables import files
 from latpred.measurements.tables.table import Table
 
@@ -50,7 +50,7 @@ def _ranges_by_launch(export: Database, strings: dict[int, str]) -> dict[object,
     return found
 
 
-def _launches(export: Database) -> list[Launch]:
+def _launches(export: Database) -> list[ProfiledLaunch]:
     strings: dict[int, str] = dict(export.rows("StringIds", "id value"))
     spans = _ranges_by_launch(export, strings)
     gpus = {
@@ -64,7 +64,7 @@ def _launches(export: Database) -> list[Launch]:
     gpu_ids = {(process, device): gpu for process, device, gpu in renumbered}
     kernels = [(row, True) for row in export.rows(_KERNELS, _KERNEL_COLUMNS)]
     memsets = [(row, False) for row in export.rows("CUPTI_ACTIVITY_KIND_MEMSET", _KERNEL_COLUMNS)]
-    launches: list[Launch] = []
+    launches: list[ProfiledLaunch] = []
     memset_ms: dict[object, float] = defaultdict(float)
     for row, is_kernel in sorted(kernels + memsets, key=lambda event: event[0][0]):
         start, end, device, correlation, global_pid, name, short_name, registers, *extents = row
@@ -76,7 +76,7 @@ def _launches(export: Database) -> list[Launch]:
         span = spans.get((process, correlation))
         gpu, capability = gpus.get(gpu_id, ("", ""))
         grid, block = (tuple(sizes) if all(sizes) else None for sizes in (extents[:3], extents[3:]))
-        launch = Launch(
+        launch = ProfiledLaunch(
             line=len(launches) + 1,
             id=str(len(launches)),
             kernel=strings.get(name) or strings.get(short_name, ""),
@@ -89,7 +89,7 @@ def _launches(export: Database) -> list[Launch]:
             opening=span.number if span else None,
             memset_ms=memset_ms.pop(gpu_id, 0.0),
         )
-        launches.append(launch.on(grid, block))
+        launches.append(launch.with_grid(grid, block))
     return launches
 
 

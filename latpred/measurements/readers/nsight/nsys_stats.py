@@ -23,12 +23,12 @@ from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.launches import launch_rows
 from latpred.measurements.readers.launches.launch import (
     MS_PER_UNIT,
-    Launch,
+    ProfiledLaunch,
+    as_summary,
     check_count,
     device_name,
     extent,
     split_name,
-    summarised,
 )
 from latpred.measurements.tables import delimited, files, json_text, numbers
 from latpred.measurements.tables.table import Table
@@ -93,7 +93,7 @@ class _Section:
         return next((name for name, marks in _REPORTS.items() if marks <= keys), None)
 
 
-class _Layout(NamedTuple):
+class _Splitter(NamedTuple):
     section: _Section
     split: Callable[[str], list[str]]
 
@@ -110,33 +110,33 @@ def _syntax(head: str) -> str | None:
     return None
 
 
-def fits(head: str) -> bool:
+def is_this_format(head: str) -> bool:
     return _syntax(head) is not None
 
 
-def _under_rule(header: str, rule: str) -> _Layout:
+def _under_rule(header: str, rule: str) -> _Splitter:
     """The column format: dashes span each column, and cells may hold spaces or nothing."""
     starts = [0, *(dashes.start() for dashes in list(re.finditer("-+", rule))[1:])]
 
     def split(line: str) -> list[str]:
         return [line[a:b].strip() for a, b in zip(starts, [*starts[1:], None], strict=True)]
 
-    return _Layout(_Section(split(header)), split)
+    return _Splitter(_Section(split(header)), split)
 
 
-def _delimited(header: str) -> _Layout | None:
+def _delimited(header: str) -> _Splitter | None:
     """The layout that starts here, if the line is any report's header in csv, tsv or table."""
     for separator in _SEPARATORS:
         names = delimited.split(header.lstrip("\ufeff#"), separator)
         words = [name for name in names if name]
         if len(words) >= _FEWEST_COLUMNS and all(numbers.parse(word) is None for word in words):
             split = functools.partial(delimited.split, separator=separator)
-            return _Layout(_Section(names, separator), split)
+            return _Splitter(_Section(names, separator), split)
     return None
 
 
 def _text_sections(path: Path) -> Iterator[_Section]:
-    layout: _Layout | None = None
+    layout: _Splitter | None = None
     above = ""
     files.check_lines(path)
     with files.open_text(path) as text:
@@ -212,7 +212,7 @@ def _table(path: Path, section: _Section, row_word: str) -> Table:
     return dataclasses.replace(table, cells=table.cells.assign(**in_ms))
 
 
-def _launch(table: Table, line: int, row: dict[str, Any], name: str) -> Launch:
+def _launch(table: Table, line: int, row: dict[str, Any], name: str) -> ProfiledLaunch:
     if not name:
         raise table.fault(line, "it names no kernel. The file may be cut off.")
     ranges, kernel = split_name(name)
@@ -221,8 +221,10 @@ def _launch(table: Table, line: int, row: dict[str, Any], name: str) -> Launch:
     if all(0 < size < math.inf for size in sizes):
         grid, block = tuple(map(int, sizes[:3])), tuple(map(int, sizes[3:]))
     device = "" if row.get("device") is None else str(row["device"])
-    launch = Launch(line, "", kernel, math.nan, registers=row.get("regtrd", math.nan))
-    return launch._replace(gpu=device_name(device), device=device, ranges=ranges).on(grid, block)
+    launch = ProfiledLaunch(line, "", kernel, math.nan, registers=row.get("regtrd", math.nan))
+    return launch._replace(gpu=device_name(device), device=device, ranges=ranges).with_grid(
+        grid, block
+    )
 
 
 def _records(table: Table) -> Iterator[tuple[int, dict[str, Any], str]]:
@@ -230,8 +232,8 @@ def _records(table: Table) -> Iterator[tuple[int, dict[str, Any], str]]:
     return zip(table.cells.index, table.cells.to_dict("records"), names, strict=True)
 
 
-def _traced(tables: list[Table], found: Found) -> list[Launch]:
-    launches: list[Launch] = []
+def _traced(tables: list[Table], found: Found) -> list[ProfiledLaunch]:
+    launches: list[ProfiledLaunch] = []
     memset_ms: dict[str, float] = defaultdict(float)
     for table in tables:
         for line, row, name in _records(table):
@@ -246,7 +248,7 @@ def _traced(tables: list[Table], found: Found) -> list[Launch]:
     return launches
 
 
-def _summed(tables: list[Table], found: Found) -> list[Launch]:
+def _summed(tables: list[Table], found: Found) -> list[ProfiledLaunch]:
     means, shortest, longest = [], [], []
     threads: dict[object, int] = {}
     for table in tables:
@@ -268,12 +270,12 @@ def _summed(tables: list[Table], found: Found) -> list[Launch]:
             means.append(mean)
             shortest.append(row.get("shortest", math.nan))
             longest.append(row.get("longest", math.nan))
-    return summarised(means, shortest, longest)
+    return as_summary(means, shortest, longest)
 
 
 def _names_an_op(section: _Section) -> bool:
     cells = {cell for row in section.rows.values() for cell in row if isinstance(cell, str)}
-    return any(shape_labels.innermost(cell) for cell in cells if numbers.parse(cell) is None)
+    return any(shape_labels.of_ranges(cell) for cell in cells if numbers.parse(cell) is None)
 
 
 def read(path: Path, options: Options) -> Found:

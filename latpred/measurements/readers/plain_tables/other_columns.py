@@ -50,7 +50,7 @@ _WARM = {  # the cells that say so, by their column's name
 }
 _NO_OTHER_WORK = (*_FALSE, "none", "dense", "default", "identity", "linear")
 
-Doubt = tuple[pd.Series, str]  # where, and why
+Doubt = tuple[pd.Series, str]  # which rows are kept as runs, and why
 
 
 def unstored(cells: pd.DataFrame) -> list[str]:
@@ -79,7 +79,7 @@ def _may_be_many_calls(rows: pd.DataFrame, calls: pd.Series, spec: GpuSpec | Non
     # A batch shares its launch, which is most of a small call's time.
     work_share = 1 - features.BASELINE_FLOOR_US / 1e3 * slowness / rows["gpu_time_ms"]
     usual, least = (
-        other_kernels.typical(rows, x, calls) for x in (slowness, work_share * calls / 2)
+        other_kernels.median_by_label(rows, x, calls) for x in (slowness, work_share * calls / 2)
     )
     return other_kernels.is_slow(rows, usual) & (usual > least)
 
@@ -107,7 +107,9 @@ def _by_meaning(rows: pd.DataFrame, unread: pd.DataFrame, spec: GpuSpec | None) 
             other = text.str.contains(_BACKWARD_VALUE) & ~backward
             # A training run has forward kernels too.
             slowness = other_kernels.slowness(rows, text.str.contains("train"), spec)
-            mostly_slow = other_kernels.is_slow(rows, other_kernels.typical(rows, slowness, text))
+            mostly_slow = other_kernels.is_slow(
+                rows, other_kernels.median_by_label(rows, slowness, text)
+            )
             other |= mostly_slow & (slowness > other_kernels.SLOW)
             why = f"{name} says that they are no forward pass. Give one pass, with backward or grad"
             yield other | text.str.contains(_BOTH_PASSES_VALUE), why
@@ -177,7 +179,7 @@ def _by_comparison(rows: pd.DataFrame, unread: pd.DataFrame, tuning: list[str]) 
         yield spread > _AGREEING, why
     why = "rows of one query lie too far apart to be repeats. Keep those of one kernel"
     numbered = unread.drop(columns="kernel", errors="ignore").notna().any(axis=1)
-    yield other_kernels.scattered(times_ms, query) & numbered, why
+    yield other_kernels.too_spread_for_repeats(times_ms, query) & numbered, why
 
 
 def _plain(value: Any) -> Any:
@@ -197,10 +199,13 @@ def _as_runs(format_name: str, rows: pd.DataFrame, unread: pd.DataFrame) -> list
     return list(runs.values())
 
 
-def sort_out(
+def split_rows_and_runs(
     format_name: str, cells: pd.DataFrame, rows: pd.DataFrame, spec: GpuSpec | None
 ) -> Found:
-    """`rows` is `cells` checked. `spec` is a GPU of theirs that the catalog may lack."""
+    """Keep as runs the rows that their other columns cast doubt on.
+
+    `rows` is the table `cells` after the schema's check. `spec` is a GPU that the catalog may lack.
+    """
     lines, cells, rows = rows.index, cells.reset_index(drop=True), rows.reset_index(drop=True)
     libraries: dict[int, str] = {}
     for name in (name for name in cells if _KERNEL.fullmatch(name_key(name))):
@@ -211,7 +216,7 @@ def sort_out(
     if (unread := _unread(cells, rows)).empty:
         return found
     # Times in another unit are left for the audit, which names their cause.
-    usable = units.quarantined(features.with_specs(rows, spec))["status"] == "ok"
+    usable = units.quarantine_wrong_units(features.with_specs(rows, spec))["status"] == "ok"
     unread, rows = unread[usable], rows[usable]
     tuning = [name for name in columns.tuning(cells) if name in unread]
     if rows.empty:

@@ -40,7 +40,7 @@ def from_cells(cells: pd.DataFrame, row_word: str, options: Options) -> Found:
     if options.backend:
         rows["backend"] = rows["backend"].astype(object).fillna(options.backend).astype("category")
     spec = options.gpu if isinstance(options.gpu, GpuSpec) else None
-    found = other_columns.sort_out(FORMAT, cells, rows, spec)
+    found = other_columns.split_rows_and_runs(FORMAT, cells, rows, spec)
     if unread := other_columns.unstored(cells):
         found.notes.append(f"These columns are not stored: {', '.join(unread)}.")
     found.notes += columns.stray_field_notes(cells)

@@ -16,7 +16,7 @@ from latpred.errors import QueryError
 from latpred.measurements.readers import shape_labels
 from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.launches import launch_rows
-from latpred.measurements.readers.launches.launch import Launch, Range, Ranges
+from latpred.measurements.readers.launches.launch import ProfiledLaunch, Range, Ranges
 from latpred.measurements.tables import files
 from latpred.measurements.tables.numbers import number
 from latpred.measurements.tables.table import Table
@@ -28,13 +28,17 @@ _UNFINISHED = "a range that closed before its kernels had run: add --hip-trace"
 
 
 class Agent(NamedTuple):
+    """ROCm's word for a device."""
+
     gpu: str = ""
     architecture: str = ""
 
 
 class Dispatch(NamedTuple):
+    """ROCm's word for a kernel's launch."""
+
     line: int
-    kernel: object  # a key of `Process.kernels`
+    kernel: object  # a key of `ProfiledProcess.kernels`
     agent: object
     thread: object
     correlation: float
@@ -45,7 +49,7 @@ class Dispatch(NamedTuple):
     registers: float = math.nan
 
 
-class Span(NamedTuple):
+class HostEvent(NamedTuple):
     """A call of HIP, or a roctx range with its text."""
 
     correlation: float
@@ -56,11 +60,11 @@ class Span(NamedTuple):
 
 
 @dataclasses.dataclass
-class Process:
+class ProfiledProcess:
     agents: dict[object, Agent] = dataclasses.field(default_factory=dict)
     kernels: dict[object, str] = dataclasses.field(default_factory=dict)
     dispatches: list[Dispatch] = dataclasses.field(default_factory=list)
-    spans: list[Span] = dataclasses.field(default_factory=list)
+    spans: list[HostEvent] = dataclasses.field(default_factory=list)
 
 
 def text(value: object) -> str:
@@ -84,7 +88,7 @@ def agent(info: Mapping[str, Any]) -> Agent:
     return Agent(name, device.architecture)
 
 
-def _range_of(dispatch: Dispatch, ranges: Ranges, spans: dict[float, Span]) -> Range | None:
+def _range_of(dispatch: Dispatch, ranges: Ranges, spans: dict[float, HostEvent]) -> Range | None:
     """A dispatch has the correlation id of HIP's call if that is traced, and else its range's."""
     if span := spans.get(dispatch.correlation):
         return ranges.open_at(span.thread, span.start_ns)
@@ -95,9 +99,9 @@ def kernel_name(symbol: str) -> str:
     return symbol.removesuffix(" [clone .kd]").removesuffix(".kd")
 
 
-def _launch(dispatch: Dispatch, process: Process, device: str) -> Launch:
+def _launch(dispatch: Dispatch, process: ProfiledProcess, device: str) -> ProfiledLaunch:
     card = process.agents.get(dispatch.agent, Agent())
-    launch = Launch(
+    launch = ProfiledLaunch(
         line=dispatch.line,
         id="",
         kernel=kernel_name(process.kernels.get(dispatch.kernel, "")),
@@ -112,19 +116,19 @@ def _launch(dispatch: Dispatch, process: Process, device: str) -> Launch:
     # HSA's grid counts work-items, where CUDA's counts blocks.
     sizes = zip(dispatch.work_items, dispatch.workgroup, strict=True)
     grid = tuple(math.ceil(items / group) for items, group in sizes)
-    return launch.on(grid, tuple(map(int, dispatch.workgroup)))
+    return launch.with_grid(grid, tuple(map(int, dispatch.workgroup)))
 
 
-def unless_renamed(launch: Launch) -> Launch:
+def flag_if_renamed(launch: ProfiledLaunch) -> ProfiledLaunch:
     """--kernel-rename gives all of a range's kernels its name, and so hides what they are."""
-    if "=" in launch.kernel.partition("<")[0] and shape_labels.innermost(launch.kernel):
+    if "=" in launch.kernel.partition("<")[0] and shape_labels.of_ranges(launch.kernel):
         return launch._replace(ranges=launch.kernel, opening=None, doubt=_RENAMED)
     return launch
 
 
-def launches(processes: list[Process]) -> list[Launch]:
+def launches(processes: list[ProfiledProcess]) -> list[ProfiledLaunch]:
     """Each process's, in order of their start."""
-    result: list[Launch] = []
+    result: list[ProfiledLaunch] = []
     for at, process in enumerate(processes):
         earlier = 1 + max((launch.opening or 0 for launch in result), default=0)
         ranges = Ranges((s.start_ns, s.end_ns, s.thread, s.text) for s in process.spans if s.text)
@@ -141,11 +145,11 @@ def launches(processes: list[Process]) -> list[Launch]:
                         launch = launch._replace(ranges="", opening=None)
                     elif dispatch.end_ns > span.end_ns:
                         launch = launch._replace(doubt=_UNFINISHED)
-            result.append(unless_renamed(launch._replace(id=str(len(result)))))
+            result.append(flag_if_renamed(launch._replace(id=str(len(result)))))
     return result
 
 
-def read(path: Path, processes: list[Process], row_word: str, options: Options) -> Found:
+def read(path: Path, processes: list[ProfiledProcess], row_word: str, options: Options) -> Found:
     if not (found := launches(processes)):
         fix = "Profile with --kernel-trace."
         raise files.fault(path, None, f"it is rocprofv3's, and has no kernel dispatches. {fix}")

@@ -10,7 +10,7 @@ from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.launches import databases
 from latpred.measurements.readers.launches.databases import Database
 from latpred.measurements.readers.rocprof import dispatches
-from latpred.measurements.readers.rocprof.dispatches import Dispatch, Process, Span
+from latpred.measurements.readers.rocprof.dispatches import Dispatch, HostEvent, ProfiledProcess
 from latpred.measurements.tables.numbers import number
 
 _DISPATCHES = "rocpd_kernel_dispatch"
@@ -18,7 +18,7 @@ _EVENT = "event_id tid agent_id track_id start end start_id end_id"
 _SIZES = " ".join(f"{of}_size_{axis}" for of in ("workgroup", "grid") for axis in "xyz")
 
 
-def fits(database: Database) -> bool:
+def is_this_format(database: Database) -> bool:
     return any(table.startswith(_DISPATCHES) for table in database.tables)
 
 
@@ -30,7 +30,7 @@ def _extra(text: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _process(database: Database, uuid: str) -> Process:
+def _process(database: Database, uuid: str) -> ProfiledProcess:
     def by_id(table: str, columns: str) -> dict[object, list[Any]]:
         return {
             ident: rest for ident, *rest in database.rows(f"rocpd_{table}{uuid}", f"id {columns}")
@@ -39,7 +39,7 @@ def _process(database: Database, uuid: str) -> Process:
     events, strings = by_id("event", "stack_id extdata"), by_id("string", "string")
     tracks, stamps = by_id("track", "tid agent_id"), by_id("timestamp", "value")
 
-    def timed(row: tuple[Any, ...]) -> tuple[Span, object]:
+    def timed(row: tuple[Any, ...]) -> tuple[HostEvent, object]:
         """Version 4 of the schema keeps an event's thread, agent and times in other tables."""
         event, thread, agent, track, start, end, start_id, end_id = row[:8]
         if start is None:
@@ -47,9 +47,9 @@ def _process(database: Database, uuid: str) -> Process:
             (start,), (end,) = stamps.get(start_id, [None]), stamps.get(end_id, [None])
         correlation, extra = events.get(event, (None, None))
         text = dispatches.text(_extra(extra).get("message")) if extra != "{}" else ""
-        return Span(number(correlation), thread, number(start), number(end), text), agent
+        return HostEvent(number(correlation), thread, number(start), number(end), text), agent
 
-    process = Process()
+    process = ProfiledProcess()
     for ident, (product, name, extra) in by_id("info_agent", "product_name name extdata").items():
         process.agents[ident] = dispatches.agent(
             _extra(extra) | {"product_name": product, "name": name}

@@ -6,9 +6,14 @@ import re
 
 from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.launches import launch_rows
-from latpred.measurements.readers.launches.launch import Launch, check_count, summarised
+from latpred.measurements.readers.launches.launch import ProfiledLaunch, as_summary, check_count
 from latpred.measurements.readers.rocprof import dispatches
-from latpred.measurements.readers.rocprof.dispatches import Agent, Dispatch, Process, Span
+from latpred.measurements.readers.rocprof.dispatches import (
+    Agent,
+    Dispatch,
+    HostEvent,
+    ProfiledProcess,
+)
 from latpred.measurements.tables import files
 from latpred.measurements.tables.table import Table, load_table
 
@@ -57,18 +62,20 @@ def _numbers(table: Table, names: tuple[str, ...]) -> list[list[float]]:
     return rows
 
 
-def _spans(table: Table | None) -> list[Span]:
+def _spans(table: Table | None) -> list[HostEvent]:
     if table is None:
         return []
     texts = table.named(["Function"]).text("Function")
     rows = zip(_numbers(table, (*_IDS, *_TIMES)), texts, strict=True)
-    return [Span(ident, thread, start, end, text) for (thread, ident, start, end), text in rows]
+    return [
+        HostEvent(ident, thread, start, end, text) for (thread, ident, start, end), text in rows
+    ]
 
 
 def read_trace(table: Table, options: Options) -> Found:
     table = table.named((*TRACE, "Agent_Id", "Dispatch_Id"))
     kernels, agents, known = table.text("Kernel_Name"), table.text("Agent_Id"), _agents(table)
-    process = Process(kernels={name: name for name in kernels})
+    process = ProfiledProcess(kernels={name: name for name in kernels})
     process.agents = {name: known.get(name) or known.get("", Agent()) for name in set(agents)}
     if process_ranges := _spans(_beside(table, "marker_api_trace", _SPANS)):
         process.spans = process_ranges + _spans(_beside(table, "hip_api_trace", _SPANS))
@@ -102,12 +109,12 @@ def read_stats(table: Table, options: Options) -> Found:
             raise table.fault(line, "it names no kernel.")
         count = check_count(table, line, "Calls", calls)
         kernel = dispatches.kernel_name(name)
-        mean = Launch(line, "", kernel, total_ns / count / 1e6, calls=count)
+        mean = ProfiledLaunch(line, "", kernel, total_ns / count / 1e6, calls=count)
         means.append(
-            dispatches.unless_renamed(mean._replace(gpu=card.gpu, capability=card.architecture))
+            dispatches.flag_if_renamed(mean._replace(gpu=card.gpu, capability=card.architecture))
         )
     shortest, longest = ([row[at] / 1e6 for row in figures] for at in (2, 3))
-    return launch_rows.read(table, dispatches.FORMAT, summarised(means, shortest, longest), options)
+    return launch_rows.read(table, dispatches.FORMAT, as_summary(means, shortest, longest), options)
 
 
 def read_companion(table: Table, options: Options) -> Found:

@@ -9,7 +9,7 @@ from typing import Any
 
 from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.rocprof import dispatches
-from latpred.measurements.readers.rocprof.dispatches import Dispatch, Process, Span
+from latpred.measurements.readers.rocprof.dispatches import Dispatch, HostEvent, ProfiledProcess
 from latpred.measurements.tables import files
 from latpred.measurements.tables.json_text import JsonStream
 from latpred.measurements.tables.numbers import number
@@ -39,10 +39,10 @@ def _records(stream: JsonStream) -> Iterator[tuple[int, dict[str, Any]]]:
         yield line, record
 
 
-def _span(record: dict[str, Any]) -> Span:
+def _span(record: dict[str, Any]) -> HostEvent:
     times = (_at(record, name) for name in ("start_timestamp", "end_timestamp"))
     correlation = _at(record, "correlation_id", "internal")
-    return Span(correlation, _at(record, "thread_id"), next(times), next(times))
+    return HostEvent(correlation, _at(record, "thread_id"), next(times), next(times))
 
 
 def _dispatch(line: int, record: dict[str, Any]) -> Dispatch:
@@ -69,8 +69,8 @@ def _lists(stream: JsonStream) -> Iterator[str]:
             yield str(name)
 
 
-def _process(stream: JsonStream) -> Process:
-    process, markers, messages, registers = Process(), [], {}, {}
+def _process(stream: JsonStream) -> ProfiledProcess:
+    process, markers, messages, registers = ProfiledProcess(), [], {}, {}
     for name in _lists(stream):
         if name == "agents":
             process.agents = {_at(a, "id"): dispatches.agent(a) for _, a in _records(stream)}

@@ -96,7 +96,7 @@ def test_a_label_that_the_kernels_name_contradicts_is_quarantined(read, label):
 )
 def test_the_spellings_of_a_range(text):
     expected = shape_labels.Label("gemm", (("M", 1), ("N", 2), ("K", 3)), "fp16")
-    assert shape_labels.innermost(nvtx(text)) == expected
+    assert shape_labels.of_ranges(nvtx(text)) == expected
 
 
 def test_a_flag_never_labels_launches_that_differ(read):
