@@ -14,8 +14,7 @@ from latpred.errors import DataError
 from latpred.fitting.calibration import choose_shapes, fit_corrections
 from latpred.fitting.training.sample import without_host_time
 from latpred.measurements.audit import physics, units
-from latpred.measurements.importing import ledger
-from latpred.measurements.store import keys, lookup, store
+from latpred.measurements.store import batch_files, keys, lookup, store
 from latpred.measurements.store.index import Index
 from latpred.ops import OPS
 from latpred.ops.query import Query
@@ -56,7 +55,7 @@ def _unit_notes(rows: pd.DataFrame) -> list[str]:
     for (batch, origin), part in rows.groupby(["batch", "origin"], observed=True, dropna=False):
         if finding := units.wrong_unit(part):
             notes.append(f"{origin if isinstance(origin, str) else batch} is left out. {finding}")
-            if ledger.is_import(batch):
+            if batch_files.is_import(batch):
                 notes[-1] += f" Run `latpred import --undo {batch}`, and import the mended file."
     return notes
 

@@ -137,7 +137,7 @@ def _read_table(path: Path, note: Note) -> pd.DataFrame:
     rows = found.rows.reset_index(drop=True)
     for sentence in filter(None, [*found.notes, units.wrong_unit(rows)]):
         note(f"{path}: {sentence}")
-    return units.quarantined(rows)
+    return units.quarantine_wrong_units(rows)
 
 
 def own_tables(data: Sequence[Path], public: bool, note: Note) -> list[pd.DataFrame]:

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 from urllib.parse import quote, urlsplit
 
 import pooch
@@ -87,8 +88,9 @@ class Host:
         try:
             get(f"{base}/{quote(location)}", to, None)
         except requests.HTTPError as error:
-            reason = f"{name} answered HTTP {error.response.status_code} for {location}"
-            if error.response.status_code != requests.codes.not_found:
+            status = cast(requests.Response, error.response).status_code
+            reason = f"{name} answered HTTP {status} for {location}"
+            if status != requests.codes.not_found:
                 self._why_refused[repo] = reason
             raise Unreachable(reason) from error
         except requests.exceptions.ChunkedEncodingError as error:

@@ -7,8 +7,6 @@ import functools
 import hashlib
 import io
 import json
-import os
-import shutil
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -124,10 +122,10 @@ def check_destination(folder: Path) -> None:
 def save(model: Model, folder: Path) -> None:
     """Write the model beside `folder`, then rename it into place."""
     check_destination(folder)
-    folder = folder.resolve()
-    scratch, old = (folder.with_name(f".{os.urandom(6).hex()}.partial") for _ in range(2))
-    try:
-        scratch.mkdir(parents=True)
+    with paths.atomic_write(
+        folder.resolve(), overwrite_folder=True, error_type=ModelError
+    ) as scratch:
+        scratch.mkdir()
         kernel_models = {}
         for name, kernel_model in sorted(model.kernel_models.items()):
             content = _archive(kernel_model)
@@ -140,16 +138,6 @@ def save(model: Model, folder: Path) -> None:
             "heads": kernel_models,
         }
         (scratch / MANIFEST).write_text(_sealed_text(manifest))
-        if folder.exists():
-            folder.rename(old)
-        scratch.rename(folder)
-    except OSError as error:
-        raise ModelError(f"Cannot write the model to {folder}: {error}.") from error
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        for leftover in (scratch, old):
-            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _read(path: Path) -> bytes:
