@@ -27,9 +27,9 @@ from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.measurements.sources import corpus
 from latpred.predicting import query_table
-from latpred.predicting.calibration import storage
 from latpred.predicting.model import model_folder
 from latpred.predicting.selector import ModelSelector
+from latpred.predicting.user_data import UserData
 
 OPS = ("gemm", "attention", "moe", "mla", "rms_norm", "silu_mul")
 REPORTED = (*splits.FOUR_GPUS, "L4", "T4")
@@ -65,7 +65,7 @@ class Table:
         self.selector, self.rows = selector, rows
         self.points = fit_corrections.points_of(selector, rows)
         asked = scoring.as_asked(selector, rows)
-        self.estimators = list(query_table.estimators(selector, schema.check_queries(asked)))
+        self.estimators = list(query_table.by_estimator(selector, schema.check_queries(asked)))
         self.candidates = choose_shapes.CandidateShapes.of(selector, asked)
         # A table may time one shape twice; every copy of a revealed shape goes with it.
         self.shape = np.unique(self.candidates.coordinates, axis=0, return_inverse=True)[1].ravel()
@@ -74,12 +74,14 @@ class Table:
 
     def score(self, corrections):
         """Each row's error in per cent, and whether its interval holds the measurement."""
+        user_data = UserData(corrections=corrections)
         times_us = np.empty((3, len(self.rows)))
         for estimator, at, shapes in self.estimators:
-            for chosen, own in storage.split(
-                corrections, self.selector.estimator, estimator, shapes
-            ):
-                times_us[:, at[own]] = chosen.engine.many(shapes[own])[:3]
+            modelled = estimator.many(shapes)
+            times_us[:, at] = modelled[:3]
+            if calibration := user_data.calibration(estimator, self.selector.estimator):
+                for _, own, corrected in calibration.apply_many(shapes, modelled):
+                    times_us[:, at[own]] = corrected[:3]
         time_us, low_us, high_us = times_us
         inside = (low_us <= self.measured_us) & (self.measured_us <= high_us)
         return 100 * np.abs(time_us / self.measured_us - 1), inside

@@ -21,7 +21,9 @@ ADVICE = "Use on_miss='measure' or 'predict'."
 @dataclasses.dataclass(frozen=True)
 class MissPolicy:
     on_miss: OnMiss = "predict"
-    tolerance: float | None = None  # how far the interval may reach, as a fraction of the time
+    tolerance: float | None = (
+        None  # how far either end of the interval may lie from the time, over it
+    )
 
     def __post_init__(self) -> None:
         if self.on_miss not in get_args(OnMiss):
@@ -38,15 +40,18 @@ class MissPolicy:
     def reasons(self, answers: Mapping[str, Any]) -> dict[str, Any]:
         """Where each reason for a miss holds, from a prediction's fields or a table's columns."""
         time_ms = answers["gpu_time_ms"]
-        reach_ms = time_ms * (math.inf if self.tolerance is None else self.tolerance)
-        too_wide = (answers["high_ms"] - time_ms > reach_ms) | (
-            time_ms - answers["low_ms"] > reach_ms
+        allowed_ms = time_ms * (math.inf if self.tolerance is None else self.tolerance)
+        too_wide = (answers["high_ms"] - time_ms > allowed_ms) | (
+            time_ms - answers["low_ms"] > allowed_ms
         )
         return {
             "its shape is out of range": answers["in_range"] == 0,
             "the model has not seen this GPU, op and dtype": answers["support"] == "unseen",
             "its interval is wider than the tolerance": too_wide,
         }
+
+
+ALWAYS_PREDICT = MissPolicy()
 
 
 def cpu_miss(query: Query, why: str | None) -> MissError:
@@ -61,6 +66,7 @@ def measure(wanted: Mapping[Query, GpuSpec | None]) -> dict[Query, str]:
     for spec in set(wanted.values()):
         if spec is not None and find_gpu(spec.id) is None:
             save_gpu(spec)
+    # A what-if copy of a spec has the id of a card that it is not.
     imagined = {
         query: f"It was not measured: this spec differs from the real {spec.id}."
         for query, spec in wanted.items()

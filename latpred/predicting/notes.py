@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from latpred.core.backends import KNOWN
 from latpred.core.dtypes import DTYPES
@@ -12,9 +13,11 @@ from latpred.core.hardware import ASSUMED
 from latpred.core.memory import torch_fit
 from latpred.ops import FIELDS
 from latpred.ops.query import Context
-from latpred.predicting.model.evaluator import Engine
 from latpred.predicting.model.formula import Answer, Parameters
 from latpred.predicting.model.kernel_model import KernelModel, SeenGpu
+
+if TYPE_CHECKING:
+    from latpred.predicting.estimator import Estimator
 
 # The codes of the notes that other code looks for.
 ALIGNMENT = "alignment"
@@ -52,7 +55,7 @@ def _is_unmodelled(model: KernelModel, c: Context) -> bool:
 
 
 def no_data(model: KernelModel, seen: SeenGpu | None, c: Context) -> Iterator[str]:
-    """What the query asks for that the rows behind the answer are not. It is then `unseen`."""
+    """A note on each thing in the query that no training row has. It is then `unseen`."""
     gpus, where = _rows_behind(model, seen)
     if model.op != c.op.name:
         yield f"There are no {c.dtype} {c.op.name} measurements; this borrows from {model.op}."
@@ -105,7 +108,7 @@ def other_vendor(model: KernelModel, spec: GpuSpec) -> str:
 
 
 def assumptions(model: KernelModel, c: Context) -> Iterator[str]:
-    """What stands in for the cache state, or for a figure of the GPU."""
+    """Notes on what is assumed about the cache, or about a figure that the GPU's spec lacks."""
     if c.cache == "cold" and all(gpu.caches == ["warm"] for gpu in model.gpus.values()):
         yield "The training rows all had a warm L2; the cost of a cold one is analytic."
     if c.spec.tdp_w is None:
@@ -132,13 +135,18 @@ def _interconnect(c: Context, link_gbs: float) -> str:
     return f"This assumes one node with {link}. Pass link_gbs for another interconnect."
 
 
-def _alignment(c: Context, engine: Engine, shape: list[float], answer: Answer) -> str:
-    multiple, s = int(engine.parameters.hw.alignment), c.op.named(shape)
+def _alignment(estimator: Estimator, shape: list[float], answer: Answer) -> str:
+    c = estimator.context
+    multiple, s = int(estimator.parameters.hw.alignment), c.op.named(shape)
     # A model that predates the layouts has priced the default one.
     fields = c.op.aligned_fields if c.ignored_fields else c.op.fields_to_align(s)
     odd = {name: size for name in fields if (size := getattr(s, name)) % multiple}
     padded = {name: size + -size % multiple for name, size in odd.items()}
-    padded_ms = engine.one(list((vars(s) | padded).values())).time_us / 1e3
+    padded_shape = list((vars(s) | padded).values())
+    padded_answer = estimator.one(padded_shape)
+    if estimator.calibration:
+        _, padded_answer = estimator.calibration.apply(padded_shape, padded_answer)
+    padded_ms = padded_answer.time_us / 1e3
     sizes = " and ".join(f"{name}={size:.0f}" for name, size in padded.items())
     note = (
         f"{' and '.join(odd)} {'are' if len(odd) > 1 else 'is'} not a multiple of {multiple}, and "
@@ -149,20 +157,21 @@ def _alignment(c: Context, engine: Engine, shape: list[float], answer: Answer) -
     return note
 
 
-def most_plain_bytes(c: Context) -> float:
-    """A shape that is in range and aligned, and moves no more than this, gets no note below."""
+def most_bytes_without_a_note(c: Context) -> float:
+    """An aligned shape in range that moves no more than this gets none from `of_shape`."""
     if c.op.kind == "collective":
         return -math.inf
     usable_bytes = torch_fit(c.spec, 0).usable_bytes
     return math.inf if usable_bytes is None else usable_bytes
 
 
-def of_shape(c: Context, engine: Engine, shape: list[float], answer: Answer) -> Iterator[str]:
+def of_shape(estimator: Estimator, shape: list[float], answer: Answer) -> Iterator[str]:
     """The notes that depend on the sizes."""
+    c = estimator.context
     if answer.beyond > 0:
-        yield _outside(engine.parameters, vars(c.op.named(shape)) | answer._asdict())
+        yield _outside(estimator.parameters, vars(c.op.named(shape)) | answer._asdict())
     if answer.slow_path or answer.unaligned:
-        yield Note(_alignment(c, engine, shape, answer), ALIGNMENT)
+        yield Note(_alignment(estimator, shape, answer), ALIGNMENT)
     if torch_fit(c.spec, answer.bytes).fits is False:
         yield (
             f"It does not fit: its operands take {answer.bytes / 1e9:,.0f} GB, and {c.spec.id} has "

@@ -1,86 +1,119 @@
-"""Answer queries from the user's measurements, or failing that from a trained model."""
+"""The public functions, and the steps that one prediction takes."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from latpred.core import paths
-from latpred.core.catalog import CPU, is_cpu, listed_gpus, resolve_gpu
-from latpred.core.environment import fingerprints
+from latpred.core.catalog import CPU, is_cpu, resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.core.locks import SETTING_UP
 from latpred.errors import MissError, ModelError, QueryError
 from latpred.measurements.store import lookup
-from latpred.ops import resolve_op
-from latpred.ops.base import Op
-from latpred.ops.query import (
-    Context,
-    Query,
-    ShapeValue,
-    as_numbers,
-    check_cache,
-    check_dtype,
-    check_shape,
-    query_work,
-)
-from latpred.predicting import miss_policy
-from latpred.predicting.calibration import storage
-from latpred.predicting.estimator import Estimator
-from latpred.predicting.fast import shape_reader
-from latpred.predicting.fast.shortcuts import Route, branching, route_of
-from latpred.predicting.freshness import Look, forget, look
-from latpred.predicting.miss_policy import MissPolicy, OnMiss
+from latpred.ops import OPS, resolve_op
+from latpred.ops.query import Context, Query, as_numbers, check_cache, check_dtype, check_shape
+from latpred.predicting import fast, miss_policy
+from latpred.predicting.miss_policy import ALWAYS_PREDICT, MissPolicy, OnMiss
 from latpred.predicting.model import model_folder
 from latpred.predicting.prediction import Prediction, bound_of
-from latpred.predicting.selector import MAX_CACHED_PLANS, ModelSelector
+from latpred.predicting.selector import ModelSelector
+from latpred.predicting.user_data import UserData
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-_NO_ROUTE = (None, None)  # in place of an entry of `_Target.routes`
-_HOME_IN_KEY = 5  # a key is a plain tuple, as a named one would slow every call
+def predict_plainly(
+    selector: ModelSelector,
+    op: object,
+    gpu: object,
+    dtype: object,
+    backend: object,
+    cache: object,
+    shape: dict[str, Any],
+    policy: MissPolicy = ALWAYS_PREDICT,
+) -> Prediction:
+    """One prediction, step by step. `fast.Shortcuts` gives the same answers sooner."""
+    # Check the query, and fill in its defaults.
+    if op is None or gpu is None:
+        raise QueryError("A query needs an op and a gpu, such as op='gemm', gpu='H100'.")
+    definition = resolve_op(op)
+    spec = None if is_cpu(gpu) else resolve_gpu(gpu)
+    dtype = check_dtype(spec, dtype)
+    backend, cache = selector.check_backend(backend), check_cache(cache)
+    values = check_shape(definition, shape, dtype)
+    query = Query(definition.name, spec.id if spec else CPU, dtype, values, backend, cache)
+
+    # A stored measurement of exactly this query is better than any model.
+    user_data = selector.user_data()
+    if measured := user_data.measured(query, spec):
+        return measured
+
+    # There is no model of a cpu, so there every other query is a miss.
+    modelled = _ask_the_model(selector, user_data, query, spec) if spec else None
+    return _apply_miss_policy(policy, query, spec, modelled)
 
 
-@dataclasses.dataclass(slots=True)
-class _Target:
-    """The checked arguments of a query, but for the values in its shape."""
+def _ask_the_model(
+    selector: ModelSelector, user_data: UserData, query: Query, spec: GpuSpec
+) -> Prediction:
+    op = OPS[query.op]
+    shape = as_numbers(op, query.values)
+    # Choose the kernel model, with the constants, trees and interval that suit this GPU.
+    estimator = selector.select(Context(op, spec, query.dtype, query.backend, query.cache), shape)
+    # Evaluate its formula: the analytic time, the trees' factor on that, and the interval.
+    answer = estimator.one(shape)
+    # Correct that from the user's measurements of like shapes, which changes the notes too.
+    if calibration := user_data.calibration(estimator, selector.estimator):
+        estimator, answer = calibration.apply(shape, answer)
 
-    op: Op
-    spec: GpuSpec | None  # None for a cpu
-    gpu: str
-    dtype: str
-    backend: str | None
-    cache: str
-    read: shape_reader.Reader  # for the fields that were given
-    estimators: dict[int, Estimator] = dataclasses.field(default_factory=dict)  # by variant
-    # By variant, with the calibrations that each was made under.
-    routes: dict[int, tuple[object, Route]] = dataclasses.field(default_factory=dict)
-
-    def query(self, values: tuple[ShapeValue, ...]) -> Query:
-        return Query(self.op.name, self.gpu, self.dtype, values, self.backend, self.cache)
-
-    def checked(self, shape: dict[str, Any]) -> shape_reader.Reading:
-        """As `read`, for any spelling of the shape, and with an error for a bad one."""
-        op = self.op
-        values = check_shape(op, shape, self.dtype)
-        numbers = as_numbers(op, values)
-        return values, numbers, op.variant(op.named(numbers)) if len(op.variants) > 1 else 0
+    hw, intensity = estimator.parameters.hw, answer.flops / answer.bytes
+    return Prediction(
+        gpu_time_ms=answer.time_us / 1e3,
+        low_ms=answer.low_us / 1e3,
+        high_ms=answer.high_us / 1e3,
+        op=query.op,
+        gpu=query.gpu,
+        dtype=query.dtype,
+        source="model",
+        support=estimator.support,
+        in_range=answer.in_range,
+        notes=estimator.notes_of(shape, answer),
+        flops=answer.flops,
+        bytes=answer.bytes,
+        intensity=intensity,
+        bound=bound_of(intensity, hw.dram_bytes_per_us, hw.flops_per_us),
+        tile=(int(answer.tile_m), int(answer.tile_n)),
+    )
 
 
-class _Token:
-    """Stands for a spec, and is hashed by its own identity."""
-
-    def __init__(self, spec: GpuSpec) -> None:
-        self.spec = spec
-
-
-_token_of = functools.lru_cache(MAX_CACHED_PLANS)(_Token)
+def _apply_miss_policy(
+    policy: MissPolicy, query: Query, spec: GpuSpec | None, modelled: Prediction | None
+) -> Prediction:
+    """The model's answer, unless it is a miss and the caller asked to raise or to measure."""
+    if modelled:
+        if policy.on_miss == "predict":
+            return modelled
+        reasons = [reason for reason, holds in policy.reasons(modelled.to_dict()).items() if holds]
+        if not reasons:
+            return modelled
+        if policy.on_miss == "raise":
+            raise MissError(
+                f"{query} ({modelled.low_ms:.4g} to {modelled.high_ms:.4g} ms) is a miss: "
+                f"{' and '.join(reasons)}. {miss_policy.ADVICE}"
+            )
+    why_not_measured = None
+    if policy.on_miss == "measure":
+        why_not_measured = miss_policy.measure({query: spec}).get(query)
+        if measured := UserData(lookup.current()).measured(query, spec):
+            return measured
+    if modelled is None:
+        raise miss_policy.cpu_miss(query, why_not_measured)
+    if why_not_measured:
+        modelled.notes.append(why_not_measured)
+    return modelled
 
 
 class Predictor:
@@ -89,12 +122,8 @@ class Predictor:
     def __init__(self, model: model_folder.Model, *, use_measurements: bool = True) -> None:
         if not isinstance(model, model_folder.Model):
             raise ModelError("To get a Predictor, call latpred.load(folder).")
-        self._selector = ModelSelector(model, use_measurements=use_measurements)
-        self._targets: dict[tuple[Any, ...], _Target] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A target's functions are made at run time, so they cannot be pickled.
-        return vars(self) | {"_targets": {}}
+        self._selector = ModelSelector(model, use_measurements)
+        self._shortcuts = fast.Shortcuts(self._selector, predict_plainly)
 
     def predict(
         self,
@@ -109,43 +138,10 @@ class Predictor:
         **shape: Any,
     ) -> Prediction:
         """As `latpred.predict`, which explains the arguments, with this model."""
-        home, _ = fingerprints()
-        key = (op, gpu, dtype, backend, cache, home, *shape)
-        return self._answer(key, shape, on_miss, tolerance)
-
-    def _answer(
-        self,
-        key: tuple[Any, ...],
-        shape: dict[str, Any],
-        on_miss: OnMiss,
-        tolerance: float | None,
-        own: Look | None = None,
-    ) -> Prediction:
-        """`key` is the op, GPU, dtype, backend, cache, home's fingerprint and fields' names.
-
-        The home counts because in another one a name may mean a stored spec.
-        """
-        policy = None
-        if tolerance is not None or on_miss != "predict":
-            policy = MissPolicy(on_miss, tolerance)
-        try:
-            target = self._targets[key]
-        except (KeyError, TypeError):
-            target = self._target(key)
-        values, numbers, variant = target.read(*shape.values()) or target.checked(shape)
-        own = own or look(self._selector, key[_HOME_IN_KEY])
-        stored, spec = own.measurements, target.spec
-        may_have = stored and stored.may_have(target.op, target.gpu, target.dtype, values)
-        if may_have and (found := _measured(stored, target.query(values), spec)):
-            return found
-        if spec is None:
-            return _apply(policy or MissPolicy(), target.query(values), spec, None)
-        corrections, route = target.routes.get(variant, _NO_ROUTE)
-        if route is None or corrections is not own.corrections:
-            route = self._route(target, spec, numbers, variant, own.corrections)
-        if policy is None:
-            return route(numbers)
-        return _apply(policy, target.query(values), spec, route(numbers))
+        if on_miss == "predict" and tolerance is None:
+            return self._shortcuts.predict(op, gpu, dtype, backend, cache, shape)
+        policy = MissPolicy(on_miss, tolerance)
+        return predict_plainly(self._selector, op, gpu, dtype, backend, cache, shape, policy)
 
     def predict_many(
         self,
@@ -156,63 +152,11 @@ class Predictor:
         notes: bool = False,
     ) -> pd.DataFrame:
         """As `latpred.predict_many`, which explains the arguments, with this model."""
-        from latpred.predicting import query_table
+        from latpred.predicting import query_table  # it imports pandas, which is slow
 
-        answers = query_table.predict_table(
-            self._selector, frame, MissPolicy(on_miss, tolerance), notes
-        )
+        policy = MissPolicy(on_miss, tolerance)
+        answers = query_table.predict_table(self._selector, frame, policy, notes)
         return query_table.with_column_notes(frame, answers, notes)
-
-    def _target(self, key: tuple[Any, ...]) -> _Target:
-        op, gpu, dtype, backend, cache, _, *fields = key
-        gpu = gpu.spec if isinstance(gpu, _Token) else gpu
-        if op is None or gpu is None:
-            raise QueryError("A query needs an op and a gpu, such as op='gemm', gpu='H100'.")
-        definition = resolve_op(op)
-        spec = None if is_cpu(gpu) else resolve_gpu(gpu)
-        dtype = check_dtype(spec, dtype)
-        target = _Target(
-            op=definition,
-            spec=spec,
-            gpu=spec.id if spec else CPU,
-            dtype=dtype,
-            backend=self._selector.check_backend(backend),
-            cache=check_cache(cache),
-            read=shape_reader.reader(definition, tuple(fields), dtype),
-        )
-        # A file or a stored spec may change; a listed name or a GpuSpec cannot.
-        if spec is None or spec is gpu or spec is listed_gpus().get(spec.id):
-            if len(self._targets) >= MAX_CACHED_PLANS:
-                self._targets.clear()
-            self._targets[key] = target
-        return target
-
-    def _route(
-        self,
-        target: _Target,
-        spec: GpuSpec,
-        shape: Sequence[float],
-        variant: int,
-        corrections: storage.Corrections | None,
-    ) -> Route:
-        op = target.op
-        if (estimator := target.estimators.get(variant)) is None:
-            context = Context(op, spec, target.dtype, target.backend, target.cache, variant)
-            estimator = target.estimators[variant] = self._selector.estimator(context)
-
-        def corrected(estimator: Estimator) -> Route:
-            choose = storage.chooser(corrections, self._selector.estimator, estimator)
-            return branching(choose, route_of) if choose else route_of(estimator)
-
-        if estimator.has_exceptions:
-            choose = functools.partial(self._selector.plan_for, estimator)
-            route, estimator = branching(choose, corrected), choose(shape)
-        else:
-            route = corrected(estimator)
-        # Not kept while a compiled route is soon to come.
-        if estimator.engine.is_warm:
-            target.routes[variant] = corrections, route
-        return route
 
 
 def selector_of(predictor: Predictor) -> ModelSelector:
@@ -223,70 +167,9 @@ def selector_of(predictor: Predictor) -> ModelSelector:
 def asker(predictor: Predictor, gpu: GpuSpec) -> Callable[..., Prediction]:
     """`predict` on one GPU, from an op, a dtype, a backend and a shape.
 
-    It serves one piece of work, and answers from the home as it is now.
+    It serves one piece of work, and need not notice measurements that are stored meanwhile.
     """
-    home, _ = fingerprints()
-    own = look(predictor._selector, home)
-    # Hashing a spec reads all of its figures, so the calls name it by a token.
-    token = _token_of(gpu)
-
-    def ask(op: str, dtype: str, backend: str | None, shape: dict[str, Any]) -> Prediction:
-        key = (op, token, dtype, backend, "cold", home, *shape)
-        return predictor._answer(key, shape, "predict", None, own)
-
-    return ask
-
-
-def _measured(
-    stored: lookup.Stored | None, query: Query, spec: GpuSpec | None
-) -> Prediction | None:
-    found = lookup.find(stored, query, spec)
-    if found is None:
-        return None
-    flops, moved = query_work(query)
-    hw = hardware(spec, query.dtype, COLD_COPIES) if spec else None
-    return Prediction(
-        gpu_time_ms=found.time_ms,
-        low_ms=found.low_ms,
-        high_ms=found.high_ms,
-        op=query.op,
-        gpu=query.gpu,
-        dtype=query.dtype,
-        source="measured",
-        support="seen",
-        in_range=True,
-        notes=list(found.notes),
-        flops=flops,
-        bytes=moved,
-        intensity=flops / moved,
-        bound=bound_of(flops / moved, hw.dram_bytes_per_us, hw.flops_per_us) if hw else None,
-        tile=None,
-    )
-
-
-def _apply(
-    policy: MissPolicy, query: Query, spec: GpuSpec | None, modelled: Prediction | None
-) -> Prediction:
-    """The answer to a query with no stored measurement. A cpu has no `modelled` one."""
-    if modelled:
-        reasons = [reason for reason, holds in policy.reasons(modelled.to_dict()).items() if holds]
-        if reasons and policy.on_miss == "raise":
-            raise MissError(
-                f"{query} ({modelled.low_ms:.4g} to {modelled.high_ms:.4g} ms) is a miss: "
-                f"{' and '.join(reasons)}. {miss_policy.ADVICE}"
-            )
-        if not reasons:
-            return modelled
-    why_not = None
-    if policy.on_miss == "measure":
-        why_not = miss_policy.measure({query: spec}).get(query)
-        forget()
-        if found := _measured(lookup.current(), query, spec):
-            return found
-    if modelled is None:
-        raise miss_policy.cpu_miss(query, why_not)
-    modelled.notes += [why_not] if why_not else []
-    return modelled
+    return predictor._shortcuts.asker(gpu)
 
 
 def load(
@@ -305,12 +188,12 @@ def load(
     return Predictor(model_folder.load(path), use_measurements=use_measurements)
 
 
-_defaults: dict[object, Predictor] = {}  # by the fingerprint of LATPRED_MODEL
+_defaults: dict[object, Predictor] = {}  # by the value of LATPRED_MODEL
 _MAX_DEFAULTS = 4  # models that stay loaded while LATPRED_MODEL changes
 
 
 def default_predictor() -> Predictor:
-    _, model = fingerprints()
+    model = fast.encoded_setting("LATPRED_MODEL")
     if (predictor := _defaults.get(model)) is None:
         with SETTING_UP:
             if len(_defaults) >= _MAX_DEFAULTS:
@@ -349,10 +232,12 @@ def predict(
     >>> predict(op="gemm", M=1, N=28672, K=8192, gpu="A100").gpu
     'A100-SXM4-40GB'
     """
-    home, model = fingerprints()
-    predictor = _defaults.get(model) or default_predictor()
-    key = (op, gpu, dtype, backend, cache, home, *shape)
-    return predictor._answer(key, shape, on_miss, tolerance)
+    predictor = default_predictor()
+    # This repeats `Predictor.predict`, since passing the keywords on would slow every call.
+    if on_miss == "predict" and tolerance is None:
+        return predictor._shortcuts.predict(op, gpu, dtype, backend, cache, shape)
+    policy = MissPolicy(on_miss, tolerance)
+    return predict_plainly(predictor._selector, op, gpu, dtype, backend, cache, shape, policy)
 
 
 def predict_many(

@@ -19,22 +19,23 @@ from latpred.measurements.store import keys, lookup
 from latpred.ops import OPS
 from latpred.ops.query import Context, Query
 from latpred.predicting import miss_policy
-from latpred.predicting.calibration import storage
 from latpred.predicting.estimator import Estimator
-from latpred.predicting.miss_policy import MissPolicy
+from latpred.predicting.miss_policy import ALWAYS_PREDICT, MissPolicy
 from latpred.predicting.model.formula import Answer
-from latpred.predicting.selector import ModelSelector, OwnData
+from latpred.predicting.selector import ModelSelector
+from latpred.predicting.user_data import UserData
 
 _SUPPORT = ("seen", "calibrated", "unseen")
 _CHUNK_ROWS = 1 << 16
 
 
-def estimators(
+def by_estimator(
     selector: ModelSelector, rows: pd.DataFrame, row_word: str = "row"
 ) -> Iterator[tuple[Estimator, Any, Array]]:
-    """Each plan that checked queries need, with the positions and the shapes of its rows."""
+    """Each estimator that checked queries need, with the positions and the shapes of its rows."""
     names = ("op", "device", "dtype", "backend", "cache", "weight_copies")
     labels = [rows[name].array for name in names]
+    # One number for each combination of the labels. This is quicker than grouping by them all.
     combined = np.zeros(len(rows), np.int64)
     for label in labels:
         combined = pd.factorize(combined * (len(label.categories) + 1) + label.codes + 1)[0]
@@ -54,7 +55,7 @@ def estimators(
             for start in range(0, len(at), _CHUNK_ROWS):
                 chunk = at[start : start + _CHUNK_ROWS]
                 shapes = np.column_stack([columns[field][chunk] for field in op.field_names])
-                for estimator, own in selector.estimators(context, shapes):
+                for estimator, own in selector.select_many(context, shapes):
                     yield estimator, chunk[own], shapes[own]
         except LatpredError as error:
             more = f" (and {len(at) - 1:,} more)" if len(at) > 1 else ""
@@ -72,10 +73,9 @@ class _Answers:
         self.support = np.full(len(rows), _SUPPORT.index("unseen"), np.int8)
         self.notes: list[tuple[str, ...]] | None = [()] * len(rows) if with_notes else None
 
-    def model(self, estimator: Estimator, at: Any, shapes: Array) -> None:
-        answer = estimator.engine.many(shapes)
+    def add_modelled(self, estimator: Estimator, at: Any, shapes: Array, answer: Answer) -> None:
         self.times_ms[:, at] = np.array([answer.time_us, answer.low_us, answer.high_us]) / 1e3
-        self.in_range[at] = (answer.beyond == 0) & (answer.unaligned == 0)
+        self.in_range[at] = answer.in_range
         self.support[at] = _SUPPORT.index(estimator.support)
         if self.notes is not None:
             for row, shape, one in zip(
@@ -94,10 +94,10 @@ class _Answers:
             spec = row["device"] if isinstance(row["device"], GpuSpec) else None
             yield schema.row_query(row), spec, at[group]
 
-    def look_up(self, stored: lookup.Stored | None) -> None:
+    def add_measured(self, stored: lookup.Stored | None) -> None:
         if not stored:
             return
-        # Sieves first, so that a million rows do not each become a Query.
+        # Filter on whole columns first, so that a million rows do not each become a Query.
         maybe = ~self.measured
         for at, name in enumerate(("op", "gpu", "dtype")):
             maybe &= self.rows[name].isin({kind[at] for kind in stored.kinds}).to_numpy()
@@ -144,7 +144,7 @@ def _handle_misses(answers: _Answers, policy: MissPolicy, row_word: str) -> None
         why_not = miss_policy.measure({query: spec for query, spec, _ in wanted})
         for query, _, at in wanted:
             answers.note(at, (why_not[query],) if query in why_not else ())
-        answers.look_up(lookup.current())
+        answers.add_measured(lookup.current())
     unanswered = np.isnan(answers.times_ms[0])
     if unanswered.any():
         query = next(answers.distinct(unanswered))[0]
@@ -182,20 +182,24 @@ def _has_earlier_notes(frame: pd.DataFrame) -> bool:
 def predict_table(
     selector: ModelSelector,
     frame: pd.DataFrame,
-    policy: MissPolicy | None = None,
+    policy: MissPolicy = ALWAYS_PREDICT,
     with_notes: bool = False,
     row_word: str = "row",
-    own_data: OwnData | None = None,
+    user_data: UserData | None = None,
 ) -> pd.DataFrame:
-    """`own_data` stands in for the user's stored measurements and calibrations."""
+    """`user_data` stands in for the user's stored measurements and calibrations."""
     rows = schema.check_queries(frame, row_word)
     answers = _Answers(rows, with_notes or _has_earlier_notes(frame))
-    measurements, corrections = own_data or selector.own_data()
-    for estimator, at, shapes in estimators(selector, rows, row_word):
-        for chosen, own in storage.split(corrections, selector.estimator, estimator, shapes):
-            answers.model(chosen, at[own], shapes[own])
-    answers.look_up(measurements)
-    _handle_misses(answers, policy or MissPolicy(), row_word)
+    user_data = user_data or selector.user_data()
+    for estimator, at, shapes in by_estimator(selector, rows, row_word):
+        modelled = estimator.many(shapes)
+        if calibration := user_data.calibration(estimator, selector.estimator):
+            for calibrated, own, answer in calibration.apply_many(shapes, modelled):
+                answers.add_modelled(calibrated, at[own], shapes[own], answer)
+        else:
+            answers.add_modelled(estimator, at, shapes, modelled)
+    answers.add_measured(user_data.measurements)
+    _handle_misses(answers, policy, row_word)
     columns = answers.columns()
     return _keep_measured(_keep_own_columns(frame, columns)).assign(**columns)
 
@@ -213,8 +217,8 @@ def feature_table(selector: ModelSelector, frame: pd.DataFrame) -> pd.DataFrame:
     rows = schema.check_queries(frame)
     names = ("flops", "bytes", "tile_m", "tile_n", "waves", "analytic_us")
     values = np.full((len(names) + 1, len(rows)), np.nan)
-    for estimator, at, shapes in estimators(selector, rows):
-        answer, hw = estimator.engine.many(shapes), estimator.engine.parameters.hw
+    for estimator, at, shapes in by_estimator(selector, rows):
+        answer, hw = estimator.many(shapes), estimator.parameters.hw
         values[:-1, at] = [getattr(answer, name) for name in names]
         values[-1, at] = hw.flops_per_us / hw.dram_bytes_per_us
     flops, moved, tile_m, tile_n, waves, analytic_us, ridge = values

@@ -31,7 +31,7 @@ def counted(monkeypatch, module, name):
     return calls
 
 
-def test_the_model_is_loaded_and_its_plan_made_once(monkeypatch):
+def test_the_model_is_loaded_and_its_estimator_made_once(monkeypatch):
     loads, estimators = (
         counted(monkeypatch, model_folder, "load"),
         counted(monkeypatch, selector, "make_estimator"),
@@ -56,7 +56,7 @@ def test_a_child_answers_although_a_thread_was_compiling_a_calibration(monkeypat
     compiling, forked, record = (
         threading.Event(),
         threading.Event(),
-        apply._program,
+        apply.Calibration._formula,
     )
 
     def held_up(*arguments):
@@ -68,7 +68,7 @@ def test_a_child_answers_although_a_thread_was_compiling_a_calibration(monkeypat
     def ask():
         assert latpred.predict(**query).support == "calibrated"
 
-    monkeypatch.setattr(apply, "_program", held_up)
+    monkeypatch.setattr(apply.Calibration, "_formula", held_up)
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
     assert compiling.wait(60)

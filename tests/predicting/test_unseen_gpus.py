@@ -182,4 +182,4 @@ def test_the_default_interval_spans_an_older_library_and_a_named_backends_does_n
 @pytest.mark.parametrize("gpu", ["A100-SXM4-80GB", "L40S", "B200"])
 def test_attentions_trees_count_in_full_where_the_shortest_kernels_were_measured(gpu):
     asked = Context(OPS["attention"], resolve_gpu(gpu), "bf16", "sglang", "warm", 0)
-    assert selector_of(latpred.load()).estimator(asked).engine.parameters.floor_unmeasured == 0
+    assert selector_of(latpred.load()).estimator(asked).parameters.floor_unmeasured == 0

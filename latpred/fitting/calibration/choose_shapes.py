@@ -20,7 +20,7 @@ from latpred.measurements.features import Array
 from latpred.ops.query import Query
 from latpred.predicting import query_table
 from latpred.predicting.calibration import correction
-from latpred.predicting.calibration.storage import Key, key_of
+from latpred.predicting.calibration.apply import CorrectionKey, key_of
 from latpred.predicting.estimator import Estimator
 from latpred.predicting.selector import ModelSelector
 
@@ -33,7 +33,7 @@ _INDICATOR_DISTANCE = 6.0  # between shapes that differ in a flag or a choice
 def coordinates(estimator: Estimator, shapes: Array) -> Array:
     """Where each shape lies in a space in which near shapes have like errors."""
     op = estimator.context.op
-    place = correction.scales_of(np, op, op.named(shapes.T), estimator.engine.parameters.hw)
+    place = correction.scales_of(np, op, op.named(shapes.T), estimator.parameters.hw)
     indicators = [_INDICATOR_DISTANCE * indicator for indicator in place.indicators]
     where: Array = np.column_stack([*place.scales, *indicators]) / _LENGTH_SCALE
     return where
@@ -47,8 +47,8 @@ class CandidateShapes(NamedTuple):
 
     @classmethod
     def of(cls, selector: ModelSelector, rows: pd.DataFrame) -> CandidateShapes:
-        groups = list(query_table.estimators(selector, schema.check_queries(rows)))
-        numbers: dict[Key, int] = {}
+        groups = list(query_table.by_estimator(selector, schema.check_queries(rows)))
+        numbers: dict[CorrectionKey, int] = {}
         parts = []
         for estimator, at, shapes in groups:
             number = numbers.setdefault(key_of(estimator.context), len(numbers))

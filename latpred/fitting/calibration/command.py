@@ -19,6 +19,7 @@ from latpred.measurements.store.index import Index
 from latpred.ops import OPS
 from latpred.ops.query import Query
 from latpred.predicting.calibration import storage
+from latpred.predicting.calibration.apply import Corrections
 from latpred.predicting.selector import ModelSelector
 
 
@@ -113,7 +114,7 @@ def calibrate(
         except storage.DamagedError:
             if ops:
                 raise
-            known = storage.Corrections()
+            known = Corrections()
             notes.append("The earlier calibration was damaged, and is replaced.")
         others = [correction for key, correction in known.items() if key.op not in refitted]
         storage.write(spec, [*others, *fit_corrections.kept(outcomes).values()])

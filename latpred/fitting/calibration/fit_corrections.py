@@ -11,15 +11,15 @@ from latpred.fitting import scoring
 from latpred.fitting.calibration import choose_shapes
 from latpred.measurements import schema
 from latpred.predicting import query_table
+from latpred.predicting.calibration.apply import Correction, CorrectionKey, Corrections
 from latpred.predicting.calibration.fit import EstimatorOf, Point
-from latpred.predicting.calibration.storage import Correction, Corrections, Key
 from latpred.predicting.selector import ModelSelector
 
 MAX_POINTS = 768  # each process that predicts reads and fits them
 
 
 class CalibrationResult(NamedTuple):
-    key: Key
+    key: CorrectionKey
     rows: int
     before_mape: float | None  # None where there are too few shapes to check a correction
     after_mape: float | None
@@ -32,7 +32,7 @@ def points_of(selector: ModelSelector, rows: pd.DataFrame) -> list[Point]:
     backends = [name if isinstance(name, str) else None for name in rows["backend"]]
     found = {}
     asked = schema.check_queries(scoring.as_asked(selector, rows))
-    for estimator, at, shapes in query_table.estimators(selector, asked):
+    for estimator, at, shapes in query_table.by_estimator(selector, asked):
         for row, shape in zip(at.tolist(), shapes.tolist(), strict=True):
             context = estimator.context._replace(backend=backends[row])
             found[row] = Point(context, shape, float(times_us[row]))
@@ -60,7 +60,7 @@ def _thinned(points: list[Point], estimator_of: EstimatorOf) -> list[Point]:
 
 
 def _outcome(
-    key: Key, measured: list[Point], estimator_of: EstimatorOf, force: bool
+    key: CorrectionKey, measured: list[Point], estimator_of: EstimatorOf, force: bool
 ) -> CalibrationResult:
     correction = Correction(_thinned(measured, estimator_of))
     checked = correction.fit(estimator_of)

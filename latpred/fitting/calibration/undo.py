@@ -16,8 +16,8 @@ from latpred.measurements import schema
 from latpred.measurements.store import store
 from latpred.ops.query import Query
 from latpred.predicting.calibration import storage
+from latpred.predicting.calibration.apply import CorrectionKey
 from latpred.predicting.calibration.fit import Point
-from latpred.predicting.calibration.storage import Key
 
 
 def _times_us(rows: pd.DataFrame) -> dict[Query, list[float]]:
@@ -35,7 +35,7 @@ def _loses_rows(point: Point, going_us: list[float], staying_us: list[float]) ->
     return not np.isclose(backing_us, point.time_us, rtol=1e-9).any()
 
 
-def fitted_to(batch: str) -> list[Key]:
+def fitted_to(batch: str) -> list[CorrectionKey]:
     """The stored corrections with a measurement that would leave the store with this batch."""
     known = storage.read_all()
     others = [name for name in store.batches() if name != batch]
@@ -51,9 +51,9 @@ def fitted_to(batch: str) -> list[Key]:
     return lost
 
 
-def forget(keys: Collection[Key]) -> None:
+def forget(keys: Collection[CorrectionKey]) -> None:
     """Remove these corrections, and keep the others of their GPUs."""
-    storage.settle_older_files()
+    storage.migrate_older_files()
     for gpu in {key.gpu for key in keys}:
         known = storage.read(storage.path_of(gpu))
         spec = next(iter(known.values())).points[0].context.spec

@@ -11,7 +11,8 @@ from latpred.fitting import scoring
 from latpred.fitting.calibration import choose_shapes, fit_corrections
 from latpred.predicting import query_table
 from latpred.predicting.model.model_folder import Model
-from latpred.predicting.selector import ModelSelector, OwnData
+from latpred.predicting.selector import ModelSelector
+from latpred.predicting.user_data import UserData
 
 
 def replay(
@@ -29,6 +30,6 @@ def replay(
         corrections = fit_corrections.kept(fit_corrections.fit(selector, rows.iloc[revealed]))
         hidden = ~np.isin(same, same[revealed])
         answers = query_table.predict_table(
-            selector, asked[hidden], own_data=OwnData(corrections=corrections)
+            selector, asked[hidden], user_data=UserData(corrections=corrections)
         )
         yield count, scoring.beside_measurements(answers, rows[hidden])

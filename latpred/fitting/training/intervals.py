@@ -16,8 +16,8 @@ from latpred.measurements import features
 from latpred.measurements.features import Array
 from latpred.measurements.schema import Mask
 from latpred.ops.collectives import link_class
+from latpred.predicting.fast import sum_trees
 from latpred.predicting.model import similar_gpus
-from latpred.predicting.model.evaluator import walk
 from latpred.predicting.model.formula import KNOTS_US
 from latpred.predicting.model.kernel_model import SHARED, KernelModel, Spread, gpu_key
 
@@ -70,7 +70,7 @@ def _errors(
     """The log of the analytic time, the trees' correction to it, and the true one."""
     _, inputs, residual = input_matrix(sample, kernel_model.constants[level])
     learned = sum(
-        walk(kernel_model.forest(key), inputs) for key in forests if key in kernel_model.texts
+        sum_trees(kernel_model.forest(key), inputs) for key in forests if key in kernel_model.texts
     )
     return sample.log_us - residual, learned + np.zeros(len(sample)), residual
 
@@ -184,7 +184,7 @@ def _trial_entries(
 ) -> Asked:
     """The entries whose errors the intervals of what is `asked` are sized from."""
     families = {resolve_gpu(gpu).family for gpu, _ in asked if gpu not in kernel_model.gpus}
-    siblings = [gpu for gpu, spec in kernel_model.specs().items() if spec.family in families]
+    siblings = [gpu for gpu, spec in kernel_model.specs.items() if spec.family in families]
     entries = {(gpu, backend) for _, backend in asked for gpu in siblings}
     for gpu, backend in [*asked, *entries]:
         alone = gpu in kernel_model.gpus and len(kernel_model.gpus[gpu].backends) < 2

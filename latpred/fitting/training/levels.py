@@ -18,8 +18,8 @@ from latpred.fitting.training.sample import ALL_BACKENDS, KernelGroup, Positions
 from latpred.fitting.training.settings import SPARSE_ROWS, ForestSettings, Settings
 from latpred.measurements import features
 from latpred.measurements.features import Array
+from latpred.predicting.fast import sum_trees
 from latpred.predicting.model import formula
-from latpred.predicting.model.evaluator import walk
 from latpred.predicting.model.kernel_model import (
     SHARED,
     TRANSFER,
@@ -211,7 +211,7 @@ class LevelFit:
                 if not self._is_new("forest", part):
                     continue
                 self._fit_on_residual(self.kernel_model, key, part, stage)
-            self.residual[part] -= walk(self.kernel_model.forest(key), self.inputs[part])
+            self.residual[part] -= sum_trees(self.kernel_model.forest(key), self.inputs[part])
 
     def _add_transfer(
         self, kernel_model: KernelModel, at: Positions, stage: ForestSettings

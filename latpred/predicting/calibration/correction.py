@@ -40,9 +40,9 @@ _ROUNDING = 1 + 1e-9  # keeps a time at the physical floor above it in any unit
 _SLIGHT = 0.05  # a change in log time that is not worth telling from none
 _CALIBRATED_SHARE = 0.5  # an answer counts as calibrated if this much of the correction applies
 # This far outside the rows' range in any scale, in log units, the interval is the model's again.
-_INTERVAL_REACH = 2.0
+_INTERVAL_MARGIN = 2.0
 
-FAR, FRINGE, NEAR = range(3)  # how much of a correction an answer takes
+NOT_APPLIED, PARTLY_APPLIED, APPLIED = range(3)  # how much of a correction an answer takes
 
 
 def pools_variants(op: Op) -> bool:
@@ -67,7 +67,10 @@ def indicators(op: Op) -> list[tuple[str, int]]:
 
 @functools.cache
 def corners(op: Op) -> list[tuple[int, int, bool]]:
-    """Pairs of scales, and whether both must be large, or either."""
+    """Each corner's two scales, and whether it rises once both are large, or once either is.
+
+    Ramps follow one scale each. A corner lets an error depend on two, such as a large N and K.
+    """
     pairs = itertools.combinations(range(WORK_SCALES + len(size_names(op))), 2)
     kinds = [(a, b, both) for a, b in pairs for both in (True, False)]
     return kinds * math.ceil(_FEWEST_CORNERS / len(kinds))
@@ -89,6 +92,7 @@ def scales_of(xp: Any, op: Op, s: Shape, hw: Hardware) -> ShapeScales:
     math_us, memory_us = flops / hw.flops_per_us, moved / hw.dram_bytes_per_us
     floor_us = max(op.fit_hints.usual_floor_us, _FLOOR_US)
     log_math, log_memory = xp.log(math_us + floor_us), xp.log(memory_us + floor_us)
+    # The longer of the two is the roofline's time, which stands for the amount of work.
     log_work = xp.maximum(log_math, log_memory)
     sizes = [getattr(s, name) for name in size_names(op)]
     return ShapeScales(
@@ -118,7 +122,7 @@ def _clip(xp: Any, value: Value, lowest: Value, highest: Value) -> Value:
 
 
 def terms(xp: Any, op: Op, basis: Basis, place: ShapeScales, model_us: Value) -> list[Value]:
-    """The falling ramps, the rising ones, the corners and the marks."""
+    """The falling ramps, the rising ones, the corners and the indicators."""
     ramps = [
         _clip(xp, along, knots[at], knots[at + 1])
         for along, knots in zip([xp.log(model_us), *place.scales], basis.knots, strict=True)
@@ -134,12 +138,13 @@ def terms(xp: Any, op: Op, basis: Basis, place: ShapeScales, model_us: Value) ->
 class TimeBounds(NamedTuple):
     """How far a correction may move a time. See `bounded`."""
 
-    ceilings: Sequence[Value]  # the log of a multiple of each of `Place.costs`
+    ceilings: Sequence[Value]  # the log of a multiple of each of `ShapeScales.costs`
     floors: Sequence[Value]
     best_speed: Value  # over the datasheet's rates, and at least 1: retail cards boost past them
-    barred: Sequence[Value]  # for each mark, 1 where it is a choice that no row made
+    barred: Sequence[Value]  # for each indicator, 1 where it is a choice that no row made
 
     def bars(self, place: ShapeScales) -> Value:
+        """Above 0 where the shape makes such a choice, and so is left uncorrected."""
         return sum(
             indicator * bar for indicator, bar in zip(place.indicators, self.barred, strict=True)
         )
@@ -170,8 +175,8 @@ class Curve(NamedTuple):
     offset: Value
     weights: Sequence[Value]  # of `terms`
     bounds: TimeBounds
-    reach: Value  # in log work beyond the rows', to which an answer counts as calibrated
-    slowest: Value  # a time over `Place.traffic_us` that none of its rows exceeds
+    margin: Value  # in log work beyond the rows', to which an answer counts as calibrated
+    slowest: Value  # a time over `ShapeScales.traffic_us` that none of its rows exceeds
 
 
 def _moved(
@@ -185,7 +190,7 @@ def _moved(
 
 
 class Neighbour(NamedTuple):
-    """The correction of the use that a longer `seq` makes of this one, or that it grew from."""
+    """For a decode, the correction of prefill, which `is_longer`; for a prefill, decode's."""
 
     curve: Curve
     is_longer: bool
@@ -213,7 +218,7 @@ def corrected(
     return time_us, wanted_us, place
 
 
-def _size(xp: Any, value: Value) -> Value:
+def _abs(xp: Any, value: Value) -> Value:
     return xp.maximum(value, -value)
 
 
@@ -223,36 +228,38 @@ def answer(
     s: Shape,
     hw: Hardware,
     modelled: Sequence[Value],
-    curves: tuple[Curve, Neighbour | None],
-    log_bounds: tuple[Value, Value] | None,
+    own: Curve,
+    other: Neighbour | None,
+    log_interval: tuple[Value, Value] | None,
 ) -> tuple[Value, Value, Value, Value]:
-    """The time, the ends of its interval, and `NEAR`, `FRINGE` or `FAR`.
+    """The time, the ends of its interval, and `NOT_APPLIED`, `PARTLY_APPLIED` or `APPLIED`.
 
     `modelled` is the model's time, the ends of its interval, and its slack for an unaligned shape.
-    `log_bounds` is the interval among the rows. Without any, it is as wide as the model's.
+    `log_interval` is the interval among the rows. Without any, it is as wide as the model's.
     """
     model_us, low_us, high_us, unaligned = modelled
-    own, other = curves
     time_us, wanted_us, place = corrected(xp, op, s, hw, model_us, own, other)
-    moved = _size(xp, xp.log(time_us / model_us))
-    withheld = _size(xp, xp.log(time_us / wanted_us))
+    # In log time: how far the correction moved the answer, and how much the bounds held back.
+    moved = _abs(xp, xp.log(time_us / model_us))
+    withheld = _abs(xp, xp.log(time_us / wanted_us))
     share = (moved + _SLIGHT) / (moved + withheld + _SLIGHT)
     outside = [
         xp.maximum(knots[0] - scale, scale - knots[-1])
         for scale, knots in zip(place.scales, own.basis.knots[1:], strict=True)
     ]
-    reach = xp.where(own.bounds.bars(place) > 0, -math.inf, own.reach)
-    near = (share >= _CALIBRATED_SHARE) & (outside[0] <= reach)
+    margin = xp.where(own.bounds.bars(place) > 0, -math.inf, own.margin)
+    near = (share >= _CALIBRATED_SHARE) & (outside[0] <= margin)
 
+    # Among the rows, the interval is that of their errors. Beyond, it fades into the model's.
     low, high = xp.log(low_us / model_us), xp.log(high_us / model_us)
-    if log_bounds:
+    if log_interval:
         # No measurement vouches for the slow path of an unaligned shape nearby.
-        near_low, near_high = log_bounds[0], log_bounds[1] + unaligned
+        near_low, near_high = log_interval[0], log_interval[1] + unaligned
         furthest = functools.reduce(xp.maximum, outside)
-        sure = xp.where(near, share * _clip(xp, 1 - furthest / _INTERVAL_REACH, 0.0, 1.0), 0.0)
+        sure = xp.where(near, share * _clip(xp, 1 - furthest / _INTERVAL_MARGIN, 0.0, 1.0), 0.0)
         low = sure * near_low + (1 - sure) * xp.minimum(low, near_low)
         high = sure * near_high + (1 - sure) * xp.maximum(high, near_high)
-    # At the fringe, or where the bounds hold much of a correction back, the model may be right.
+    # At the edge of the rows, or where the bounds hold much back, the model may be right.
     # So may more of the correction.
     back = xp.where(near, xp.minimum(moved, 2 * withheld), moved)
     onward, raised = xp.minimum(moved, withheld) / 2, time_us > model_us
@@ -261,5 +268,5 @@ def answer(
         time_us,
         xp.maximum(time_us * xp.exp(low), xp.minimum(place.least_us * _ROUNDING, time_us)),
         time_us * xp.exp(high),
-        xp.where(near, NEAR, xp.where(time_us == model_us, FAR, FRINGE)),
+        xp.where(near, APPLIED, xp.where(time_us == model_us, NOT_APPLIED, PARTLY_APPLIED)),
     )

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from latpred.core.hardware import Hardware
 from latpred.ops.base import Op, changed
@@ -28,10 +27,10 @@ from latpred.predicting.calibration.correction import (
     TimeBounds,
 )
 from latpred.predicting.estimator import Estimator
-from latpred.predicting.model.evaluator import Array
+from latpred.predicting.model.forest import Array, Positions
 
 EstimatorOf = Callable[[Context], Estimator]
-LogBounds = tuple[float, float]  # of log(measured / predicted)
+LogInterval = tuple[float, float]  # of log(measured / predicted)
 
 # The prior's standard deviations, in log time. Neighbouring ramps' slopes are correlated.
 _OFFSET_SD, _INDICATOR_SD = 0.3, 0.15
@@ -39,30 +38,33 @@ _TIME_SLOPE_SD, _SIZE_SLOPE_SD = 0.05, 0.03
 _DAMPING_SD = 0.2  # of falling with the model's time and rising with the work alike
 _CORNERS_SD = 0.15  # of all the corners together
 _NEIGHBOURS_CORRELATION = 0.5
-# All but the offset's hold where the errors spread by the first, and scale by up to the second.
+# Those suit errors with this spread. All but the offset's scale with the rows' own spread, by up to
+# this factor either way.
 _USUAL_SPREAD, _MOST_SPREAD = 0.1, 3.0
 _STEEPEST_FALL = 0.9  # below 1, so that the model's order of shapes survives rounding
 
 _REWEIGHTINGS = 3  # rounds of iteratively reweighted least squares, for a Huber loss
-_HUBER, _LEAST_NOISE = 0.5, 0.01  # as a share of the mean absolute residual; and the least of that
+_HUBER = 0.5  # where the loss turns linear, as a share of the mean absolute residual
+_LEAST_NOISE = 0.01  # the least that this mean is taken to be
 _MOST_PIVOTS = 30
 
 _FEWEST_SHAPES = 4  # to cross-validate a correction on
 _FOLDS = 8
-# In standard errors of the mean gain: a correction starts to apply at the first over the number of
-# rows, and applies whole the second further on.
-_DOUBT, _WHOLE_AFTER = 6.0, 2.5
-# On a card that the model has not seen, that second figure shrinks with more rows than this.
+# Trust depends on the mean gain on held-out rows, in standard errors, less this over the row count.
+_DOUBT = 6.0
+_WHOLE_AFTER = 2.5  # from that score up, the whole correction applies
+# On a card that the model has not seen, a lower score is enough once there are more rows than this.
 _ROWS_OF_UNSEEN_CARD = 16
-# On a card that it has seen, a gain is more often chance, and none applies for this much longer.
+# On a card that it has seen, a gain is more often chance, so nothing applies below this score.
 _DOUBT_OF_SEEN_CARD = 1.0
 _PLAIN_ERROR = math.log(2.5)  # rows that are all this far off one way ran some other kernel
-_CHANCE_GAIN, _CHANCE_ROWS = 0.2, 2  # a few rows can agree by chance, so these join their spread
-# A rise falls short by this many times its held-out error, over the number of rows, up to so many.
+# A few rows can agree by chance. So their spread counts so many more rows, each this far off.
+_CHANCE_GAIN, _CHANCE_ROWS = 0.2, 2
+# A correction that raises times is held back, the more for uneven rows, unless there are so many.
 _RISE_CAUTION, _ROWS_WITHOUT_CAUTION = 9.0, 64
 
 # How far beyond the rows' own times the bounds lie, in log units.
-_SHORTEST_REACH, _CLUSTER_REACH, _LONGEST_REACH = 0.06, 0.9, 2.7
+_SHORTEST_MARGIN, _CLUSTER_MARGIN, _LONGEST_MARGIN = 0.06, 0.9, 2.7
 _OVERHEAD_US = 8.0  # the error of a shorter kernel may be all in its fixed cost
 _USUAL_SLOWEST = 4.0  # see `Curve.slowest`
 
@@ -86,7 +88,7 @@ class Point(NamedTuple):
         return Query(c.op.name, c.spec.id, c.dtype, values, c.backend, c.cache)
 
 
-def by_context(points: Sequence[Point]) -> Iterator[tuple[Context, list[int], Array]]:
+def _by_context(points: Sequence[Point]) -> Iterator[tuple[Context, list[int], Array]]:
     """Each context among the points, with the positions and the shapes of its own."""
     positions: dict[Context, list[int]] = defaultdict(list)
     for at, point in enumerate(points):
@@ -112,11 +114,11 @@ class CalibrationRows(NamedTuple):
         model_us, unseen = np.empty(len(points)), True
         # Each row has its own, since one correction can span dtypes of different widths.
         hw = np.empty((len(points), len(Hardware._fields)))
-        for context, at, shapes in by_context(points):
+        for context, at, shapes in _by_context(points):
             estimator = estimator_of(context)
             model_us[at], hw[at] = (
-                estimator.engine.many(shapes).time_us,
-                estimator.engine.parameters.hw,
+                estimator.many(shapes).time_us,
+                estimator.parameters.hw,
             )
             unseen &= estimator.support == "unseen"
         op, shapes = points[0].context.op, np.array([point.shape for point in points], float).T
@@ -126,7 +128,7 @@ class CalibrationRows(NamedTuple):
 
 
 def _adds_work(rows: CalibrationRows, size: str) -> bool:
-    """A stride does not, nor do the ranks that share a layer: more of those is a smaller kernel."""
+    """Whether more of this size is more work. A larger stride, or more ranks, is less."""
     s = rows.op.named(rows.shapes)
     doubled = changed(s, **{size: 2 * getattr(s, size)})
     now, then = (np.array(np.broadcast_arrays(*rows.op.work(np, x, 2.0))) for x in (s, doubled))
@@ -218,18 +220,21 @@ def _weights(prior: _Prior, errors: Array, terms: Array) -> Array:
     return weights
 
 
-def _reach(rows: CalibrationRows) -> float:
-    """Rows of one size, above all tiny ones, have not shown that their error holds elsewhere."""
+def _margin(rows: CalibrationRows) -> float:
+    """How far beyond the rows, in log time, their correction holds.
+
+    Rows of one size, above all tiny ones, have not shown that their error holds elsewhere.
+    """
     shortest_us, longest_us = rows.model_us.min(), rows.model_us.max()
-    cluster = _CLUSTER_REACH * (1 - _OVERHEAD_US / longest_us)
+    cluster = _CLUSTER_MARGIN * (1 - _OVERHEAD_US / longest_us)
     spread = math.log(max(longest_us / max(shortest_us, _OVERHEAD_US), 1.0)) / 2
-    return float(np.clip(max(cluster, spread), _SHORTEST_REACH, _LONGEST_REACH))
+    return float(np.clip(max(cluster, spread), _SHORTEST_MARGIN, _LONGEST_MARGIN))
 
 
 def _time_bounds(rows: CalibrationRows, shifts: Array) -> TimeBounds:
     """From the fitted times, which one wild timing does not move as it would the measured ones."""
     multiples = np.log(rows.model_us) + shifts - np.array(rows.place.costs)
-    margins = _reach(rows) * np.array([1, 1, 1, correction.FADING_POWER - 1])
+    margins = _margin(rows) * np.array([1, 1, 1, correction.FADING_POWER - 1])
     op = rows.op
     choices = {
         field.name for field in op.fields if field.choices and not correction.pools_variants(op)
@@ -255,21 +260,19 @@ def _curve(rows: CalibrationRows, basis: Basis, weights: Array, shifts: Array) -
         offset=float(weights[0]),
         weights=weights[1:].tolist(),
         bounds=_time_bounds(rows, shifts),
-        reach=_reach(rows),
+        margin=_margin(rows),
         slowest=max(_USUAL_SLOWEST, float(slowness.max())),
     )
 
 
-def _groups(rows: CalibrationRows) -> npt.NDArray[np.intp]:
+def _groups(rows: CalibrationRows) -> Positions:
     """What must not straddle a fold: a shape family, or a shape where the families are few."""
     family = rows.shapes[[rows.op.field_names.index(name) for name in rows.op.family_fields]]
     chosen = family if np.unique(family, axis=1).shape[1] >= _FEWEST_SHAPES else rows.shapes
     return np.unique(chosen, axis=1, return_inverse=True)[1].ravel()
 
 
-def _held_out_shifts(
-    prior: _Prior, errors: Array, terms: Array, folds: npt.NDArray[np.intp]
-) -> Array:
+def _held_out_shifts(prior: _Prior, errors: Array, terms: Array, folds: Positions) -> Array:
     """Each row's log correction, from a fit without its fold."""
     shifts = np.empty(len(errors))
     for fold in np.unique(folds):
@@ -313,7 +316,7 @@ def trust_in(errors: Array, shifts: Array, *, unseen: bool = False) -> float:
     return min(trust, _most_of_a_rise(errors, shifts)) if shifts.mean() > 0 else trust
 
 
-def interval_of(errors: Array) -> LogBounds:
+def interval_of(errors: Array) -> LogInterval:
     """The errors' 90% interval.
 
     A few rows have no tails to read, and one spike would be taken for one. Their mean absolute
@@ -338,11 +341,14 @@ class CorrectionFit(NamedTuple):
     helps: bool = False
     before_mape: float | None = None
     after_mape: float | None = None  # on rows that each fit left out
-    log_bounds: LogBounds | None = None  # the 90% interval of those errors
+    log_interval: LogInterval | None = None  # the 90% interval of those errors
 
 
-def fit(rows: CalibrationRows, *, whole: bool = False) -> CorrectionFit:
+def fit(
+    points: Sequence[Point], estimator_of: EstimatorOf, *, whole: bool = False
+) -> CorrectionFit:
     """If the correction helps, the curve is as much of it as is shown to, or with `whole` all."""
+    rows = CalibrationRows.of(points, estimator_of)
     op, basis, groups = rows.op, _basis(rows), _groups(rows)
     errors = np.log(rows.measured_us / rows.model_us)
     own = correction.terms(np, op, basis, rows.place, rows.model_us)
@@ -368,4 +374,4 @@ def fit(rows: CalibrationRows, *, whole: bool = False) -> CorrectionFit:
 def unchanged(like: Curve) -> Curve:
     """A curve of the same op that leaves every time as it is, and is near no shape."""
     weights = [0.0] * len(like.weights)
-    return like._replace(offset=0.0, weights=weights, reach=-math.inf, slowest=_USUAL_SLOWEST)
+    return like._replace(offset=0.0, weights=weights, margin=-math.inf, slowest=_USUAL_SLOWEST)

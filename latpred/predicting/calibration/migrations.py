@@ -63,7 +63,7 @@ def _medians(point: Point, timings: Iterable[Timing]) -> Iterator[Point]:
 
 
 def _could_be_in(point: Point, timing: Timing) -> bool:
-    """These versions wrote no backend for a name of the user's own."""
+    """Whether the point may come from this timing. A user's own backend was stored as none."""
     c = point.context
     pooled = c.backend is None and timing.backend not in KNOWN
     same_cache = (timing.cache == "warm") == (c.cache == "warm")
@@ -87,8 +87,8 @@ def _as_stored(point: Point, index: Index | None) -> Iterable[Point]:
     return _medians(point, own or usable)
 
 
-def sorted_out(points: list[Point]) -> list[Point]:
-    """Each under the backend and cache state that it was timed in, and none that is set aside."""
+def as_timed(points: list[Point]) -> list[Point]:
+    """Each under the backend and cache state of its stored rows, unless those are unusable."""
     index = stored.index if (stored := lookup.current()) else None
     found = (each for point in points for each in _as_stored(point, index))
     return list({(each.context, *each.shape): each for each in found}.values())

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from latpred.core.locks import cached_property
 from latpred.predicting.fast.llvm_text import constants, each, exactly, load, loop, splat, store
 from latpred.predicting.fast.packed import INPUT_GROUP
-from latpred.predicting.model.graph import CONSTANT, INPUT, TREES, FormulaGraph
+from latpred.predicting.model.graph import CONSTANT, INPUT, TREES, Node
 
 _ROWS_AT_A_TIME = 8  # of a table: the doubles of an AVX-512 register
 
@@ -72,7 +73,7 @@ class _Lanes:
         return f"{one}\n{splat(name, 'double', self.count, f'%{name}.one')}"
 
 
-def for_python(fields: int, outputs: int) -> str:
+def _for_python(fields: int, outputs: int) -> str:
     """`@one`, from numbers to a tuple. Its owner is a tuple that starts with the context."""
     places = "".join(f", ptr %field{at}" for at in range(fields))
     results = "".join(f", double %output{at}" for at in range(outputs))
@@ -82,8 +83,8 @@ declare ptr @Py_BuildValue(ptr, ...)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyBytes_AsString(ptr)
 @takes = private constant [{fields + 1} x i8] c"{"d" * fields}\\00"
-@gives = private constant [{outputs + 1} x i8] c"{"d" * outputs}\\00"
-define ptr @figures(ptr %owner, ptr %arguments) {{
+@gives = private constant [{outputs + 3} x i8] c"({"d" * outputs})\\00"
+define ptr @one_for_python(ptr %owner, ptr %arguments) {{
   %shape = alloca [{fields} x double]
   %answer = alloca [{outputs} x double]
   {each("%field# = getelementptr double, ptr %shape, i64 #", fields)}
@@ -102,24 +103,30 @@ run:
 }}"""
 
 
-class Code:
+class GraphCode:
     """The functions for a graph, whose inputs lie in two arrays in the order of the given names.
 
-    Nodes go by their positions in the graph. A truth value is stored as 0.0 or 1.0.
+    Nodes go by their positions in the graph. A truth value is stored as 0.0 or 1.0. A table's
+    columns lie `stride` numbers apart.
     """
 
     def __init__(
-        self, graph: FormulaGraph, shape: Sequence[str], parameters: Sequence[str]
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[int],
+        shape: Sequence[str],
+        parameters: Sequence[str],
+        stride: int,
     ) -> None:
-        self._nodes, self._parameters, self._field_count = graph.nodes, parameters, len(shape)
-        self.outputs = list(graph.outputs.values())
+        self._nodes, self.outputs, self._stride = nodes, outputs, stride
+        self._parameters, self._field_count = parameters, len(shape)
         needed = set(self.outputs)
-        for at in reversed(range(len(graph.nodes))):
+        for at in reversed(range(len(nodes))):
             needed.update(self.operands(at) if at in needed else ())
-        inputs = {node[1]: at for at, node in enumerate(graph.nodes) if node[0] == INPUT}
+        inputs = {node[1]: at for at, node in enumerate(nodes) if node[0] == INPUT}
         # The field that each of the shape's nodes reads.
         self.fields = {inputs[name]: at for at, name in enumerate(shape) if name in inputs}
-        self.trees = [at for at in sorted(needed) if graph.nodes[at][0] == TREES]
+        self.trees = [at for at in sorted(needed) if nodes[at][0] == TREES]
         self.width = max((len(self.operands(at)) for at in self.trees), default=0)
         self._varying = self._downstream([*self.fields, *self.trees], needed)
         self._fixed = sorted(needed.difference(self._varying))
@@ -130,8 +137,8 @@ class Code:
         self._before = sorted(set(self._varying).difference(after_trees, self.fields))
         handed_on = [at for at in self._read_by(after_trees) if at in self._varying]
         tree_inputs = [node for at in self.trees for node in self.operands(at)]
-        # Whether no tree reads another's result, so that a table takes just the two passes.
-        self.has_two_passes = not set(tree_inputs).intersection(after_trees)
+        if set(tree_inputs).intersection(after_trees):
+            raise ValueError("a tree reads another's result, which takes more than two passes")
         kept = dict.fromkeys([*self.fields, *tree_inputs, *handed_on, *self.trees, *self.outputs])
         self.columns = {at: column for column, at in enumerate(kept)}  # of a table's work space
 
@@ -214,6 +221,7 @@ class Code:
         steps = self._steps(nodes, _Lanes(1), ("%parameters", given), ("%prepared", results))
         return "\n".join(steps)
 
+    @cached_property
     def single_source(self) -> str:
         """`@prepare(parameters, prepared)`, `@one(shape, context, answer)` and `@each(rows, ...)`.
 
@@ -243,11 +251,11 @@ define void @one(ptr %shape, ptr %context, ptr %answer) {{
 define void @each(i64 %rows, ptr %shapes, ptr %context, ptr %answers) {{
   {loop("row", "%rows", row)}
   ret void
-}}{for_python(self._field_count, len(self.outputs))}"""
+}}{_for_python(self._field_count, len(self.outputs))}"""
 
-    def _pass(self, name: str, nodes: Sequence[int], kept: Iterable[int], stride: int) -> str:
+    def _pass(self, name: str, nodes: Sequence[int], kept: Iterable[int]) -> str:
         lanes = _Lanes(_ROWS_AT_A_TIME)
-        slots = {at: column * stride // lanes.count for at, column in self.columns.items()}
+        slots = {at: column * self._stride // lanes.count for at, column in self.columns.items()}
         given = {at: slots[at] for at in self._varying if at in slots}
         results = [(at, slots[at]) for at in kept]
         lines = ["%cells = getelementptr double, ptr %columns, i64 %row"]
@@ -255,14 +263,15 @@ define void @each(i64 %rows, ptr %shapes, ptr %context, ptr %answers) {{
         rows = loop("row", "%rows", "\n".join(lines), step=lanes.count)
         return f"define void @{name}(i64 %rows, ptr %columns, ptr %prepared) {{{rows}\nret void\n}}"
 
-    def table_source(self, stride: int) -> str:
-        """`@before` and `@after(rows, columns, prepared)`. `self.columns` lie `stride` apart."""
+    @cached_property
+    def table_source(self) -> str:
+        """`@before` and `@after(rows, columns, prepared)`."""
         late = [at for at in self.columns if at in self._after]
         early = [at for at in self.columns if at not in (*late, *self.trees, *self.fields)]
         return "\n".join(
             [
                 _Lanes(_ROWS_AT_A_TIME).declarations(),
-                self._pass("before", self._before, early, stride),
-                self._pass("after", self._after, late, stride),
+                self._pass("before", self._before, early),
+                self._pass("after", self._after, late),
             ]
         )

@@ -35,7 +35,7 @@ _new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
 )
 
 
-class Module:
+class NativeModule:
     """Compiled functions. They last as long as the process."""
 
     def __init__(self, engine: Any, names: list[str]) -> None:
@@ -62,7 +62,7 @@ class Module:
         return made
 
 
-_modules: dict[object, Module | None] = {}
+_modules: dict[str, NativeModule] = {}  # by their source
 
 
 @functools.cache
@@ -92,30 +92,27 @@ def is_available() -> bool:
 
 
 def has_avx512() -> bool:
-    with SETTING_UP:
-        llvm = _llvm()
-        return bool(llvm and llvm.get_host_cpu_features().get("avx512f"))
-
-
-def _compile(source: str) -> Module | None:
-    if not (llvm := _llvm()):
-        return None
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=1
-    )
-    parsed = llvm.parse_assembly(source)
-    engine = llvm.create_mcjit_compiler(parsed, machine)
-    engine.finalize_object()
-    return Module(engine, [each.name for each in parsed.functions if not each.is_declaration])
+    return bool(_llvm().get_host_cpu_features().get("avx512f"))
 
 
 def _in_process(function: str) -> bool:
     return os.name == "posix" and hasattr(ctypes.CDLL(None), function)
 
 
-def cached(key: object, source: Callable[[], str]) -> Module | None:
-    """`source`, compiled; None unless `is_available`."""
+def _compile(source: str) -> NativeModule:
+    llvm = _llvm()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=1
+    )
+    parsed = llvm.parse_assembly(source)
+    engine = llvm.create_mcjit_compiler(parsed, machine)
+    engine.finalize_object()
+    return NativeModule(engine, [each.name for each in parsed.functions if not each.is_declaration])
+
+
+def compiled(source: str) -> NativeModule:
+    """Call this only if `is_available`."""
     with SETTING_UP:
-        if key not in _modules:
-            _modules[key] = _compile(source())
-        return _modules[key]
+        if source not in _modules:
+            _modules[source] = _compile(source)
+        return _modules[source]

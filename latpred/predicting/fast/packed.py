@@ -8,13 +8,13 @@ numbers would. Leaves hold fixed-point values, whose sum is the same in any orde
 from __future__ import annotations
 
 import struct
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-if TYPE_CHECKING:
-    from latpred.predicting.model.forest import Forest
+from latpred.core.locks import cached_property
+from latpred.predicting.model.forest import Forest
 
 INPUT_GROUP = 8  # inputs that are ranked together, so that their memory reads overlap
 TREE_GROUP = 32  # trees that `walk_one` takes together
@@ -107,12 +107,9 @@ class PackedForest:
         values[leaf_trees, places[leaves]] = forest.values[leaves]
         self.unit = forest.unit
         self.values = np.rint(values / self.unit).astype(np.int64)
-        self.by_row, self.by_tree = self._by_row(), self._by_tree()
 
-    def _by_row(self) -> ByRow | None:
-        """None for trees that are too large, which no model of ours comes near."""
-        if self.leaves > MOST_LEAVES:
-            return None
+    @cached_property
+    def by_row(self) -> ByRow:
         # An input exceeds from none to all of the thresholds. One more rank serves an infinite one.
         counts = (self.thresholds < np.inf).sum(axis=1) + 2
         firsts = np.cumsum(counts) - counts
@@ -131,7 +128,8 @@ class PackedForest:
             unit=self.unit,
         )
 
-    def _by_tree(self) -> ByTree | None:
+    @cached_property
+    def by_tree(self) -> ByTree | None:
         """None where a node would not fit in 32 bits."""
         slots = self._slots()
         needed = slots.max(axis=1) // ROUND_SLOTS + 1

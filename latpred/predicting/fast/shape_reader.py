@@ -3,7 +3,7 @@
 `check_shape` loops over an op's fields, and the op's rules build namespaces. For one op and one
 list of given fields, this writes the same steps out as a straight Python function. The rules are
 the op's own: they run once on stand-ins that record what is done to them. The function accepts
-only values that need no conversion, and leaves all others, and every error, to `check_shape`.
+only values that need no conversion, and leaves all others, and every error, to `checked`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 
 from latpred.core.dtypes import DTYPES
 from latpred.ops.base import Field, Op
-from latpred.ops.query import ShapeValue
+from latpred.ops.query import ShapeValue, as_numbers, check_shape
 
 # A shape's checked values, the same as formulas take them, and its variant.
 Reading = tuple[tuple[ShapeValue, ...], Sequence[float], int]
@@ -125,3 +125,10 @@ def reader(op: Op, given: tuple[str, ...], dtype: str) -> Reader:
         return _write(op, given, dtype)
     except (TypeError, AttributeError):  # a rule uses more than arithmetic
         return _decline
+
+
+def checked(op: Op, shape: dict[str, Any], dtype: str) -> Reading:
+    """What a reader gives, for any spelling of the shape, and with an error for a bad one."""
+    values = check_shape(op, shape, dtype)
+    numbers = as_numbers(op, values)
+    return values, numbers, op.variant(op.named(numbers))

@@ -6,6 +6,8 @@ nodes are read in order, a round of slots at a time, and each lane keeps the one
 
 from __future__ import annotations
 
+import math
+
 from latpred.predicting.fast import llvm_text
 from latpred.predicting.fast.llvm_text import (
     LoopVariable,
@@ -26,7 +28,7 @@ from latpred.predicting.fast.packed import (
 
 _LANES = 16  # 32-bit words in an AVX-512 register
 _VECTORS = TREE_GROUP // _LANES
-FEATURE_STEP = 2 * _LANES  # one instruction looks a feature up among this many
+_FEATURE_STEP = 2 * _LANES  # one instruction looks a feature up among this many
 
 _WORDS, _FLAGS, _POINTERS = (f"<{_LANES} x {kind}>" for kind in ("i32", "i1", "ptr"))
 _PERMUTE = "@llvm.x86.avx512.vpermi2var.d.512"
@@ -66,7 +68,7 @@ def _look_up(p: str, tables: int) -> str:
         lines.append(f"{f'%{p}found{at}' if at else best} = call {_WORDS} {_PERMUTE}({pair})")
         if at:
             lines += [
-                f"%{p}in{at} = icmp uge {_WORDS} %{p}feature, {_all(FEATURE_STEP * at)}",
+                f"%{p}in{at} = icmp uge {_WORDS} %{p}feature, {_all(_FEATURE_STEP * at)}",
                 f"{best} = select {_FLAGS} %{p}in{at}, "
                 f"{_WORDS} %{p}found{at}, {_WORDS} %{p}best{at - 1}",
             ]
@@ -157,9 +159,9 @@ def _in_lanes(name: str, value: str) -> str:
 def source(width: int, avx512: bool) -> str:
     """`double @walk(inputs, forest)`, for a `ByTree`'s header.
 
-    `width` is a multiple of FEATURE_STEP, and at least the forest's.
+    `width` is the number of its inputs.
     """
-    tables = width // FEATURE_STEP if avx512 else 0
+    tables = max(math.ceil(width / _FEATURE_STEP), 1) if avx512 else 0
     carried = (
         LoopVariable("sum", "i64", "0"),
         LoopVariable("group_nodes", "ptr", "%nodes"),

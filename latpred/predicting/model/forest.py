@@ -1,4 +1,4 @@
-"""LightGBM's text format, cut down to what prediction needs, and flattened into arrays."""
+"""Trees read from LightGBM's text format into arrays, so that predicting needs no LightGBM."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from latpred.core.locks import cached_property
-from latpred.predicting.fast.packed import PackedForest
+Array = npt.NDArray[np.float64]
+Positions = npt.NDArray[np.intp]
 
 # A node's right child follows its left one. A leaf leads to itself.
 NODE = np.dtype([("threshold", "f8"), ("feature", "i4"), ("left", "i4")])
@@ -20,44 +20,11 @@ _CHUNK_ROWS = 2048
 _SUM_BITS = 62  # of a signed 64-bit sum, with a bit to spare for rounding
 
 
-def _sections(text: str) -> tuple[str, list[dict[str, str]]]:
+def sections(text: str) -> tuple[str, list[dict[str, str]]]:
+    """LightGBM's text as its header, and each tree's lines by their keys."""
     header, *trees = text[: text.index("end of trees")].split("\nTree=")
     pairs = ([line.split("=", 1) for line in tree.splitlines() if "=" in line] for tree in trees)
     return header, [{key: value for key, value in lines} for lines in pairs]  # noqa: C416
-
-
-def _slim_tree(tree: dict[str, str], digits: int) -> dict[str, str]:
-    """Numbered breadth first and rounded, trees compress to two thirds of the size."""
-    features, thresholds, values = (
-        tree[key].split() for key in ("split_feature", "threshold", "leaf_value")
-    )
-    left, right = ([int(x) for x in tree[key].split()] for key in ("left_child", "right_child"))
-    # A split is its index, and a leaf the complement of its own.
-    queue = [0 if left else ~0]
-    for node in queue:
-        queue += [left[node], right[node]] if node >= 0 else []
-    splits, leaves = [n for n in queue if n >= 0], [n for n in queue if n < 0]
-    new = {old: at for at, old in enumerate(splits)} | {old: ~at for at, old in enumerate(leaves)}
-    bounds = [float(thresholds[n]) for n in splits]
-    columns: dict[str, list[object]] = {
-        "split_feature": [features[n] for n in splits],
-        # Large thresholds lie between whole sizes, such as 4096 and 4097.
-        "threshold": [f"{x:.4g}" if x < 1000 else f"{x:.6g}" for x in bounds],
-        "left_child": [new[left[n]] for n in splits],
-        "right_child": [new[right[n]] for n in splits],
-        "leaf_value": [f"{round(float(values[~n]), digits) + 0:g}" for n in leaves],
-    }
-    same = {key: tree[key] for key in ("num_leaves", "num_cat", "decision_type")}
-    return same | {key: " ".join(map(str, column)) for key, column in columns.items()}
-
-
-def slim(text: str, digits: int = 3) -> str:
-    """The same model without its training statistics and spare digits. LightGBM still reads it."""
-    header, trees = _sections(text)
-    lines = [line for line in header.splitlines() if line and not line.startswith("tree_sizes")]
-    for number, tree in enumerate(_slim_tree(tree, digits) for tree in trees):
-        lines += ["", f"Tree={number}", *(f"{key}={value}" for key, value in tree.items())]
-    return "\n".join([*lines, "", "", "end of trees", ""])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,14 +32,14 @@ class Forest:
     """A sum of trees."""
 
     nodes: npt.NDArray[np.void]
-    values: npt.NDArray[np.float64]
+    values: Array
     roots: npt.NDArray[np.int32]
     depths: npt.NDArray[np.int32]  # of each tree
     width: int  # how many features the trees read
 
     @classmethod
     def parse(cls, text: str) -> Forest:
-        _, trees = _sections(text)
+        _, trees = sections(text)
 
         def column(key: str, kind: type = float) -> npt.NDArray[Any]:
             words = " ".join(tree.get(key, "") for tree in trees).strip()
@@ -142,22 +109,14 @@ class Forest:
         join = np.concatenate
         return cls(join(nodes), join(values), join(roots), join(depths), width)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        # Without `packed`, whose arrays would lose their alignment.
-        return Forest, (self.nodes, self.values, self.roots, self.depths, self.width)
-
     @property
     def unit(self) -> float:
         """Leaves are added as whole numbers of this, so that their order makes no difference."""
         largest_sum = float(np.abs(self.values).max(initial=0.0)) * len(self.roots)
         return float(2.0 ** (math.frexp(largest_sum)[1] - _SUM_BITS))
 
-    @cached_property
-    def packed(self) -> PackedForest:
-        return PackedForest(self)
-
-    def predict(self, features: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
-        """The portable way to walk the trees; `walk_one` and `walk_many` are the fast ones."""
+    def predict(self, features: Array) -> Array:
+        """The sum of the trees for each row. `fast.sum_trees` gives the same sooner."""
         total, unit = np.empty(len(features)), self.unit
         threshold, feature, left = (self.nodes[name] for name in NODE.names or ())
         for start in range(0, len(features), _CHUNK_ROWS):

@@ -1,12 +1,13 @@
 """The whole of a prediction as one formula: analytic time, trees, range and interval.
 
-Training traces it and stores the graph with the head, which predicts from that alone. So this file
-and the ops' formulas can change without changing the answers of any stored model. Only the meaning
-of an input's name is fixed.
+Training traces it and stores the graph in the kernel model, which predicts from that alone. So this
+file and the ops' formulas can change without changing the answers of any stored model. Only the
+meaning of an input's name is fixed.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
@@ -34,6 +35,8 @@ Trees = Callable[[dict[str, Value]], Value]  # log(measured / analytic), from th
 
 
 class Answer(NamedTuple):
+    """A formula's outputs: numbers for one shape, or columns for many."""
+
     time_us: Value
     low_us: Value
     high_us: Value
@@ -46,6 +49,10 @@ class Answer(NamedTuple):
     tile_n: Value
     waves: Value
     slow_path: Value = 0.0  # 1 where the sizes are unaligned
+
+    @property
+    def in_range(self) -> Value:
+        return (self.beyond == 0) & (self.unaligned == 0)
 
 
 class Parameters(NamedTuple):
@@ -75,7 +82,7 @@ class Parameters(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """What a head stores for each op that it answers for."""
+    """What a kernel model stores for each op that it answers for."""
 
     graph: FormulaGraph
     fields: Sequence[str]  # the op's, when this was traced
@@ -86,11 +93,35 @@ class Formula(NamedTuple):
     def to_json(self) -> str:
         return json.dumps(self._asdict() | {"graph": self.graph._asdict()}, separators=(",", ":"))
 
-    @classmethod
-    def from_json(cls, text: str) -> Formula:
+    @staticmethod
+    @functools.cache
+    def from_json(text: str) -> Formula:
         stored = json.loads(text)
         constants = {name: Constant(*figures) for name, figures in stored["constants"].items()}
-        return cls(**stored | {"graph": FormulaGraph(**stored["graph"]), "constants": constants})
+        return Formula(
+            **stored | {"graph": FormulaGraph(**stored["graph"]), "constants": constants}
+        )
+
+
+@functools.cache
+def runnable_graph(formula_json: str, tree_inputs: tuple[str, ...], one_card: bool) -> FormulaGraph:
+    """A stored formula's graph, with `Answer`'s outputs and the trees' inputs in the given order.
+
+    `one_card` says that `trees_hw` equals `hw`. Half of the graph then repeats the other half, and
+    tracing it again merges the two.
+    """
+    formula, tracer = Formula.from_json(formula_json), Tracer()
+    if missing := set(tree_inputs) - set(formula.tree_inputs):
+        raise ValueError(f"its formula lacks the tree input {', '.join(sorted(missing))}")
+    order = [formula.tree_inputs.index(name) for name in tree_inputs]
+
+    def read(name: str) -> Value:
+        return tracer.input(name.replace("trees_hw.", "hw.") if one_card else name)
+
+    def trees(operands: list[Value]) -> Value:
+        return tracer.apply(TREES, *(operands[at] for at in order))
+
+    return tracer.graph(Answer(**formula.graph.run(tracer, read, trees))._asdict())
 
 
 def extent_names(op: Op) -> list[str]:
@@ -133,9 +164,11 @@ def _corrected(
     k = SimpleNamespace(**p.k)
     cost, asked = model.cost(xp, s, p.hw, k), model.cost(xp, s, p.trees_hw, k)
     correction = trees(tree_inputs(op, s, asked, p.hw))
+    # Trees that saw no short kernel know nothing of the floor's share of the time.
     correction = correction * (1 - p.floor_unmeasured * asked.features["floor_share"])
     correction = _clip(xp, correction, -_MAX_LOG_CORRECTION, _MAX_LOG_CORRECTION)
-    # At a stated peak rate, fewer or slower SMs would each be wider, and could seem faster.
+    # A what-if card that is no better than the real one must not come out faster, nor the reverse.
+    # It could: at the same peak rate, fewer or slower SMs would each count as wider.
     analytic_us = xp.where(p.weaker_card > 0, xp.maximum(cost.time_us, asked.time_us), cost.time_us)
     analytic_us = xp.where(p.weaker_card < 0, xp.minimum(cost.time_us, asked.time_us), analytic_us)
     return cost, analytic_us * xp.exp(correction)
@@ -143,10 +176,11 @@ def _corrected(
 
 def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Trees) -> Answer:
     cost, time_us = _corrected(xp, op, model, s, p, trees)
+    # Trees may step down anywhere, so hold the time near that of each shape with a size halved.
     for half in op.fit_hints.halvings(xp, s):
         _, half_us = _corrected(xp, op, model, half, p, trees)
         time_us = xp.maximum(time_us, _LEAST_AFTER_DOUBLING * half_us)
-    # The audit allows for overclocked memory and warm weights. An answer counts on neither.
+    # `least_us` allows for overclocked memory and warm weights. An answer counts on neither.
     floor_us = xp.maximum(least_us(xp, op, s, p.hw), op.transfer_us(xp, s, p.hw))
     time_us = xp.maximum(time_us, xp.maximum(_ABOVE_FLOOR * floor_us, _SHORTEST_ANSWER_US))
 

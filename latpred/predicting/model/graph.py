@@ -1,7 +1,7 @@
 """A formula as data: a list of arithmetic nodes, with named inputs and outputs.
 
 Running a branch-free function on a `Tracer`'s symbols records its graph. The graph can be stored
-as JSON, run on numpy columns, or compiled by way of `latpred.predicting.fast.codegen`.
+as JSON, run on numpy columns, or compiled.
 """
 
 from __future__ import annotations
@@ -20,25 +20,31 @@ from latpred.core.hardware import Value
 # ("input", name), ("constant", number), or an operation and the positions of its operands.
 Node = tuple[Any, ...]
 INPUT, CONSTANT = "input", "constant"
-TREES = "trees"  # the sum of a head's trees; its operands are their inputs
+TREES = "trees"  # the sum of the trees; its operands are their inputs
 
-# The other operations go by their numpy names.
-OPERATIONS = {
-    *("add", "subtract", "multiply", "divide", "negative", "power"),
-    *("less", "less_equal", "equal", "not_equal", "logical_and", "logical_or"),
-    *("where", "minimum", "maximum", "ceil", "floor", "sqrt", "log", "exp"),
-}
+
+def _never_raising(function: Callable[..., float], in_numpy: np.ufunc) -> Callable[..., float]:
+    """Python raises where machine code gives an infinity or NaN, which `where` may then discard."""
+
+    def apply(*operands: float) -> float:
+        try:
+            return float(function(*operands))
+        except (ArithmeticError, ValueError):
+            with np.errstate(all="ignore"):
+                return float(in_numpy(*operands))
+
+    return apply
 
 
 # The operations on Python's own floats. They round exactly as the compiled ones do, which numpy's
-# need not, but raise where those would give an infinity or NaN.
+# need not.
 FLOATS = SimpleNamespace(
     add=operator.add,
     subtract=operator.sub,
     multiply=operator.mul,
-    divide=operator.truediv,
+    divide=_never_raising(operator.truediv, np.divide),
     negative=operator.neg,
-    power=math.pow,
+    power=_never_raising(math.pow, np.power),
     less=operator.lt,
     less_equal=operator.le,
     equal=operator.eq,
@@ -48,12 +54,14 @@ FLOATS = SimpleNamespace(
     where=lambda condition, a, b: a if condition else b,
     minimum=lambda a, b: a if a < b else b,
     maximum=lambda a, b: a if a > b else b,
-    ceil=lambda a: float(math.ceil(a)),
-    floor=lambda a: float(math.floor(a)),
-    sqrt=math.sqrt,
-    log=math.log,
-    exp=math.exp,
+    ceil=_never_raising(math.ceil, np.ceil),
+    floor=_never_raising(math.floor, np.floor),
+    sqrt=_never_raising(math.sqrt, np.sqrt),
+    log=_never_raising(math.log, np.log),
+    exp=_never_raising(math.exp, np.exp),
 )
+# Every other node is one of these, which go by their names in numpy.
+OPERATIONS = frozenset(vars(FLOATS))
 
 
 def _operator(operation: str, *, swap: bool = False) -> Callable[[Symbol, Any], Symbol]:

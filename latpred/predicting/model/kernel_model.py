@@ -1,4 +1,6 @@
-"""A head: what is learned for one op from the rows that run the same kernels.
+"""A kernel model: what is learned for one op from the rows that run the same kernels.
+
+It is named for those, as in `gemm.16bit`. The manifest lists them under the key "heads".
 
 It has constants and a forest at three levels: shared by all GPUs, for a family, and for one GPU.
 Each level has an entry for all backends together, such as `gpu/L4`, and may have one for a single
@@ -23,32 +25,31 @@ from latpred.predicting.model.formula import KNOTS_US
 from latpred.predicting.model.similar_gpus import nearest_sibling
 
 SHARED = "shared"
-TRANSFER = (
-    "transfer"  # a forest on what the shared constants leave; see `FitHints.differs_by_gpu_class`
-)
+# A forest on what the shared constants leave; see `FitHints.differs_by_gpu_class`.
+TRANSFER = "transfer"
 FEWEST_LIBRARY_ROWS = 100  # of one op, to say how fast a vendor's library is
 
 
 def kernels_of(op: Op, dtype: str, backend: object, variant: int) -> str:
-    """A group of dtypes, and any backend that stands apart, such as `16bit+triton`."""
+    """A group of dtypes, and any backend that is modelled apart, such as `16bit+triton`."""
     group = op.dtype_group(dtype, backend)
     return f"{group}+{_as_word(str(backend))}" if op.is_apart(backend, variant) else group
 
 
 def _as_word(backend: str) -> str:
-    """A head's name is also its file's, and a user may call a backend anything."""
+    """A kernel model's name is also its file's, and a user may call a backend anything."""
     if re.fullmatch(r"\w{1,40}", backend, re.ASCII):
         return backend
     return f"own_{zlib.crc32(backend.encode(errors='replace')):08x}"
 
 
 def tagged(kernels: str, tag: str) -> str:
-    """The second half of a head's name, with the tag of its cost model."""
+    """The second half of a kernel model's name, with the tag of its cost model."""
     return f"{kernels}.{tag}" if tag else kernels
 
 
 def without_backend(name: str) -> str:
-    """The name of the typical head beside one whose backend stands apart."""
+    """The name of the typical kernel model, from that of a backend that is modelled apart."""
     return re.sub(r"\+\w+", "", name)
 
 
@@ -61,6 +62,7 @@ def gpu_key(gpu: str) -> str:
 
 
 def in_model_key(gpu: str) -> str:
+    """Of the trees that move a GPU's default answers towards its rows from inside a network."""
     return f"in_model/{gpu}"
 
 
@@ -107,7 +109,7 @@ def _with_spreads(fields: dict[str, Any]) -> dict[str, Any]:
 
 @dataclasses.dataclass
 class SeenGpu:
-    """What a head's rows of one GPU cover."""
+    """What a kernel model's rows of one GPU cover."""
 
     spec: dict[str, Any]  # the figures that they were fitted through
     rows: int
@@ -124,6 +126,8 @@ class SeenGpu:
 
 @dataclasses.dataclass
 class KernelModel:
+    """Its fields are the keys of the manifest, so their names cannot change."""
+
     op: str
     kernels: str
     inputs: list[str]  # of the trees, in order
@@ -141,14 +145,14 @@ class KernelModel:
     # A card takes at least this share of its family's constants and trees, however unlike its
     # sibling it is.
     least_family_weight: float = 0.5
-    # How far the held-out families lay from the others, as `kinship.distance`. 0 where unknown.
+    # How far the held-out families lay from the others, as `similar_gpus.distance`; 0 if unknown.
     held_out_distance: float = 0.0
     unaligned_spread: Spread | None = None  # on held-out unaligned shapes
-    # Whether a user's spec takes the trees of the real card nearest in SMs and clock too.
+    # Whether `similar_gpus.real_card` compares SMs and clocks too, as version 1 of the format did.
     anchors_by_sms: bool = False
     other_vendor_factor: float = 2.0  # the least that the interval spans on such a card, each way
     # By vendor and family, for those outside `vendors`: how much slower their other ops were
-    # than heads like this one predicted.
+    # than kernel models like this one predicted.
     slowdowns: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     reads_usual_floor: bool = True  # version 1 of the format predates `FitHints.usual_floor_us`
     fp16_apart: bool = True  # as `hardware` takes it, which version 1 predates too
@@ -162,29 +166,26 @@ class KernelModel:
     def name(self) -> str:
         return f"{self.op}.{self.kernels}"
 
-    def specs(self) -> dict[str, GpuSpec]:
-        return dict(self._specs)
-
     @cached_property
-    def _specs(self) -> dict[str, GpuSpec]:
+    def specs(self) -> dict[str, GpuSpec]:
         return {gpu: GpuSpec.from_dict(seen.spec) for gpu, seen in self.gpus.items()}
 
     @property
     def vendors(self) -> set[str]:
-        """Those whose libraries it has learned. A few rows beside another's many teach nothing."""
+        """The vendors whose libraries it has learned, which takes more than a few rows."""
         rows: Counter[str] = Counter()
-        for gpu, spec in self._specs.items():
+        for gpu, spec in self.specs.items():
             rows[spec.vendor] += self.gpus[gpu].rows
         enough = min(FEWEST_LIBRARY_ROWS, max(rows.values()))
         return {vendor for vendor in rows if rows[vendor] >= enough}
 
     def knows_libraries_of(self, spec: GpuSpec) -> bool:
-        """Whether it has learned the vendor's, or has a level for the card's own family."""
-        cards = (card for card in self._specs.values() if card.vendor == spec.vendor)
+        """Whether it has learned the vendor's libraries, or has a level for the card's family."""
+        cards = (card for card in self.specs.values() if card.vendor == spec.vendor)
         return spec.vendor in self.vendors or nearest_sibling(spec, cards) is not None
 
     def log_slowdown(self, spec: GpuSpec) -> float:
-        """That of the card's family, or else the mean of its vendor's families; 0 with none."""
+        """The log slowdown of the card's family, or else the mean of its vendor's; 0 with none."""
         families = {} if self.knows_libraries_of(spec) else self.slowdowns.get(spec.vendor, {})
         factors = [families[spec.family]] if spec.family in families else list(families.values())
         return sum(map(math.log, factors)) / max(len(factors), 1)
@@ -195,17 +196,18 @@ class KernelModel:
         return key if key in self.constants else level
 
     def unseen_forest(self, backend: str | None) -> str:
+        """The key of the trees for a GPU family with no rows."""
         keys = (backend_key(TRANSFER, backend), TRANSFER)
         return next((key for key in keys if key in self.texts), self.key(SHARED, backend))
 
     def unseen_constants(self, backend: str | None) -> dict[str, float]:
-        """Those whose errors `unseen_forest` learned."""
+        """The constants whose errors `unseen_forest` learned."""
         _, _, own_backend = self.unseen_forest(backend).partition("@")
         return self.constants[backend_key(SHARED, own_backend)]
 
     def own_forests(self, gpu: str, backend: str | None) -> list[str]:
         """The forests that a seen GPU's rows were fitted through, in order."""
-        spec = self._specs[gpu]
+        spec = self.specs[gpu]
         # A GPU that was measured on one backend has no entry for that backend.
         own = backend if self.key(gpu_key(gpu), backend) != gpu_key(gpu) else None
         levels = (SHARED, family_key(spec.family or spec.id), gpu_key(gpu))

@@ -1,4 +1,4 @@
-"""A trained model on disk: a JSON manifest, and a zip of each head's formulas and trees."""
+"""A model on disk: a JSON manifest, and a zip of each kernel model's formulas and trees."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _TEXT_DIGEST = "text_sha256"  # of all that precedes it in the manifest; older o
 
 @dataclasses.dataclass
 class _Archive:
-    """A head's zip, in memory. Hashing them all would take a tenth of a process's start."""
+    """A kernel model's zip, checked at first use: hashing all would slow a start by a tenth."""
 
     path: Path
     content: bytes
@@ -53,12 +53,13 @@ class _Archive:
 class Model:
     kernel_models: dict[str, KernelModel]
     training: dict[str, Any]  # how it was made: seed, sources, row counts and hold-outs
-    damaged: dict[str, str] = dataclasses.field(default_factory=dict)  # why a head did not load
+    # For each kernel model that did not load, why not.
+    damaged: dict[str, str] = dataclasses.field(default_factory=dict)
     ops: list[str] = dataclasses.field(default_factory=lambda: list(OPS))  # when it was trained
-    archives: dict[str, _Archive] = dataclasses.field(default_factory=dict, repr=False)  # by head
+    archives: dict[str, _Archive] = dataclasses.field(default_factory=dict, repr=False)
 
     def kernel_model(self, name: str) -> KernelModel | None:
-        """None if it was never trained. A damaged one must not pass for that, and so borrow."""
+        """None if it was never trained. A damaged one raises, so that no other answers for it."""
         if name in self.damaged:
             raise ModelError(self.damaged[name])
         if name in self.archives:
@@ -84,7 +85,7 @@ def _ending(start: bytes) -> bytes:
 
 
 def _sealed_text(manifest: dict[str, Any]) -> str:
-    """The seal holds however the JSON is laid out. The last key is far quicker to check."""
+    """With two checksums: of the JSON's values, and of its text, which is far quicker to check."""
     start = json.dumps(manifest | {"sha256": _seal(manifest)}, separators=(",", ":"))[:-1]
     return start + _ending(start.encode()).decode()
 
@@ -182,9 +183,9 @@ def _load_kernel_model(archive: _Archive, described: dict[str, Any], version: in
 
 
 def load(folder: Path) -> Model:
-    """Read every file now, and check and unpack each head when it is first needed.
+    """Read every file now, and check and unpack each kernel model when it is first needed.
 
-    A head that cannot be loaded fails only the queries that need it.
+    One that cannot be loaded fails only the queries that need it.
     """
     manifest = _read_manifest(folder)
     model = Model({}, manifest["training"], ops=manifest.get("ops", version_1.OPS))
@@ -192,7 +193,7 @@ def load(folder: Path) -> Model:
         path = folder / f"{name}.zip"
         try:
             archive = _Archive(path, _read(path), described.pop("sha256"))
-            # A folder with no sound head is refused at once.
+            # A folder with no sound kernel model is refused at once.
             if not model.kernel_models:
                 archive.check()
             model.kernel_models[name] = _load_kernel_model(

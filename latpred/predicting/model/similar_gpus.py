@@ -57,28 +57,29 @@ def nearest_sibling(spec: GpuSpec, measured: Iterable[GpuSpec]) -> GpuSpec | Non
     return max(siblings, key=lambda s: (likeness(spec, s), s.id == spec.id), default=None)
 
 
-def anchor(spec: GpuSpec, dtype: str, measured: Iterable[GpuSpec], *, by_sms: bool) -> GpuSpec:
+def real_card(spec: GpuSpec, dtype: str, measured: Iterable[GpuSpec], *, by_sms: bool) -> GpuSpec:
     """The real card whose learned corrections a user's spec takes; for a real card, itself.
 
-    The choice reads no rate, nor without `by_sms` the SMs or the clock. So a what-if of those
-    changes the analytic time alone, whereas trees may answer anything.
+    The choice ignores the rates and, without `by_sms`, the SMs and the clock. So changing those in
+    a what-if moves only the analytic time, which responds as physics says; trees might not.
     """
-    # Listing a new card must not move the answers for anyone's own, so it anchors only its copies.
+    # Listing a new card must not move the answers for anyone's own spec.
+    # So only a copy of it may choose it.
     real = [*measured, *first_edition_gpus(), *filter(None, [listed_gpus().get(spec.id)])]
     if spec in real:
         return spec
 
-    def build(s: GpuSpec) -> list[float | None]:
+    def design(s: GpuSpec) -> list[float | None]:
         power = s.tdp_w and math.sqrt(s.tdp_w)
         return [s.l2_mb, s.mem_gb, s.link_gbs, power, *([s.sms, s.boost_mhz] * by_sms)]
 
-    def remoteness(s: GpuSpec) -> tuple[bool, bool, float]:
-        return s.id != spec.id, s.family != spec.family, _distance(build(s), build(spec))
+    def unlikeness(s: GpuSpec) -> tuple[bool, bool, float]:
+        return s.id != spec.id, s.family != spec.family, _distance(design(s), design(spec))
 
-    chosen = min((s for s in real if s.supports(dtype)), key=remoteness)
+    chosen = min((s for s in real if s.supports(dtype)), key=unlikeness)
     if chosen.family == spec.family and (spec.family or chosen.id == spec.id):
         return chosen
-    # Nothing real runs its kernels, so it keeps its other figures, and borrows no family's trees.
+    # No real card is of its family. It takes only the ignored figures, and no family's trees.
     unread = _RATES if by_sms else (*_RATES, "sms", "boost_mhz")
     return dataclasses.replace(spec, **{name: getattr(chosen, name) for name in unread})
 

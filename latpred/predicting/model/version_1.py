@@ -1,4 +1,4 @@
-"""Model folders of format version 1, whose heads do not carry their formulas.
+"""Model folders of format version 1, whose kernel models do not carry their formulas.
 
 `formulas-v1.zip` holds those that they were all fitted through. It must never change.
 """
@@ -34,7 +34,7 @@ def formulas(own_op: str) -> dict[str, Callable[[], str]]:
 
 
 def upgrade(described: dict[str, Any]) -> None:
-    """Bring a head's description to today's layout."""
+    """Bring a kernel model's description to today's layout."""
     described.update(
         kernels=described.pop("lane"),
         formulas=[],

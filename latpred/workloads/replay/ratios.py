@@ -139,7 +139,7 @@ class Ratios:
     def __init__(self, predictor: Predictor) -> None:
         self._own = predictor
         selector = selector_of(predictor)
-        has_own_data = any(selector.own_data())
+        has_own_data = any(selector.user_data())
         self.bare = Predictor(selector.model, use_measurements=False) if has_own_data else predictor
 
     def carry(

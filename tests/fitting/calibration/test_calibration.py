@@ -20,7 +20,7 @@ from latpred.predicting import query_table
 from latpred.predicting.calibration import storage
 from latpred.predicting.calibration.fit import interval_of, trust_in
 from latpred.predicting.predictor import selector_of
-from latpred.predicting.selector import OwnData
+from latpred.predicting.user_data import UserData
 from made_up import law_ms
 from random_queries import random_queries
 
@@ -109,8 +109,8 @@ def test_rows_that_only_scatter_about_the_model_seldom_move_it(count):
     rows, added = schema.check_measurements(queries.assign(gpu_time_ms=true_ms)), []
     for _ in range(8):
         shown = rng.permutation(len(rows)) < count
-        own = OwnData(corrections=fit_corrections.kept(fit_corrections.fit(selector, rows[shown])))
-        times_ms = query_table.predict_table(selector, queries, own_data=own)["gpu_time_ms"]
+        own = UserData(corrections=fit_corrections.kept(fit_corrections.fit(selector, rows[shown])))
+        times_ms = query_table.predict_table(selector, queries, user_data=own)["gpu_time_ms"]
         added.append((abs(times_ms / true_ms - 1) - abs(model_ms / true_ms - 1))[~shown].mean())
     assert np.mean(added) < 0.001
 
@@ -151,9 +151,9 @@ def test_a_card_that_is_slower_all_over_is_mended(selector, gpu, count, most_err
     model_ms = query_table.predict_table(selector, queries)["gpu_time_ms"]
     true_ms = 1.3 * model_ms * np.exp(rng.normal(0, 0.05, len(queries)))
     rows = schema.check_measurements(queries.assign(gpu_time_ms=true_ms)[:count])
-    own = OwnData(corrections=fit_corrections.kept(fit_corrections.fit(selector, rows)))
+    own = UserData(corrections=fit_corrections.kept(fit_corrections.fit(selector, rows)))
     after, true_ms = (
-        query_table.predict_table(selector, queries[count:], own_data=own),
+        query_table.predict_table(selector, queries[count:], user_data=own),
         true_ms[count:],
     )
     assert abs(after["gpu_time_ms"] / true_ms - 1).mean() < most_error

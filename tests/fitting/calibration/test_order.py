@@ -11,10 +11,9 @@ from latpred.fitting.calibration import fit_corrections
 from latpred.measurements import schema
 from latpred.measurements.store import store
 from latpred.predicting import query_table
-from latpred.predicting.calibration import storage
 from latpred.predicting.fast import jit
 from latpred.predicting.predictor import selector_of
-from latpred.predicting.selector import OwnData
+from latpred.predicting.user_data import UserData
 from random_queries import random_queries
 
 INPUTS = Path(__file__).parent / "inputs"
@@ -70,7 +69,7 @@ def test_no_rows_make_a_larger_shape_faster(selector, op):
 
     def times(corrections):
         answers = query_table.predict_table(
-            selector, both, own_data=OwnData(corrections=corrections)
+            selector, both, user_data=UserData(corrections=corrections)
         )
         assert answers["gpu_time_ms"].between(answers["low_ms"], answers["high_ms"]).all()
         return answers["gpu_time_ms"].to_numpy().reshape(2, -1)
@@ -128,11 +127,11 @@ def test_one_call_gives_what_a_table_does(monkeypatch, op, compiled):
         fit_corrections.fit(selector, schema.check_measurements(rows), force=True)
     )
     supports, asked = set(), schema.check_queries(random_queries(op, 40, 2, ["A10"]))
-    for estimator, _, shapes in query_table.estimators(selector, asked):
-        choose = storage.chooser(known, selector.estimator, estimator)
-        alone = [(choose(shape), choose(shape).engine.one(shape)) for shape in shapes]
-        for chosen, at in storage.split(known, selector.estimator, estimator, shapes):
+    for estimator, _, shapes in query_table.by_estimator(selector, asked):
+        calibration = known.calibration(estimator, selector.estimator)
+        alone = [calibration.apply(shape, estimator.one(shape)) for shape in shapes]
+        for chosen, at, answers in calibration.apply_many(shapes, estimator.many(shapes)):
             supports.add(chosen.support)
-            for row, *expected in zip(at, *chosen.engine.many(shapes[at]), strict=True):
+            for row, *expected in zip(at, *answers, strict=True):
                 assert alone[row] == (chosen, pytest.approx(tuple(expected), rel=1e-12))
     assert "calibrated" in supports

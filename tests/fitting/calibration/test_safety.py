@@ -13,7 +13,7 @@ from latpred.measurements import schema
 from latpred.measurements.store import store
 from latpred.predicting import query_table
 from latpred.predicting.calibration import storage
-from latpred.predicting.selector import OwnData
+from latpred.predicting.user_data import UserData
 from random_queries import random_queries
 
 INPUTS = Path(__file__).parent / "inputs"  # their times are made up
@@ -35,7 +35,7 @@ def slowed(selector, queries, factors):
 
 def forced_answers(selector, rows, queries):
     corrections = fit_corrections.kept(fit_corrections.fit(selector, rows, force=True))
-    return query_table.predict_table(selector, queries, own_data=OwnData(corrections=corrections))
+    return query_table.predict_table(selector, queries, user_data=UserData(corrections=corrections))
 
 
 def test_four_tiny_gemms_correct_their_neighbours_and_no_large_one(run):

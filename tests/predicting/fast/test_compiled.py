@@ -13,19 +13,21 @@ import pandas as pd
 import pytest
 
 import latpred
+from latpred.fitting.training.boosting import slim
 from latpred.measurements import schema
 from latpred.ops import OPS
 from latpred.predicting import query_table
-from latpred.predicting.fast import jit
+from latpred.predicting.fast import jit, sum_trees
 from latpred.predicting.model import model_folder
-from latpred.predicting.model.evaluator import walk
-from latpred.predicting.model.forest import Forest, slim
+from latpred.predicting.model.evaluator import Evaluator
+from latpred.predicting.model.forest import Forest
+from latpred.predicting.model.formula import Answer
 from latpred.predicting.predictor import selector_of
 from random_queries import random_queries
 
 
 @pytest.fixture(scope="module")
-def heads():
+def kernel_models():
     return model_folder.load(model_folder.bundled_folder()).kernel_models
 
 
@@ -39,14 +41,14 @@ def inputs_near_thresholds(forest, width, rng):
     return rows
 
 
-def test_the_bundled_trees_answer_as_lightgbm_does(heads):
+def test_the_bundled_trees_answer_as_lightgbm_does(kernel_models):
     rng = np.random.default_rng(0)
-    for head in heads.values():
-        for key in rng.permutation(sorted(head.texts))[:3]:
-            forest = head.forest(key)
-            rows = inputs_near_thresholds(forest, len(head.inputs), rng)
-            expected = lightgbm.Booster(model_str=head.texts[key]()).predict(rows)
-            np.testing.assert_allclose(walk(forest, rows), expected, atol=1e-9)
+    for model in kernel_models.values():
+        for key in rng.permutation(sorted(model.texts))[:3]:
+            forest = model.forest(key)
+            rows = inputs_near_thresholds(forest, len(model.inputs), rng)
+            expected = lightgbm.Booster(model_str=model.texts[key]()).predict(rows)
+            np.testing.assert_allclose(sum_trees(forest, rows), expected, atol=1e-9)
             np.testing.assert_allclose(forest.predict(rows), expected, atol=1e-9)
 
 
@@ -57,7 +59,7 @@ def test_slimming_changes_a_forest_by_its_rounding_alone(leaves):
     settings = {"num_leaves": leaves, "verbosity": -1, "num_threads": 1}
     booster = lightgbm.train(settings, lightgbm.Dataset(rows, np.sin(rows).sum(axis=1)), 11)
     slimmed = Forest.parse(slim(booster.model_to_string()))
-    np.testing.assert_allclose(walk(slimmed, rows), booster.predict(rows), atol=11 * 0.0005)
+    np.testing.assert_allclose(sum_trees(slimmed, rows), booster.predict(rows), atol=11 * 0.0005)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -67,12 +69,12 @@ def test_the_compiled_formula_equals_numpys(op):
         id="next", sms=200, mem_bw_gbs=9000, l2_mb=150, fp32_tflops=120, bf16_tflops=3000
     )
     rows = pd.concat([random_queries(op, 150, seed=1, gpus=[gpu]) for gpu in ("H100", what_if)])
-    for estimator, _, shapes in query_table.estimators(
+    for estimator, _, shapes in query_table.by_estimator(
         selector_of(latpred.load()), schema.check_queries(rows)
     ):
         fast, portable = (
-            np.array(estimator.engine.many(shapes)),
-            estimator.engine.many_in_numpy(shapes),
+            np.array(estimator.many(shapes)),
+            Answer(*Evaluator.many(estimator.evaluator, shapes)),
         )
         # A last digit that differs can cross a threshold or a tie between tiles.
         same = np.isclose(fast, np.array(portable), rtol=1e-9).all(axis=0)

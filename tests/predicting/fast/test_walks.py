@@ -1,6 +1,5 @@
 """Both compiled walks against LightGBM, on varied forests, and tables against single calls."""
 
-import json
 import subprocess
 import sys
 
@@ -12,10 +11,10 @@ import latpred
 from latpred.measurements import schema
 from latpred.ops import OPS
 from latpred.predicting import query_table
-from latpred.predicting.fast import jit
-from latpred.predicting.model import evaluator
+from latpred.predicting.fast import CompiledEvaluator, jit, sum_trees
+from latpred.predicting.model.evaluator import Evaluator
 from latpred.predicting.model.forest import Forest
-from latpred.predicting.model.formula import Answer
+from latpred.predicting.model.graph import FormulaGraph, Tracer
 from latpred.predicting.predictor import default_predictor, selector_of
 from random_queries import random_queries
 
@@ -29,27 +28,16 @@ def trained(leaves, features, seed):
 
 
 def trees_alone(forest, features):
-    """An engine whose every output is the forest's, for the shape as its inputs."""
+    """An evaluator whose one output is the forest's, for its arguments as the features."""
     names = [f"x{at}" for at in range(features)]
-    nodes = [*(["input", f"shape.{name}"] for name in names), ["trees", *range(features)]]
-    graph = {"nodes": nodes, "outputs": dict.fromkeys(Answer._fields, features)}
-    formula = {
-        "graph": graph,
-        "fields": names,
-        "extents": [],
-        "tree_inputs": names,
-        "constants": {},
-    }
-    program = evaluator.Program(json.dumps(formula), tuple(names), tuple(names))
-    parameters = evaluator.Parameters(*[None] * len(evaluator.Parameters._fields))
-    return evaluator.Engine(program, parameters, forest)
+    nodes = [*(("input", name) for name in names), ("trees", *range(features))]
+    return CompiledEvaluator(FormulaGraph(nodes, {"sum": features}), names, None, forest)
 
 
 @pytest.fixture(params=["as this processor does", "without AVX-512"])
 def instruction_set(request, monkeypatch):
     if request.param == "without AVX-512":
         monkeypatch.setattr(jit, "has_avx512", lambda: False)
-        monkeypatch.setattr(evaluator, "_linked", evaluator._linked.__wrapped__)
 
 
 # The last two overflow one layout, and then both.
@@ -60,8 +48,11 @@ def test_both_walks_answer_as_lightgbm_does(leaves, features, instruction_set):
     # Thresholds lie halfway between the training rows, so these fall right on them.
     rows = np.concatenate([rows[:300], rows[:300] + 0.5, rows[:5] * 1e300])
     expected = booster.predict(rows)
-    np.testing.assert_allclose(evaluator.walk(forest, rows), expected, atol=1e-12)
-    np.testing.assert_allclose(trees_alone(forest, features).many(rows)[0], expected, atol=1e-12)
+    np.testing.assert_allclose(sum_trees(forest, rows), expected, atol=1e-12)
+    evaluator = trees_alone(forest, features)
+    np.testing.assert_allclose(evaluator.many(rows)[0], expected, atol=1e-12)
+    singles = [evaluator.one(*row)[0] for row in rows[::20].tolist()]
+    np.testing.assert_allclose(singles, expected[::20], atol=1e-12)
 
 
 def test_weighted_forests_add_up_with_stumps_and_with_none():
@@ -74,24 +65,37 @@ def test_weighted_forests_add_up_with_stumps_and_with_none():
         ([], np.full(len(rows), -0.5)),
     ]:
         forest = Forest.weighted_sum(parts)
-        np.testing.assert_allclose(evaluator.walk(forest, rows), expected + 0.5, atol=1e-12)
-        assert (trees_alone(forest, 5).many(rows)[0] == evaluator.walk(forest, rows)).all()
+        np.testing.assert_allclose(sum_trees(forest, rows), expected + 0.5, atol=1e-12)
+        assert (trees_alone(forest, 5).many(rows)[0] == sum_trees(forest, rows)).all()
 
 
 @pytest.mark.parametrize("op", ["gemm", "attention", "rms_norm"])
 def test_a_long_table_equals_its_single_calls_to_the_last_bit(op):
     rows = schema.check_queries(random_queries(op, 4700, seed=3, gpus=["H100"]))
-    for estimator, _, shapes in query_table.estimators(selector_of(latpred.load()), rows):
-        singles = np.array([estimator.engine.figures(*shape) for shape in shapes.tolist()])
-        np.testing.assert_array_equal(np.array(estimator.engine.many(shapes)).T, singles)
+    for estimator, _, shapes in query_table.by_estimator(selector_of(latpred.load()), rows):
+        table = np.array(estimator.many(shapes)).T
+        np.testing.assert_array_equal(table, [estimator.one(shape) for shape in shapes.tolist()])
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_the_first_answers_in_python_equal_the_compiled_ones_to_the_last_bit(op):
     rows = schema.check_queries(random_queries(op, 30, seed=4, gpus=["H100", "A10"]))
-    for estimator, _, shapes in query_table.estimators(selector_of(default_predictor()), rows):
+    for estimator, _, shapes in query_table.by_estimator(selector_of(default_predictor()), rows):
+        evaluator = estimator.evaluator
+        evaluator.many(shapes)  # from here on, single calls are compiled too
         for shape in shapes.tolist():
-            assert estimator.engine.one_in_python(shape) == estimator.engine.figures(*shape)
+            assert Evaluator.one(evaluator, *shape) == evaluator.one(*shape)
+
+
+def test_python_gives_the_infinities_that_machine_code_does():
+    xp = Tracer()
+    x = xp.input("x")
+    outputs = [1 / x, xp.log(x), xp.exp(1e3 + x), xp.sqrt(x - 1), xp.ceil(1 / x), xp.power(x, -1)]
+    graph = xp.graph({str(at): output for at, output in enumerate(outputs)})
+    evaluator = CompiledEvaluator(graph, ["x"], None, Forest.weighted_sum([]))
+    expected = [np.inf, -np.inf, np.inf, np.nan, np.inf, np.inf]
+    np.testing.assert_array_equal(Evaluator.one(evaluator, 0.0), expected)
+    np.testing.assert_array_equal(np.ravel(evaluator.many(np.zeros((1, 1)))), expected)
 
 
 def test_a_process_with_one_question_compiles_nothing():
@@ -106,6 +110,6 @@ def test_a_threshold_may_be_infinite_but_must_be_a_number():
     tree = "tree\nTree=0\nsplit_feature=0 0\nthreshold=inf {}\nleft_child=1 -1\nright_child=-3 -2\n"
     tree += "leaf_value=1 2 4\nend of trees"
     rows = np.array([[0.0], [7.0], [np.inf]])
-    assert evaluator.walk(Forest.parse(tree.format(5)), rows).tolist() == [1, 2, 2]
+    assert sum_trees(Forest.parse(tree.format(5)), rows).tolist() == [1, 2, 2]
     with pytest.raises(ValueError, match="threshold that is not a number"):
         Forest.parse(tree.format("nan"))
