@@ -117,7 +117,9 @@ def _ms(time_ms: float | None) -> str:
 def _set_aside(run: Json) -> str:
     parts = [f"warm-up {_ms(time_ms)}" for time_ms in run["warmup_ms"]]
     parts += [f"outlier {_ms(time_ms)}" for time_ms in run["outliers_ms"]]
-    return "; ".join(parts + [f"{run['failures']} failed"] * bool(run["failures"])) or "-"
+    if run["failures"]:
+        parts.append(f"{run['failures']} failed")
+    return "; ".join(parts) or "-"
 
 
 def _run_cells(run: Json) -> dict[str, str]:
@@ -142,7 +144,9 @@ def _show_runs(runs: list[Json]) -> None:
         failed = sum(run["status"] == "failed" for run in these)
         cells = [_run_cells(run) for run in these]
         headers = [header for header in cells[0] if any(row[header] != "-" for row in cells)]
-        title = f"\nRuns from {name}: {len(these):,}" + f", of which {failed} failed" * bool(failed)
+        title = f"\nRuns from {name}: {len(these):,}"
+        if failed:
+            title += f", of which {failed} failed"
         print_table(headers, [[row[header] for header in headers] for row in cells], title)
 
 
@@ -161,7 +165,7 @@ def summary(
         return
     if sources:
         _show_public(sources)
-    held_out = f", of which {own['held_out']:,} are held out of training" * bool(own["held_out"])
+    held_out = f", of which {own['held_out']:,} are held out of training" if own["held_out"] else ""
     say(f"Your kernel rows: {own['rows']:,} usable{held_out}")
     if not (own["rows"] or own["quarantined"] or own["runs"]):
         say("`latpred import FILE` and `latpred collect` add some.")

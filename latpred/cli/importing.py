@@ -210,9 +210,10 @@ def _show_launches(launches: list[Json]) -> None:
     for (kernel, *extents), same in ((key, same) for key in groups for same in groups[key]):
         times = [launch["gpu_time_ms"] for launch in same if launch["gpu_time_ms"] > 0]
         count = sum(launch.get("calls", 1) for launch in same)
+        ids = [launch["id"] for launch in same[:4]]
         rows.append(
             [
-                ",".join(launch["id"] for launch in same[:4]) + ",..." * (count > len(same[:4])),
+                ",".join([*ids, "..."] if count > len(ids) else ids),
                 count,
                 f"{statistics.median(times) * 1e3:.3f}" if times else "-",
                 *("x".join(map(str, extent or "-")) for extent in extents),

@@ -19,7 +19,7 @@ _NEGLIGIBLE = 0.2  # of a call's time, as the most that waiting for DRAM could b
 _DRAM_LATENCY_MS = 0.002
 
 
-class Footprint(NamedTuple):
+class OperandSizes(NamedTuple):
     """The size of a call's operands, beside its GPU's cache and bandwidth."""
 
     size_bytes: float
@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
     arithmetic_ms: float  # at the datasheet's rate
 
     @classmethod
-    def of(cls, op: str, shape: Mapping[str, Any], dtype: str, spec: GpuSpec) -> Footprint:
+    def of(cls, op: str, shape: Mapping[str, Any], dtype: str, spec: GpuSpec) -> OperandSizes:
         query = Query(op, spec.id, dtype, check_shape(OPS[op], shape, dtype))
         (flops, size), sizes = query_work(query), query.shape
         # Only a product's output can be far from half of what it moves.

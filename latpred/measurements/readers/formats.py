@@ -24,7 +24,7 @@ from latpred.measurements.readers.plain_tables import plain
 from latpred.measurements.readers.rocprof import dispatches, rocpd, rocprof_csv, rocprof_json
 from latpred.measurements.readers.torch_traces import trace_file, trace_rows
 from latpred.measurements.tables import delimited, files
-from latpred.measurements.tables.reading import HEADERS
+from latpred.measurements.tables.reading import MEASUREMENT_HEADERS
 from latpred.measurements.tables.table import Table, first_words, load_table
 
 TRACE = "torch_trace"
@@ -111,7 +111,7 @@ def detect(path: Path) -> Detected:
             return Detected(
                 tunableop.FORMAT, "line", functools.partial(tunableop.read, path, separator)
             )
-    table = load_table(path, [*headers, *HEADERS[:3]], plain.is_dropped)
+    table = load_table(path, [*headers, *MEASUREMENT_HEADERS], plain.is_dropped)
     if table is None and (reports := perf_tables.find(path)):
         return Detected(perf_report.FORMAT, "line", functools.partial(perf_report.read, reports))
     if table is None:

@@ -14,11 +14,11 @@ from latpred.measurements.tables import files, numbers
 from latpred.measurements.tables.table import Table, first_words, load_table
 from latpred.ops import FIELDS, OPS
 
-# Any one of these sets of columns marks the header of a table of queries or measurements.
-HEADERS = (
-    ("op", "gpu"),
-    ("op", "gpu_time_ms"),
-    ("gpu", "gpu_time_ms"),
+# Any one of these sets of columns marks the header of a table of measurements.
+MEASUREMENT_HEADERS = (("op", "gpu"), ("op", "gpu_time_ms"), ("gpu", "gpu_time_ms"))
+# A table of queries may have little more than a shape.
+_HEADERS = (
+    *MEASUREMENT_HEADERS,
     *dict.fromkeys(("op", op.fields[0].name) for op in OPS.values()),
     *dict.fromkeys(tuple(f.name for f in op.fields if f.required) for op in OPS.values()),
 )
@@ -63,7 +63,7 @@ def read_table(path: Path, note: Callable[[str], object] | None = None) -> pd.Da
     """
     path = Path(path)
     files.check_size(path)
-    table = load_table(path, HEADERS)
+    table = load_table(path, _HEADERS)
     if table is None:
         line, words = first_words(path)
         cause = f"no header with the columns op, gpu and the shape. The file starts {words!r}."

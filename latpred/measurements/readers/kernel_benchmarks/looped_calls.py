@@ -10,7 +10,7 @@ import pandas as pd
 from latpred.core.backends import TUNED
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
-from latpred.measurements.readers.cache_states import Footprint
+from latpred.measurements.readers.cache_states import OperandSizes
 from latpred.measurements.readers.found import Found
 from latpred.measurements.runs import Run
 from latpred.ops import OPS
@@ -23,10 +23,10 @@ _NOTE = (
 )
 
 
-def _operands(row: dict[str, Any], shape: dict[str, Any], spec: object) -> Footprint | None:
+def _operands(row: dict[str, Any], shape: dict[str, Any], spec: object) -> OperandSizes | None:
     try:
         return (
-            Footprint.of(row["op"], shape, row["dtype"], spec)
+            OperandSizes.of(row["op"], shape, row["dtype"], spec)
             if isinstance(spec, GpuSpec)
             else None
         )

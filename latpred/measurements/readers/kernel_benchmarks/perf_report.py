@@ -15,7 +15,7 @@ from latpred.errors import QueryError
 from latpred.measurements import features
 from latpred.measurements.audit import other_kernels
 from latpred.measurements.readers import shape_labels
-from latpred.measurements.readers.cache_states import Footprint
+from latpred.measurements.readers.cache_states import OperandSizes
 from latpred.measurements.readers.found import Found, Options, unused_note
 from latpred.measurements.readers.gpu_names import on_gpus, run_gpu
 from latpred.measurements.readers.kernel_benchmarks import named_benchmarks, perf_tables
@@ -91,7 +91,7 @@ def _row(problem: _Problem, time_ms: float, options: Options) -> Row | None:
         options.shape and shape_labels.parse(options.shape, whole=False).cache
     )
     if not cache and isinstance(options.gpu, GpuSpec):
-        operands = Footprint.of(*problem, options.gpu)
+        operands = OperandSizes.of(*problem, options.gpu)
         if operands.were_cached(time_ms):
             cache = "warm"
         elif operands.cache_matters(time_ms):

@@ -20,7 +20,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.measurements import features
 from latpred.measurements.profiler import kernel_names
 from latpred.measurements.readers import cache_states, shape_labels
-from latpred.measurements.readers.cache_states import Footprint
+from latpred.measurements.readers.cache_states import OperandSizes
 from latpred.measurements.readers.found import Found, Options
 from latpred.measurements.readers.gpu_names import known_gpu, on_gpus, run_gpu
 from latpred.measurements.readers.launches import launch_calls
@@ -89,7 +89,7 @@ class _LaunchHistory:
         self._call_of: dict[int, LabelledCall] = {}
         self._known_gpu = functools.cache(lambda name: known_gpu(name, options, []) or options.gpu)
         self._operands_of = functools.cache(
-            lambda label, dtype, spec: Footprint.of(label.op, dict(label.fields), dtype, spec)
+            lambda label, dtype, spec: OperandSizes.of(label.op, dict(label.fields), dtype, spec)
         )
         for launch in launches:
             self._position[id(launch)] = len(self._by_device[launch.device])
@@ -107,7 +107,7 @@ class _LaunchHistory:
         # A name does not tell fp8 from fp8_block.
         return stated or (named if named != "fp8" else None)
 
-    def _operands(self, call: LabelledCall) -> Footprint | None:
+    def _operands(self, call: LabelledCall) -> OperandSizes | None:
         spec, dtype = self._spec(call), self._dtype(call)
         return self._operands_of(call.label, dtype, spec) if spec and dtype else None
 
@@ -125,7 +125,7 @@ class _LaunchHistory:
         most_ms = _SLOWEST_WHOLE * features.unfitted_time_ms(query, spec)
         return piece.gpu_time_ms < least_ms / _BOOST_MARGIN <= whole.gpu_time_ms <= most_ms
 
-    def _left_by_earlier_work(self, call: LabelledCall, operands: Footprint) -> str | None:
+    def _left_by_earlier_work(self, call: LabelledCall, operands: OperandSizes) -> str | None:
         """The state of the cache when the call began, going by what ran before it."""
         first = call.launches[0]
         at, device = self._position[id(first)], self._by_device[first.device]

@@ -1,4 +1,4 @@
-"""The adapter from the inputs that the PyTorch profiler records to the rules of `torch_ops`."""
+"""Which of our ops a traced call ran: its recorded inputs go through the rules of `ops.aten`."""
 
 from __future__ import annotations
 
