@@ -20,7 +20,7 @@ from pages import replace_section
 import latpred
 from latpred.core.catalog import resolve_gpu
 from latpred.exporting import export
-from latpred.exporting.grids import Limits
+from latpred.exporting.grids import TableLimits
 from latpred.measurements.sources import downloads
 from latpred.measurements.sources.vidur import FOLDER_GPUS
 
@@ -30,8 +30,8 @@ BLOCK += ["post_attention_layernorm", "mlp_up_proj", "mlp_act", "mlp_down_proj",
 KEYS = ["n_head", "n_kv_head", "n_embd", "n_expanded_embd", "use_gated_mlp", "vocab_size"]
 KEYS += ["num_tensor_parallel_workers", "num_tokens"]
 BACKENDS = {"Default": None, "`--backend sarathi`": "sarathi"}
-VIDUR_LIMITS = Limits(max_batch_tokens=4096, max_context=1024, max_bs=16)
-SERVINGSIM_LIMITS = Limits(max_batch_tokens=2048, max_context=16384, max_bs=256)
+VIDUR_LIMITS = TableLimits(max_batch_tokens=4096, max_context=1024, max_bs=16)
+SERVINGSIM_LIMITS = TableLimits(max_batch_tokens=2048, max_context=16384, max_bs=256)
 # The models that Vidur itself runs, on each GPU, with the tensor parallelism that holds them.
 SIMULATED = {"meta-llama/Llama-2-7b-hf": 1, "meta-llama/Llama-2-70b-hf": 4}
 

@@ -19,12 +19,11 @@ import latpred
 from latpred.architectures.builtin import find_builtin, load_architecture
 from latpred.core.catalog import resolve_gpu
 from latpred.measurements.sources import downloads
-from latpred.schedule.priced_ops import price_one
+from latpred.schedule.pricing import Pricer
 from latpred.workloads.serving.deployment import Batch, Layout, deploy
-from latpred.workloads.serving.precision import choose_precision
-from latpred.workloads.serving.prices import Prices
+from latpred.workloads.serving.engine import EngineConfig
 from latpred.workloads.serving.step import Step
-from latpred.workloads.serving.traffic import Load, Traffic
+from latpred.workloads.serving.traffic import Load, PricedStep, Traffic
 
 GPUS = {"h100_sxm": "H100", "h200_sxm": "H200", "b200_sxm": "B200", "b300_sxm": "B300"}
 GPUS |= {"gb200": "GB200", "gb300": "GB300"}
@@ -78,18 +77,13 @@ def is_read(config):
     return True
 
 
-@functools.cache
-def kernel_ms(kernel, gpu, backend, predictor):
-    """Its predicted time, and the baseline's max(FLOPs / peak, bytes / bandwidth) / 0.8 + 3 us."""
-    one = price_one(kernel, gpu, backend, predictor)
-    compute_ms = one["flops"] / gpu.peak_tflops(kernel.dtype) / 1e9
-    return one["gpu_time_ms"], max(compute_ms, one["bytes"] / gpu.mem_bw_gbs / 1e6) / 0.8 + 3e-3
-
-
-def step_ms(step, gpu, backend, predictor):
-    """What `predict_model` sums, without the cost of its table; and the baseline."""
-    kernels = step.kernels
-    return np.dot([*kernels.values()], [kernel_ms(k, gpu, backend, predictor) for k in kernels])
+def step_ms(step, pricer):
+    """What `predict_model` sums, and the same for the roofline baseline."""
+    prices, gpu, baseline_ms = pricer.price(step.schedule), pricer.gpu, 0.0
+    for kernel, calls, answer in prices.rows:
+        compute_ms = answer.flops / gpu.peak_tflops(kernel.dtype) / 1e9
+        baseline_ms += calls * (max(compute_ms, answer.bytes / gpu.mem_bw_gbs / 1e6) / 0.8 + 3e-3)
+    return prices.total.ms, baseline_ms
 
 
 def stated_dtype(run):
@@ -103,24 +97,26 @@ def stated_dtype(run):
 def load_of(run):
     """The run as `predict_serving` sets it up."""
     model = load_architecture(run.model_path)
-    precision = choose_precision(model, resolve_gpu(GPUS[run.system]), stated_dtype(run))
+    engine = EngineConfig.checked(dtype=stated_dtype(run), backend=run.backend)
     layout = Layout(tp=run.gpus, ep=run.moe_ep_size, dp=run.attention_dp_size)
     traffic = Traffic(run.isl, run.osl)
-    footprint = traffic.footprint(deploy(model, precision, layout, run.backend))
+    footprint = traffic.footprint(
+        deploy(model, resolve_gpu(GPUS[run.system]), engine, layout.checked())
+    )
     return Load(footprint, traffic, int(run.batch_size))
 
 
 @functools.cache
-def prices_of(system, backend, predictor):
-    return Prices(resolve_gpu(GPUS[system]), backend, predictor)
+def pricer_of(system, backend, predictor):
+    return Pricer(resolve_gpu(GPUS[system]), backend, predictor)
 
 
 def compare(run, predictor):
-    load, prices = load_of(run), prices_of(run.system, run.backend, predictor)
-    served = load.predict(prices)
+    load, pricer = load_of(run), pricer_of(run.system, run.backend, predictor)
+    served = load.predict(pricer)
     prompt = Step(load.deployment, Batch(prefills=1, chunk=run.isl))
-    decode_ms, decode_baseline_ms = step_ms(load.decode, prices.gpu, run.backend, predictor)
-    prefill_ms, prefill_baseline_ms = step_ms(prompt, prices.gpu, run.backend, predictor)
+    decode_ms, decode_baseline_ms = step_ms(load.decode, pricer)
+    prefill_ms, prefill_baseline_ms = step_ms(prompt, pricer)
     return served.to_dict() | {
         "backend": run.backend,
         "version": run.backend_version,
@@ -198,9 +194,9 @@ def report(rows, left_out, configs):
 
 def priced_load(run, predictor):
     """A function from the host's time for a launch to the run's predicted time to first token."""
-    load, prices = load_of(run), prices_of(run.system, run.backend, predictor)
-    decode, mixed = prices.of(load.decode), prices.of(load.mixed)
-    return lambda launch_ms: load.latencies(decode, mixed, launch_ms).ttft[0]
+    load, pricer = load_of(run), pricer_of(run.system, run.backend, predictor)
+    decode, mixed = PricedStep(load.decode, pricer), PricedStep(load.mixed, pricer)
+    return lambda launch_ms: load.latencies(decode, mixed, launch_ms).ttft_ms
 
 
 def fit_launch_times(runs, predictor):

@@ -13,13 +13,14 @@ from latpred.predicting.prediction import Prediction
 if TYPE_CHECKING:
     from latpred.measurements.importing.reading import read
     from latpred.predicting.predictor import Predictor, featurize, load, predict, predict_many
-    from latpred.workloads import ModelPrediction, predict_model, predict_module
-    from latpred.workloads.replay.totals import Replay, replay
+    from latpred.workloads.replay.predict import Replay, replay
+    from latpred.workloads.result import ModelPrediction
+    from latpred.workloads.serving.model import predict_model
     from latpred.workloads.serving.plan import DeploymentPlan, plan_deployment
     from latpred.workloads.serving.predict import predict_serving
     from latpred.workloads.serving.traffic import ServingPrediction
+    from latpred.workloads.torch.predict import predict_module, predict_step, trace_step
     from latpred.workloads.torch.prediction import StepPrediction
-    from latpred.workloads.torch.traced import predict_step, trace_step
 
 __version__ = VERSION
 
@@ -51,9 +52,9 @@ __all__ = [
 # Imported on first use, so that a prediction does not wait for pandas or torch.
 _LAZY = {
     "DeploymentPlan": "workloads.serving.plan",
-    "ModelPrediction": "workloads",
+    "ModelPrediction": "workloads.result",
     "Predictor": "predicting.predictor",
-    "Replay": "workloads.replay.totals",
+    "Replay": "workloads.replay.predict",
     "StepPrediction": "workloads.torch.prediction",
     "ServingPrediction": "workloads.serving.traffic",
     "featurize": "predicting.predictor",
@@ -61,13 +62,13 @@ _LAZY = {
     "plan_deployment": "workloads.serving.plan",
     "predict": "predicting.predictor",
     "predict_many": "predicting.predictor",
-    "predict_model": "workloads",
-    "predict_module": "workloads",
-    "predict_step": "workloads.torch.traced",
+    "predict_model": "workloads.serving.model",
+    "predict_module": "workloads.torch.predict",
+    "predict_step": "workloads.torch.predict",
     "predict_serving": "workloads.serving.predict",
     "read": "measurements.importing.reading",
-    "replay": "workloads.replay.totals",
-    "trace_step": "workloads.torch.traced",
+    "replay": "workloads.replay.predict",
+    "trace_step": "workloads.torch.predict",
 }
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from latpred.cli import model as options
+from latpred.cli import options
 from latpred.cli.output import JsonFlag, print_json, print_table, say
 from latpred.core.catalog import other_variants
 from latpred.errors import QueryError
@@ -49,7 +49,7 @@ def export(
     Example: latpred export vidur llama8b --gpu B200 --tp 1 --tp 2 --out b200-profile
     """
     from latpred import exporting
-    from latpred.exporting.grids import Limits
+    from latpred.exporting.grids import TableLimits
 
     if len(gpu) > 1:
         raise QueryError("An export is of one GPU. Run it again, with another --out, for each.")
@@ -63,7 +63,9 @@ def export(
         kv_dtype=kv_dtype,
         backend=backend,
         link_gbs=link_gbs,
-        limits=Limits(max_batch_tokens=max_batch_tokens, max_context=max_context, max_bs=max_bs),
+        limits=TableLimits(
+            max_batch_tokens=max_batch_tokens, max_context=max_context, max_bs=max_bs
+        ),
         hardware_name=hardware_name,
         model_name=model_name,
         predictor=predictor,

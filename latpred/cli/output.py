@@ -6,8 +6,9 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from latpred.core.progress import Report
+    from latpred.workloads.replay.predict import Replay
+    from latpred.workloads.result import ModelPrediction
+
+    Result = ModelPrediction | Replay
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
@@ -83,6 +88,28 @@ def print_table(
     if title:
         say(title)
     console().print(table)
+
+
+def print_notes(results: Sequence[Result], but: Container[str] = ()) -> None:
+    """Each note once, with its GPUs where it holds for only some and does not name them."""
+    for text in dict.fromkeys(text for result in results for text in result.notes):
+        gpus = [result.gpu for result in results if text in result.notes]
+        clear = len(gpus) == len(results) or all(gpu in text for gpu in gpus)
+        if text not in but:
+            say(f"- {text}" if clear else f"- {', '.join(gpus)}: {text}")
+
+
+def save_timeline(path: Path | None, results: Sequence[Result]) -> None:
+    if path:
+        from latpred.schedule.timeline import write_timeline
+
+        write_timeline(path, [result._timeline for result in results])
+        warn(f"Wrote {path}, which Perfetto opens.")
+
+
+def format_count(count: float | None) -> str:
+    """A table holds an unknown one as NaN."""
+    return "-" if count is None or math.isnan(count) else f"{count:,.0f}"
 
 
 def format_ms(time_ms: float) -> str:

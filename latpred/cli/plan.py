@@ -7,10 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latpred.cli import model as options
-from latpred.cli.output import JsonFlag, print_json, print_table, say, warn
+from latpred.cli import options
+from latpred.cli.output import JsonFlag, format_count, print_json, print_table, say, warn
 from latpred.core.catalog import other_variants, resolve_gpu
 from latpred.errors import QueryError
+from latpred.workloads.serving.engine import (
+    USUAL_ACCEPTANCE,
+    USUAL_BATCH_TOKENS,
+    USUAL_BURST,
+    USUAL_SKEW,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,16 +62,16 @@ def plan(
     ] = False,
     max_gpus: Annotated[int, typer.Option(help="The most GPUs in one replica.")] = 8,
     max_bs: Annotated[int, typer.Option(help="The most requests in one replica at once.")] = 1024,
-    max_batch_tokens: options.MaxBatchTokens = 8192,
+    max_batch_tokens: options.MaxBatchTokens = USUAL_BATCH_TOKENS,
     burst: Annotated[
         float, typer.Option(help="The share of requests that arrive a whole batch at a time.")
-    ] = 0.1,
+    ] = USUAL_BURST,
     dtype: options.Dtype = None,
     kv_dtype: options.KvDtype = None,
     backend: options.Backend = None,
     draft_tokens: options.DraftTokens = 0,
-    acceptance: options.Acceptance = 0.7,
-    skew: options.Skew = 1.2,
+    acceptance: options.Acceptance = USUAL_ACCEPTANCE,
+    skew: options.Skew = USUAL_SKEW,
     link_gbs: options.LinkGbs = None,
     predictor: options.Trained = None,
     out: Annotated[
@@ -168,7 +174,7 @@ def _print_options(rows: pd.DataFrame, title: str) -> None:
             _interval(row["tpot_ms"], row["tpot_low_ms"], row["tpot_high_ms"]),
             _figure(row["tokens_per_s"]),
             _interval(row["cost_per_mtok"], row["cost_per_mtok_low"], row["cost_per_mtok_high"]),
-            options.format_count(row["kv_cache_tokens"]),
+            format_count(row["kv_cache_tokens"]),
             f"{row['unseen_share']:.0%}",
             "yes" if row["meets_limits"] else "no",
         )

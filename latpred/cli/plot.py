@@ -10,12 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latpred.cli import model as options
+from latpred.cli import options
+from latpred.cli.model import predict_on
 from latpred.cli.output import note, say
 from latpred.errors import DataError, QueryError, suggest
 from latpred.ops import OPS, resolve_op
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
+from latpred.workloads.serving.engine import (
+    USUAL_SKEW,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -182,7 +186,7 @@ def model(
     kv_dtype: options.KvDtype = None,
     backend: options.Backend = None,
     ep: options.Ep = 1,
-    skew: options.Skew = 1.2,
+    skew: options.Skew = USUAL_SKEW,
     link_gbs: options.LinkGbs = None,
     folder: options.Trained = None,
     out: Out = Path("model.png"),
@@ -193,7 +197,7 @@ def model(
     """
     from latpred.plotting import plot_models
 
-    results = options.predict_on(context.params)
+    results = predict_on(context.params)
     _write(plot_models(results), out)
 
 

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latpred.cli.output import JsonFlag, format_ms, print_json, print_table, say
+from latpred.cli import options
+from latpred.cli.output import (
+    JsonFlag,
+    format_ms,
+    print_json,
+    print_notes,
+    print_table,
+    save_timeline,
+    say,
+)
 from latpred.core.catalog import resolve_gpu
 
 if TYPE_CHECKING:
-    from latpred.workloads.replay.totals import Replay
+    from latpred.workloads.replay.predict import Replay
 
 _SHOWN_ROWS = 15
 _NAME_CHARS = 48  # shown of a kernel's name
@@ -47,7 +57,7 @@ def _show_totals(replays: list[Replay]) -> None:
         ]
         for r in replays
     ]
-    headers = ["GPU", "ms", "low", "high", "speed-up", "model only"]
+    headers = ["GPU", "kernel ms", "low", "high", "speed-up", "model only"]
     headers += [_SHARE_HEADERS[method] for method in methods]
     print_table([*headers, "comm. ms", "+ copies ms"], rows)
 
@@ -95,10 +105,29 @@ def _show_slow(result: Replay) -> None:
         say(f"{len(result.slow) - _SHOWN_ROWS:,} more rows; --json lists them.")
 
 
-def _show_notes(replays: list[Replay]) -> None:
-    for note in dict.fromkeys(note for result in replays for note in result.notes):
-        gpus = [result.gpu for result in replays if note in result.notes]
-        say(f"Note: {note}" if len(gpus) == len(replays) else f"Note ({', '.join(gpus)}): {note}")
+def _show_wall_times(replays: list[Replay]) -> None:
+    """A row for the whole trace, and one for each of its steps if it has several."""
+
+    def cells(times: Mapping[str, Any]) -> list[str]:
+        ends = f"{format_ms(times['wall_low_ms'])}-{format_ms(times['wall_high_ms'])}"
+        return [format_ms(times["wall_ms"]), ends]
+
+    first = replays[0]
+    labels = ["the whole trace"]
+    columns = [[vars(result)] for result in replays]
+    if len(first.steps) > 1:
+        labels += first.steps["step"][:_SHOWN_ROWS].tolist()
+        for column, result in zip(columns, replays, strict=True):
+            column += result.steps[:_SHOWN_ROWS].to_dict("records")
+    rows = [
+        [label, format_ms(times[0]["measured_wall_ms"]), *(x for t in times for x in cells(t))]
+        for label, *times in zip(labels, *columns, strict=True)
+    ]
+    headers = [header for result in replays for header in (f"{result.gpu} ms", "interval")]
+    say()
+    print_table(["wall time", "traced ms", *headers], rows)
+    if len(first.steps) > _SHOWN_ROWS:
+        say(f"{len(first.steps) - _SHOWN_ROWS:,} more steps; --json lists them.")
 
 
 def replay(
@@ -114,26 +143,29 @@ def replay(
     no_measurements: Annotated[
         bool, typer.Option("--no-measurements", help="Ignore your stored rows and calibrations.")
     ] = False,
+    timeline: options.TimelineFile = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say how long a trace's kernels would take on other GPUs."""
+    """Say how long a trace's kernels and steps would take on other GPUs."""
     from latpred.predicting.predictor import load
-    from latpred.workloads.replay.totals import replay as replay_trace
+    from latpred.workloads.replay.predict import replay as replay_trace
 
     first, *others = map(resolve_gpu, gpu)
     predictor = load(model, use_measurements=not no_measurements)
     replays = [replay_trace(trace, first, recorded_on=recorded_on, predictor=predictor)]
     replays += map(replays[0].on, others)
+    save_timeline(timeline, replays)
     if as_json:
         for result in replays:
             print_json(result.to_dict())
         return
     _show_totals(replays)
+    _show_wall_times(replays)
     if slow:
         _show_slow(replays[0])
     elif not others:
         _show_ops(replays[0])
-    _show_notes(replays)
+    print_notes(replays)
 
 
 def register(app: typer.Typer) -> None:

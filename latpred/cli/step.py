@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from latpred.cli.output import JsonFlag, format_ms, print_json, print_table, say
+from latpred.cli import options
+from latpred.cli.output import (
+    JsonFlag,
+    format_ms,
+    print_json,
+    print_notes,
+    print_table,
+    save_timeline,
+    say,
+)
 from latpred.core.catalog import resolve_gpu
 from latpred.errors import LatpredError, QueryError
 
@@ -29,9 +38,7 @@ def step(
             help="A Hugging Face config.json, its folder, or a model_type such as bert."
         ),
     ],
-    gpu: Annotated[
-        list[str], typer.Option("--gpu", help="A GPU's name or spec file. Repeat it to compare.")
-    ],
+    gpu: options.Gpus,
     mode: Annotated[
         str, typer.Option(help="train, forward, or decode: one token with --seq keys.")
     ] = "train",
@@ -70,10 +77,8 @@ def step(
     plot: Annotated[
         Path | None, typer.Option(help="Also draw the breakdown to this PNG, SVG or PDF.")
     ] = None,
-    folder: Annotated[
-        Path | None,
-        typer.Option("--model", help="A trained folder, in place of the bundled model."),
-    ] = None,
+    timeline: options.TimelineFile = None,
+    folder: options.Trained = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Predict a training or inference step of a transformers model: time, memory and advice.
@@ -82,11 +87,11 @@ def step(
 
     Example: latpred step bert --gpu H100 --gpu L40S --bs 32 --seq 512 --autocast bf16
     """
-    from latpred.schedule.priced_ops import as_predictor
+    from latpred.schedule.pricing import as_predictor
+    from latpred.workloads.torch.launches import LAUNCH_US
     from latpred.workloads.torch.optimizers import check_optimizer
+    from latpred.workloads.torch.predict import trace_step, with_stored_weights
     from latpred.workloads.torch.prediction import check_groupings
-    from latpred.workloads.torch.timeline import LAUNCH_US
-    from latpred.workloads.torch.traced import trace_step, with_stored_weights
 
     specs, predictor = [resolve_gpu(name) for name in gpu], as_predictor(folder)
     chosen = None if optimizer.lower() == "none" else optimizer
@@ -118,6 +123,8 @@ def step(
             autocast=autocast,
             micro_batches=micro_batches,
         )
+    if built.stored_bytes:
+        traced = with_stored_weights(traced, built.stored_bytes)
     results = []
     for spec in specs:
         result = traced.predict(
@@ -129,10 +136,9 @@ def step(
             launch_us=LAUNCH_US if launch_us is None else launch_us,
             predictor=predictor,
         )
-        if built.stored_bytes:
-            result = with_stored_weights(result, spec, built.stored_bytes)
         notes = [*result.notes, *built.notes]
         results.append(dataclasses.replace(result, phase=mode, bs=bs, seq=built.seq, notes=notes))
+    save_timeline(timeline, results)
     if as_json:
         records = [result.to_dict() for result in results]
         print_json(records if len(records) > 1 else records[0])
@@ -147,9 +153,10 @@ def step(
 
 def _print(results: list[StepPrediction], by: list[str], top: int) -> None:
     say(results[0].title)
-    for result in results:
-        if result.fits is False:
-            say(result.notes[0])
+    # That a step does not fit is its first note, which stands under the title.
+    misfits = [result.notes[0] for result in results if result.fits is False]
+    for misfit in misfits:
+        say(misfit)
     say()
     _print_breakdown(results, by, top)
     say()
@@ -162,20 +169,9 @@ def _print(results: list[StepPrediction], by: list[str], top: int) -> None:
     if advice:
         say()
         print_table(["Advice, each on its own", "GPU", "Kernel ms saved", "Wall ms saved"], advice)
-    _print_notes(results)
-
-
-def _print_notes(results: list[StepPrediction]) -> None:
-    """That a step does not fit is its first note, which stands under the title instead."""
-    gpus: dict[str, list[str]] = {}
-    for result in results:
-        for note in result.notes[result.fits is False :]:
-            gpus.setdefault(note, []).append(result.gpu)
-    if gpus:
+    if any(note not in misfits for result in results for note in result.notes):
         say()
-    for note, where in gpus.items():
-        clear = len(where) == len(results) or all(gpu in note for gpu in where)
-        say(f"- {note}" if clear else f"- {', '.join(where)}: {note}")
+    print_notes(results, but=misfits)
 
 
 def _print_breakdown(results: list[StepPrediction], by: list[str], top: int) -> None:

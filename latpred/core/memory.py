@@ -1,13 +1,13 @@
 """The one rule for whether something fits on a GPU.
 
-A process sees less memory than the datasheet states (`device_bytes`). A torch program then loses
-CUDA's context and the allocator's fragments (`torch_fit`), and a serving engine keeps to a share of
-it (`engine_fit`). What is left must hold everything that is live at once.
+A process sees less memory than the datasheet states (`device_bytes`). A torch program or a serving
+engine then holds some of that in `Reserve`. What is left must hold all that is `Live` at once.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from latpred.core import catalog, partitions
@@ -36,8 +36,34 @@ _NON_TORCH_GIB = {"alone": 0.05, "pcie": 0.3, "fabric": 1.5}
 _FASTEST_PCIE_GBS = 64
 
 
+class Reserve(NamedTuple):
+    """What a program leaves unused of the device's memory."""
+
+    share: float
+    fixed_bytes: float
+
+
+# CUDA's context, and the fragments of torch's allocator.
+TORCH_RESERVE = Reserve(1 - 1 / (1 + _FRAGMENT_SHARE), _CONTEXT_BYTES / (1 + _FRAGMENT_SHARE))
+
+
+def engine_reserve(gpu: GpuSpec, gpus: int = 1) -> Reserve:
+    """That of one of a serving engine's `gpus` ranks."""
+    link = "alone" if gpus == 1 else "fabric" if (gpu.link_gbs or 0) > _FASTEST_PCIE_GBS else "pcie"
+    return Reserve(1 - ENGINE_SHARE, _NON_TORCH_GIB[link] * GIB)
+
+
+class Live(NamedTuple):
+    """What one GPU holds at its fullest."""
+
+    weight_bytes: float = 0.0
+    cache_bytes: float = 0.0
+    activation_bytes: float = 0.0  # with gradients and workspaces: all that a step allocates
+    optimizer_bytes: float = 0.0
+
+
 class Fit(NamedTuple):
-    """What must be live at once on one GPU, against what it may take."""
+    """What the fullest GPU must hold, against what it may."""
 
     gpu: GpuSpec
     needed_bytes: float
@@ -70,19 +96,14 @@ def device_gb(gpu: GpuSpec) -> float | None:
     return None if total is None else round(total / 1e9, 1)
 
 
-def torch_fit(gpu: GpuSpec, peak_bytes: float) -> Fit:
-    """For a torch program whose live tensors take `peak_bytes` at most."""
-    total = device_bytes(gpu)
-    usable = None if total is None else max(total - _CONTEXT_BYTES, 0) / (1 + _FRAGMENT_SHARE)
-    return Fit(gpu, peak_bytes, usable)
+def count_memory(gpu: GpuSpec, reserve: Reserve, ranks: Iterable[Live]) -> Fit:
+    """Whether each of a workload's distinct ranks fits on such a GPU."""
+    return Fit(gpu, max(map(sum, ranks)), usable_bytes(gpu, reserve))
 
 
-def engine_fit(gpu: GpuSpec, live_bytes: float, gpus: int = 1) -> Fit:
-    """For one of a serving engine's `gpus` ranks, with its weights, activations and cache."""
+def usable_bytes(gpu: GpuSpec, reserve: Reserve) -> float | None:
     total = device_bytes(gpu)
-    link = "alone" if gpus == 1 else "fabric" if (gpu.link_gbs or 0) > _FASTEST_PCIE_GBS else "pcie"
-    usable = None if total is None else max(ENGINE_SHARE * total - _NON_TORCH_GIB[link] * GIB, 0)
-    return Fit(gpu, live_bytes, usable)
+    return None if total is None else max((1 - reserve.share) * total - reserve.fixed_bytes, 0)
 
 
 @functools.lru_cache(maxsize=256)

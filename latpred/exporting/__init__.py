@@ -14,13 +14,13 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.version import VERSION
 from latpred.errors import QueryError, suggest
 from latpred.exporting import aiconfigurator, folder, llmservingsim, vidur
-from latpred.exporting.grids import Limits
+from latpred.exporting.grids import TableLimits
 from latpred.exporting.job import Job, Profile, check_name, file_name
-from latpred.exporting.prices import Prices
+from latpred.exporting.tally import Tally
 from latpred.measurements.tables.table import EXPORT_MARK
-from latpred.schedule.priced_ops import PredictorLike, as_predictor
+from latpred.schedule.pricing import PredictorLike, Pricer
 from latpred.workloads.serving.deployment import Layout, check_size, deploy, layout_notes
-from latpred.workloads.serving.precision import choose_precision
+from latpred.workloads.serving.engine import USUAL_BATCH_TOKENS, EngineConfig
 
 SIMULATORS: dict[str, Callable[[Job], Profile]] = {
     "vidur": vidur.profile,
@@ -28,7 +28,7 @@ SIMULATORS: dict[str, Callable[[Job], Profile]] = {
     "aiconfigurator": aiconfigurator.profile,
 }
 RECORD = "latpred.json"
-_USUAL_LIMITS = Limits()
+_USUAL_LIMITS = TableLimits()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ def export(
     kv_dtype: str | None = None,
     backend: str | None = None,
     link_gbs: float | None = None,
-    limits: Limits = _USUAL_LIMITS,
+    limits: TableLimits = _USUAL_LIMITS,
     hardware_name: str | None = None,
     model_name: str | None = None,
     predictor: PredictorLike = None,
@@ -86,21 +86,24 @@ def export(
         raise QueryError(
             f"The simulators serve decoders that make tokens; {model.name} is not one."
         )
-    precision = choose_precision(model, spec, dtype, kv_dtype)
+    limits = limits.checked()
+    step_tokens = min(limits.max_batch_tokens, USUAL_BATCH_TOKENS)
+    engine = EngineConfig.checked(dtype, kv_dtype, backend, link_gbs, max_batch_tokens=step_tokens)
     ranks = sorted({check_size("tp", size) for size in tp} or {1})
-    widest = deploy(model, precision, Layout(tp=ranks[-1]), backend, link_gbs)
+    widest = deploy(model, spec, engine, Layout(tp=ranks[-1]))
+    precision = widest.precision
     job = Job(
         deployment=widest,
         gpu=spec,
         ranks=ranks,
-        limits=limits.checked(),
-        prices=Prices(as_predictor(predictor), spec, widest.backend),
+        limits=limits,
+        tally=Tally(Pricer(spec, engine.backend, predictor)),
         out=target,
         hardware_name=check_name(hardware_name or f"{file_name(spec.id)}_predicted".lower()),
         model_name=llmservingsim.model_name(model_name, config, model),
     )
     profile = SIMULATORS[simulator](job)
-    own = job.prices.own_shares()
+    own = job.tally.own_shares()
     notes = [*job.fit_notes(), *own.notes("the tables' time"), *profile.notes]
     notes += [*model.notes, *precision.notes, *layout_notes(widest, spec)]
     rows: dict[str, int | None] = {name: len(table) for name, table in profile.tables.items()}
@@ -111,10 +114,10 @@ def export(
         tp=ranks,
         dtype=precision.main,
         kv_dtype=precision.kv_dtype,
-        backend=widest.backend,
+        backend=engine.backend,
         limits=limits._asdict(),
         files=rows | dict.fromkeys(profile.texts),
-        kernels=job.prices.summary(),
+        kernels=job.tally.summary(),
         **own._asdict(),
         usage=profile.usage,
         notes=notes,

@@ -77,7 +77,7 @@ def part_times_ms(
         if kernel.name in part_of
     ]
     times_ms = {title: np.zeros(len(counts)) for title in parts}
-    prices_ms = job.prices.of_kernels([kernel for _, _, kernel, _ in calls]) if calls else ()
+    prices_ms = job.tally.times_ms([kernel for _, _, kernel, _ in calls]) if calls else ()
     for (row, title, _, launches), price_ms in zip(calls, prices_ms, strict=True):
         repeats = parts[title].per_layer * len(job.model.layers) or 1
         times_ms[title][row] += launches * price_ms / repeats
@@ -87,7 +87,7 @@ def part_times_ms(
 def attention_ms(job: Job, tp: int, *, bs: Any, seq: Any, cached: Any) -> Array:
     """The mean layer's attention for `bs` sequences of `seq` new and `cached` old tokens."""
     times_ms = [
-        launches * job.prices.of_sizes(kernel, bs=bs, seq=seq, kv_len=cached + seq)
+        launches * job.tally.sweep_ms(kernel, bs=bs, seq=seq, kv_len=cached + seq)
         for kernel, launches in job.kernels(tp, prompt(1)).items()
         if kernel.op == "attention"
     ]

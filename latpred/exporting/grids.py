@@ -11,14 +11,14 @@ from latpred.errors import QueryError
 from latpred.workloads.serving.deployment import check_size
 
 
-class Limits(NamedTuple):
+class TableLimits(NamedTuple):
     """How far the tables reach."""
 
     max_batch_tokens: int = 16_384  # new tokens in a step
     max_context: int = 32_768  # cached tokens of a sequence
     max_bs: int = 512  # sequences in a step
 
-    def checked(self) -> Limits:
+    def checked(self) -> TableLimits:
         for name, size, most in zip(self._fields, self, _MOST, strict=True):
             if not _LEAST <= check_size(name, size) <= most:
                 flag = name.replace("_", "-")
@@ -27,7 +27,7 @@ class Limits(NamedTuple):
 
 
 _LEAST = 16  # a simulator needs several points on each axis to fit or interpolate
-_MOST = Limits(max_batch_tokens=2**18, max_context=2**22, max_bs=2**13)
+_MOST = TableLimits(max_batch_tokens=2**18, max_context=2**22, max_bs=2**13)
 
 
 def sizes(most: int, per_doubling: int, step: int = 1) -> list[int]:

@@ -14,11 +14,12 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
 from latpred.core.memory import GIB, device_bytes
 from latpred.errors import QueryError
-from latpred.exporting.grids import Limits
-from latpred.exporting.prices import Prices
+from latpred.exporting.grids import TableLimits
+from latpred.exporting.tally import Tally
 from latpred.schedule.kernel import Kernel, as_op
+from latpred.schedule.launches import count_kernels
 from latpred.workloads.serving.deployment import Batch, Deployment, Layout
-from latpred.workloads.serving.memory import USUAL_BATCH_TOKENS, Footprint
+from latpred.workloads.serving.memory import Footprint
 from latpred.workloads.serving.step import Step
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,99}", re.ASCII)
@@ -41,8 +42,8 @@ class Job:
     deployment: Deployment  # its layout is replaced by each of `ranks`
     gpu: GpuSpec
     ranks: list[int]  # the tensor-parallel sizes
-    limits: Limits
-    prices: Prices
+    limits: TableLimits
+    tally: Tally
     out: Path
     hardware_name: str
     model_name: str
@@ -57,7 +58,7 @@ class Job:
 
     @property
     def link_gbs(self) -> float:
-        return self.deployment.link_gbs or self.gpu.link_gbs or ASSUMED["link_gbs"]
+        return self.deployment.engine.link_gbs or self.gpu.link_gbs or ASSUMED["link_gbs"]
 
     @property
     def mem_gib(self) -> float:
@@ -74,12 +75,11 @@ class Job:
 
     def fit_notes(self) -> list[str]:
         """The sizes at which an engine would not start, whatever a simulator makes of them."""
-        step_tokens = min(self.limits.max_batch_tokens, USUAL_BATCH_TOKENS)
         deployments = {tp: replace(self.deployment, layout=Layout(tp=tp)) for tp in self.ranks}
         sizes = [
             str(tp)
             for tp, deployment in deployments.items()
-            if Footprint(deployment, 1, 0, step_tokens).memory(self.gpu, 1).fits is False
+            if Footprint(deployment, 1).memory(self.gpu, 1).fits is False
         ]
         if not sizes:
             return []
@@ -90,11 +90,13 @@ class Job:
 
     def kernels(self, tp: int, batch: Batch, ep: int = 1) -> Counter[Kernel]:
         """One rank's calls in a step."""
-        return Step(replace(self.deployment, layout=Layout(tp=tp, ep=ep)), batch).kernels
+        deployment = replace(self.deployment, layout=Layout(tp=tp, ep=ep))
+        return count_kernels(Step(deployment, batch).schedule)
 
-    def collective(self, op: str) -> Kernel:
+    def collective(self, op: str, backend: str = "") -> Kernel:
         """One over the deployment's link, whose `numel` and `gpus` are still to be given."""
-        return as_op(op, op, self.activations, {"link_gbs": self.deployment.link_gbs}, "")
+        link = {"link_gbs": self.deployment.engine.link_gbs}
+        return as_op(op, op, self.activations, link)._replace(backend=backend)
 
 
 def file_name(text: str) -> str:

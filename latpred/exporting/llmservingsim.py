@@ -171,7 +171,7 @@ def _moe(job: Job) -> pd.DataFrame:
     table = product(tokens=tokens, activated_experts=sorted(activated))
     table = table[table["activated_experts"] <= table["tokens"] * top_k]
     varied = {"tokens": table["tokens"], "experts": table["activated_experts"], "skew": 0.0}
-    experts_ms = sum(count * job.prices.of_sizes(each, **varied) for each, count in layers.items())
+    experts_ms = sum(count * job.tally.sweep_ms(each, **varied) for each, count in layers.items())
     router_ms = table["tokens"].map(
         blocks.part_times_ms(job, _ROUTER, tokens, kernels_at)["router"]
     )
@@ -191,7 +191,7 @@ def _meta(job: Job) -> str:
 
 def _cluster(job: Job, tp: int) -> str:
     # A ring all-reduce of two GPUs takes two hops, and one of a single value is all latency.
-    [floor_ms] = job.prices.of_sizes(job.collective("all_reduce"), numel=[1], gpus=2)
+    [floor_ms] = job.tally.sweep_ms(job.collective("all_reduce"), numel=[1], gpus=2)
     instance = {
         "model_name": job.model_name,
         "hardware": job.hardware_name,

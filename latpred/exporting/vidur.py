@@ -93,7 +93,9 @@ def _token_counts(job: Job) -> list[int]:
 
 def _block_kernels(job: Job, tp: int, tokens: int) -> Counter[Kernel]:
     kernels = job.kernels(tp, blocks.prompt(tokens))
-    return _as_profiled(job, kernels, tokens) if job.deployment.backend == _SARATHI else kernels
+    return (
+        _as_profiled(job, kernels, tokens) if job.deployment.engine.backend == _SARATHI else kernels
+    )
 
 
 def _as_profiled(job: Job, kernels: Counter[Kernel], tokens: int) -> Counter[Kernel]:
@@ -167,20 +169,21 @@ def _messages(job: Job, collective: str, devices_per_node: list[int]) -> pd.Data
 
 def _all_reduce(job: Job) -> pd.DataFrame:
     table = _messages(job, "all_reduce", [tp for tp in job.ranks if tp > 1])
-    kernel, gpus = job.collective("all_reduce"), table["devices_per_node"]
-    nccl = job.deployment.backend == _SARATHI
-    times_ms = job.prices.of_sizes(kernel, nccl=nccl, numel=table["size"] // _KEY_BYTES, gpus=gpus)
+    kernel = job.collective(
+        "all_reduce", "nccl" if job.deployment.engine.backend == _SARATHI else ""
+    )
+    gpus = table["devices_per_node"]
+    times_ms = job.tally.sweep_ms(kernel, numel=table["size"] // _KEY_BYTES, gpus=gpus)
     return table.assign(num_workers=gpus, **{_column("all_reduce"): times_ms})
 
 
 def _send_recv(job: Job) -> pd.DataFrame:
     """A send moves as many bytes as a two-way sum. With one device a node, it crosses nodes."""
     table = _messages(job, "send_recv", [1, 2])
-    times_ms = job.prices.of_sizes(
-        job.collective("all_reduce"),
-        nccl=True,
+    times_ms = job.tally.sweep_ms(
+        job.collective("all_reduce", "nccl"),
         numel=table["size"] // _KEY_BYTES,
         gpus=2,
-        link_gbs=table["devices_per_node"].map({1: NETWORK_GBS, 2: job.deployment.link_gbs}),
+        link_gbs=table["devices_per_node"].map({1: NETWORK_GBS, 2: job.deployment.engine.link_gbs}),
     )
     return table.assign(num_workers=2, **{_column("send_recv"): times_ms})

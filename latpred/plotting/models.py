@@ -10,8 +10,7 @@ from matplotlib.patches import Patch
 
 from latpred.errors import QueryError
 from latpred.plotting import canvas
-from latpred.workloads.breakdown import ModelPrediction
-from latpred.workloads.serving.model import further_settings
+from latpred.workloads.result import ModelPrediction
 
 _MOST_PARTS = 7  # kernels with a colour of their own
 _LEAST_SHARE = 0.025  # of some bar's time, for a kernel to be one of them
@@ -81,6 +80,6 @@ def _words(result: ModelPrediction, fields: list[str]) -> list[str]:
 
 def _label(result: ModelPrediction, differing: list[str]) -> str:
     """The GPU, and whatever else tells this bar from the others."""
-    words = _words(result, differing) + further_settings(result)
+    words = _words(result, differing) + result.further_settings
     words += [f"({result.support})"] * (result.support != "seen")
     return "\n".join(canvas.plain(line, 40) for line in (result.gpu, " ".join(words)) if line)

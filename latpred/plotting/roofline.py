@@ -16,7 +16,7 @@ from latpred.errors import QueryError
 from latpred.measurements import features, schema
 from latpred.ops import OPS
 from latpred.plotting import canvas
-from latpred.schedule.priced_ops import PredictorLike, as_predictor
+from latpred.schedule.pricing import PredictorLike, as_predictor
 
 _MOST_NAMED = 12  # beyond this the legend names ops, not kernels
 _LONG_LABEL = 40  # a legend with longer ones would cover the kernels, so it goes below

@@ -22,7 +22,7 @@ from latpred.measurements.store import store
 from latpred.ops import FIELDS, OPS
 from latpred.ops.query import Query, is_typical, make_query
 from latpred.plotting import canvas
-from latpred.schedule.priced_ops import PredictorLike, as_predictor
+from latpred.schedule.pricing import PredictorLike, as_predictor
 
 MAX_POINTS = 2000
 _LOG_SPAN = 8  # an axis over a smaller ratio than this is linear

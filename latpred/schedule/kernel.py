@@ -1,9 +1,11 @@
-"""An entry of an op list."""
+"""A kernel of a schedule: what to ask the predictor, and where it stands in its program."""
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
+from latpred.ops import OPS
 from latpred.ops.query import ShapeValue
 
 TYPICAL = "typical"  # as `Kernel.like`: what backend=None asks for
@@ -26,14 +28,30 @@ class Kernel(NamedTuple):
     # Whose kernels to price, where those of the backend asked for were timed in another use.
     like: str = ""
     widened: bool = False  # see WIDENED_LIKE
+    backend: str = ""  # where it is not the whole schedule's
+    launches: int = 1  # CUDA kernels that its one price covers
+    phase: str = ""  # these two only in a torch step
+    operator: str = ""
+
+    @property
+    def label(self) -> str:
+        """Its name in a timeline."""
+        return self.operator or self.name
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """What a timeline shows when it is selected."""
+        names = ("name", "phase", "op", "dtype", "pricing", "remark")
+        shown = {name: getattr(self, name) for name in names} | {"shape": describe_shape(self)}
+        return {name: value for name, value in shown.items() if value}
 
 
 def as_op(
     name: str,
     op: str,
     dtype: str,
-    shape: dict[str, ShapeValue],
-    stands_for: str,
+    shape: Mapping[str, ShapeValue],
+    stands_for: str = "",
     *,
     remark: str = "",
     like: str = "",
@@ -50,3 +68,15 @@ def as_op(
 
 def with_shape(kernel: Kernel, **fields: ShapeValue) -> Kernel:
     return kernel._replace(shape=tuple((dict(kernel.shape) | fields).items()))
+
+
+def describe_shape(kernel: Kernel) -> str:
+    """As `latpred predict` takes it, without the fields that have their default."""
+    known = {"dtype": kernel.dtype, **dict(kernel.shape)}
+    fields = {field.name: field for field in OPS[kernel.op].fields} if kernel.op in OPS else {}
+    words = []
+    for name, value in kernel.shape:
+        field = fields.get(name)
+        if not field or value != known.get(field.same_as or "", field.default):
+            words.append(f"{name}={value}")
+    return " ".join(words)

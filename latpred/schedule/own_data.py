@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
-
-import numpy as np
 
 from latpred.predicting.notes import PARTLY_CALIBRATED, has_code
 from latpred.predicting.prediction import Prediction
@@ -18,18 +16,16 @@ class OwnShares(NamedTuple):
     calibrated_share: float = 0.0
 
     @classmethod
-    def of_answer(cls, source: str, support: str, notes: Iterable[str]) -> OwnShares:
-        if source == "measured":
-            return _MEASURED
-        partly = notes and any(has_code(note, PARTLY_CALIBRATED) for note in notes)
-        return _CALIBRATED if partly or support == "calibrated" else _NONE
-
-    @classmethod
-    def of_answers(cls, answers: Sequence[Prediction]) -> OwnShares:
-        """Of the sum of their times."""
-        kinds = [cls.of_answer(each.source, each.support, each.notes) for each in answers]
-        times_ms = [each.gpu_time_ms for each in answers]
-        return cls(*np.average(kinds, axis=0, weights=times_ms).tolist())
+    def of(cls, answers: Iterable[tuple[Prediction | None, float]]) -> OwnShares:
+        """From answers, each with the time that it accounts for. None stands for other time."""
+        total_ms = measured_ms = calibrated_ms = 0.0
+        for answer, time_ms in answers:
+            total_ms += time_ms
+            if answer and answer.source == "measured":
+                measured_ms += time_ms
+            elif answer and _is_calibrated(answer):
+                calibrated_ms += time_ms
+        return cls(measured_ms / total_ms, calibrated_ms / total_ms) if total_ms else cls()
 
     def notes(self, whole: str = "the time") -> list[str]:
         """However small a share is, it is named: one wrong row can be most of a total."""
@@ -44,7 +40,9 @@ class OwnShares(NamedTuple):
         ]
 
 
-_NONE, _MEASURED, _CALIBRATED = OwnShares(), OwnShares(1.0, 0.0), OwnShares(0.0, 1.0)
+def _is_calibrated(answer: Prediction) -> bool:
+    partly = answer.notes and any(has_code(note, PARTLY_CALIBRATED) for note in answer.notes)
+    return bool(partly) or answer.support == "calibrated"
 
 
 def percent(share: float) -> str:

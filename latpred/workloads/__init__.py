@@ -1,7 +1,1 @@
-"""From kernels to whole models."""
-
-from latpred.workloads.breakdown import ModelPrediction
-from latpred.workloads.serving.model import predict_model
-from latpred.workloads.torch.module import predict_module
-
-__all__ = ["ModelPrediction", "predict_model", "predict_module"]
+"""From kernels to whole models: a folder for each kind of work, which lowers it to a schedule."""

@@ -4,7 +4,14 @@ import pytest
 
 import latpred
 from latpred.core.catalog import listed_gpus, resolve_gpu
-from latpred.core.memory import device_bytes, engine_fit, torch_fit
+from latpred.core.memory import (
+    TORCH_RESERVE,
+    Live,
+    count_memory,
+    device_bytes,
+    engine_reserve,
+    usable_bytes,
+)
 
 # The totals in public torch and vLLM logs, in GiB.
 REPORTED_GIB = {
@@ -55,14 +62,15 @@ def test_memory_that_was_read_from_a_device_is_not_reduced_again():
 
 def test_no_rule_gives_more_than_the_card_has():
     for gpu in listed_gpus().values():
-        shared, alone = (engine_fit(gpu, 0, gpus).usable_bytes for gpus in (2, 1))
+        shared, alone = (usable_bytes(gpu, engine_reserve(gpu, gpus)) for gpus in (2, 1))
         assert 0 < shared < alone < device_bytes(gpu) <= gpu.mem_gb * 2**30
-        assert 0 < torch_fit(gpu, 0).usable_bytes < device_bytes(gpu)
+        assert 0 < usable_bytes(gpu, TORCH_RESERVE) < device_bytes(gpu)
 
 
 def test_unknown_memory_gives_no_verdict():
     card = dataclasses.replace(resolve_gpu("L4"), id="mine", mem_gb=None)
-    for fit in (torch_fit(card, 1), engine_fit(card, 1)):
+    for reserve in (TORCH_RESERVE, engine_reserve(card)):
+        fit = count_memory(card, reserve, [Live(1)])
         assert fit.fits is None
         assert "no mem_gb" in fit.notes("its tensors")[0]
 

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 import latpred
 from latpred.errors import DataError, QueryError
 from latpred.exporting import SIMULATORS, export, folder
-from latpred.exporting.grids import Limits, sizes
+from latpred.exporting.grids import TableLimits, sizes
 
-SMALL = Limits(max_batch_tokens=64, max_context=256, max_bs=16)
+SMALL = TableLimits(max_batch_tokens=64, max_context=256, max_bs=16)
 SMALL_FLAGS = ("--max-batch-tokens", 64, "--max-context", 256, "--max-bs", 16)
 SPEC = {"id": "../my card", "sms": 100, "mem_bw_gbs": 2000, "l2_mb": 48, "fp32_tflops": 50}
 SPEC |= {"bf16_tflops": 400, "fp16_tflops": 400}
@@ -181,7 +181,7 @@ def test_aiconfigurator_gets_vllms_latent_attention_as_one_timing(tmp_path):
 @pytest.mark.skipif(not shutil.which("aiconfigurator"), reason="needs aiconfigurator on the PATH")
 def test_aiconfigurator_runs_on_the_export_of_a_spec(tmp_path):
     gpu, out = latpred.GpuSpec(**SPEC, mem_gb=48), tmp_path / "out"
-    limits = Limits(max_batch_tokens=512, max_context=1024, max_bs=16)
+    limits = TableLimits(max_batch_tokens=512, max_context=1024, max_bs=16)
     export("aiconfigurator", "llama8b", gpu, out, tp=[2], limits=limits, hardware_name="mygpu")
     # Its time per token includes the other requests' prompts, so those are short.
     command = "aiconfigurator cli estimate --model-path meta-llama/Meta-Llama-3.1-8B --system mygpu"
@@ -251,7 +251,7 @@ def test_a_spec_file_works_and_is_called_unseen(simulator, cli, tmp_path):
         ("vidur", "llama8b", {"tp": [0, 1]}, "tp"),
         ("vidur", "llama8b", {"backend": "vlm"}, "vllm"),
         ("vidur", "llama8b", {"hardware_name": "x"}, "name no hardware"),
-        ("vidur", "llama8b", {"limits": Limits(max_bs=10**6)}, "--max-bs"),
+        ("vidur", "llama8b", {"limits": TableLimits(max_bs=10**6)}, "--max-bs"),
         ("llmservingsim", "deepseek-v3", {}, "latent"),
         ("llmservingsim", "llama8b", {"model_name": "../up"}, "cannot name a folder"),
         ("aiconfigurator", "deepseek-v3.2", {}, "sparse attention"),

@@ -2,9 +2,10 @@
 
 from latpred.architectures.builtin import load_architecture
 from latpred.core.catalog import resolve_gpu
+from latpred.schedule.launches import count_kernels
 from latpred.workloads.serving.deployment import Batch, Layout, deploy
-from latpred.workloads.serving.precision import choose_precision
-from latpred.workloads.serving.step import Step, fullest
+from latpred.workloads.serving.engine import EngineConfig
+from latpred.workloads.serving.step import Step
 
 TINY = {
     "model_type": "llama",
@@ -21,14 +22,15 @@ PREFILL = Batch(prefills=3, chunk=2000)
 
 
 class WeighedStep(Step):
-    weight_bytes = property(lambda self: fullest(self.held).weight_bytes)
-    kv_bytes = property(lambda self: fullest(self.held).cache_bytes)
+    kernels = property(lambda self: count_kernels(self.schedule))
+    weight_bytes = property(lambda self: max(self.held, key=sum).weight_bytes)
+    kv_bytes = property(lambda self: max(self.held, key=sum).cache_bytes)
 
 
 def step(config, batch=DECODE, *, dtype="bf16", gpu="B200", backend=None, **layout):
     model = load_architecture(config)
-    precision = choose_precision(model, resolve_gpu(gpu), dtype)
-    return WeighedStep(deploy(model, precision, Layout(**layout), backend), batch)
+    engine = EngineConfig(dtype=dtype, backend=backend)
+    return WeighedStep(deploy(model, resolve_gpu(gpu), engine, Layout(**layout)), batch)
 
 
 def calls(walked, op, *fields):

@@ -27,7 +27,7 @@ _WRITERS = (
 
 def profile(job: Job) -> Profile:
     _check_layers(job)
-    backend = job.deployment.backend
+    backend = job.deployment.engine.backend
     engine = backend if backend in _VERSIONS else _DEFAULT_ENGINE
     parts: dict[str, list[pd.DataFrame]] = {}
     mla = attention.mla_module_rows if engine == "vllm" else attention.mla_rows

@@ -19,11 +19,11 @@ from latpred.exporting.aiconfigurator.rows import (
 )
 from latpred.exporting.grids import product, sizes
 from latpred.exporting.job import Job
-from latpred.ops import OPS
 from latpred.schedule.kernel import Kernel, as_op
+from latpred.schedule.launches import COMMUNICATION
 from latpred.workloads.serving.attention import attention
 from latpred.workloads.serving.deployment import Batch, Layout
-from latpred.workloads.serving.launches import Launches
+from latpred.workloads.serving.rank import Rank
 
 # A step of prompts holds at most this many of the longest's tokens.
 _MOST_PROMPTS = 8
@@ -58,7 +58,7 @@ def _priced(job: Job, kernel: Kernel) -> Iterator[tuple[str, pd.DataFrame]]:
     """One attention kernel's rows in each phase."""
     for phase, kv_dtype, table in _sequences(job):
         bs, seq, kv_len = table["batch_size"], table["isl"], table["step"] + table["isl"]
-        times_ms = job.prices.of_sizes(kernel, bs=bs, seq=seq, kv_len=kv_len, kv_dtype=kv_dtype)
+        times_ms = job.tally.sweep_ms(kernel, bs=bs, seq=seq, kv_len=kv_len, kv_dtype=kv_dtype)
         yield phase, table.assign(latency=times_ms)
 
 
@@ -90,7 +90,7 @@ def mla_rows(job: Job) -> Rows:
         table = product(num_heads=[heads], num_tokens=token_counts(job, per_doubling=2))
         for name, (n, k) in sides.items():
             bmm = as_op(name, "bmm", job.activations, {"bs": heads, "N": n, "K": k}, "")
-            times_ms = job.prices.of_sizes(bmm, M=table["num_tokens"])
+            times_ms = job.tally.sweep_ms(bmm, M=table["num_tokens"])
             labels = {"op_name": f"mla_gen_{name}", "bmm_dtype": "bfloat16"}
             yield "mla_bmm/mla_bmm", table.assign(latency=times_ms, **labels)
 
@@ -107,11 +107,11 @@ def mla_module_rows(job: Job) -> Rows:
         steps = []
         for bs, isl, step in zip(table["batch_size"], table["isl"], table["step"], strict=True):
             batch = Batch(decodes=bs, context=step + 1) if step else Batch(prefills=bs, chunk=isl)
-            rank = Launches(deployment, batch, weights)
+            rank = Rank(deployment, batch, weights)
             attention(rank, heads)
-            steps.append([k for k in rank.kernels if OPS[k.op].kind != "collective"])
+            steps.append([each.kernel for each in rank.launches if each.stream != COMMUNICATION])
         distinct = list(dict.fromkeys(itertools.chain(*steps)))
-        price_ms = dict(zip(distinct, job.prices.of_kernels(distinct), strict=True))
+        price_ms = dict(zip(distinct, job.tally.times_ms(distinct), strict=True))
         rows = table.assign(
             op_name=f"mla_{phase}_module",
             model=_MODULE_MODEL,
@@ -145,6 +145,6 @@ def delta_net_rows(job: Job) -> Rows:
                 num_v_heads=shape["n_heads"],
                 head_v_dim=shape["v_dim"],
                 model_name=job.model_name,
-                latency=job.prices.of_sizes(kernel, bs=table["batch_size"], seq=table["seq_len"]),
+                latency=job.tally.sweep_ms(kernel, bs=table["batch_size"], seq=table["seq_len"]),
             )
             yield "linear_attention/gdn", rows

@@ -40,7 +40,7 @@ def gemm_rows(job: Job) -> Rows:
     if any(kernel.widened for kernel in own):
         kernels["int8_wo"] = as_op("gemm", "gemm", job.activations, {}, "")._replace(widened=True)
     for label, kernel in kernels.items():
-        times_ms = job.prices.of_sizes(kernel, M=table["m"], N=table["n"], K=table["k"])
+        times_ms = job.tally.sweep_ms(kernel, M=table["m"], N=table["n"], K=table["k"])
         yield "gemm/gemm", table.assign(op_name="gemm", gemm_dtype=label, latency=times_ms)
     if "fp8" in dtypes:
         yield from _quantising(job)
@@ -51,7 +51,7 @@ def _quantising(job: Job) -> Rows:
     table = product(m=token_counts(job, per_doubling=1), k=_WEIGHT_SIDES).assign(quant_dtype="fp8")
     # The cast moves three bytes for each value, where a 16-bit copy moves four.
     copy = as_op("cast", "relu", job.activations, {}, "A cast to fp8")
-    times_ms = job.prices.of_sizes(copy, numel=table["m"] * table["k"] * 3 // 4)
+    times_ms = job.tally.sweep_ms(copy, numel=table["m"] * table["k"] * 3 // 4)
     yield "quantize/scale_matrix", table.assign(op_name="scale_matrix", latency=times_ms)
     # latpred prices static scales as it does dynamic ones.
     yield "quantize/computescale", table.assign(op_name="compute_scale", latency=0.0)
@@ -73,7 +73,7 @@ def moe_rows(job: Job) -> Rows:
             product(distribution=_ROUTINGS, num_tokens=token_counts(job, per_doubling=4)),
             how="cross",
         )
-        times_ms = job.prices.of_sizes(
+        times_ms = job.tally.sweep_ms(
             kernel,
             tokens=table["num_tokens"],
             tp=table["moe_tp_size"],
@@ -98,8 +98,8 @@ def collectives_rows(job: Job) -> Rows:
     table = product(num_gpus=gpus, message_size=_MESSAGE_NUMELS)
     varied = {"numel": table["message_size"], "gpus": table["num_gpus"]}
     own = table.assign(op_name="all_reduce", allreduce_dtype="bfloat16", backend="graph")
-    times_ms = job.prices.of_sizes(job.collective("all_reduce"), **varied)
+    times_ms = job.tally.sweep_ms(job.collective("all_reduce"), **varied)
     yield "comm/custom_allreduce", own.assign(latency=times_ms)
     for name, op in _COLLECTIVES.items():
-        times_ms = job.prices.of_sizes(job.collective(op), nccl=True, **varied)
+        times_ms = job.tally.sweep_ms(job.collective(op, "nccl"), **varied)
         yield "comm/nccl", table.assign(op_name=name, nccl_dtype="half", latency=times_ms)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["kernel", "memory", "launch", "op"]
+Kind = Literal["kernel", "memory", "launch", "op", "annotation"]
 
 _KINDS: dict[str, Kind] = {
     "kernel": "kernel",
@@ -22,6 +22,7 @@ _KINDS: dict[str, Kind] = {
     "runtime": "launch",
     "cpu_op": "op",
     "operator": "op",
+    "user_annotation": "annotation",
 }
 _NUMBER_OR_TEXT = (int, float, str)
 _LATEST_US = 1e18
@@ -37,10 +38,11 @@ class KernelEvent(NamedTuple):
     correlation: int | None  # shared with the runtime call that launched it
     external_id: int | None = None  # shared with the innermost operator that was running
     device: int | None = None
+    stream: int | None = None
 
 
 def event_kind(raw: Mapping[str, Any]) -> Kind | None:
-    """What a complete event is; None for flows, annotations, Python frames and metadata."""
+    """What a complete event is; None for flows, Python frames and metadata."""
     category = raw.get("cat")
     if raw.get("ph", "X") != "X" or not isinstance(category, str):
         return None
@@ -108,4 +110,5 @@ def device_event(raw: Mapping[str, Any], name: str) -> KernelEvent:
         correlation=whole(args.get("correlation")),
         external_id=external_id(args),
         device=whole(args.get("device")),
+        stream=whole(args.get("stream", raw.get("tid"))),
     )

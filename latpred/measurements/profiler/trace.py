@@ -53,17 +53,26 @@ class Operator:
             operator = operator.parent
 
 
-class _Launch(NamedTuple):
+class ApiCall(NamedTuple):
     """A call of CUDA's or HIP's API."""
 
+    name: str
     thread: list[Operator]
     at_us: float
-    starts_a_kernel: bool
+    end_us: float
 
     def running_operator(self) -> Operator | None:
         before = bisect.bisect_right(self.thread, self.at_us, key=lambda op: op.start_us)
         started = self.thread[before - 1].callers() if before else ()
         return next((op for op in started if self.at_us <= op.end_us), None)
+
+
+class ProfilerStep(NamedTuple):
+    """The host's time between two calls of the profiler's `step`."""
+
+    name: str
+    start_us: float
+    end_us: float
 
 
 @functools.lru_cache(4096)
@@ -84,8 +93,9 @@ class Trace:
         self.copies: list[KernelEvent] = []  # memcpys and memsets, which are no kernels
         self.devices: dict[int | None, DeviceProperties] = {}
         self.threads: dict[str, list[Operator]] = {}  # each in order of start, once finished
+        self.api_calls: dict[int | None, ApiCall] = {}  # by correlation
+        self.steps: list[ProfilerStep] = []
         self._by_id: dict[int | None, Operator] = {}
-        self._launches: dict[int | None, _Launch] = {}  # by correlation
         self._inputs: dict[str, Inputs] = {}
 
     def add(self, raw: Mapping[str, Any], line: int) -> None:
@@ -96,14 +106,19 @@ class Trace:
             event = events.device_event(raw, _name(raw))
             (self.kernels if kind == "kernel" else self.copies).append(event)
             return
-        args, start_us = events.arguments(raw), events.microseconds(raw.get("ts"))
+        name, args, start_us = _name(raw), events.arguments(raw), events.microseconds(raw.get("ts"))
+        end_us = start_us + events.microseconds(raw.get("dur"))
+        if name.startswith("ProfilerStep#"):  # an annotation, or in old traces an operator
+            self.steps.append(ProfilerStep(name, start_us, end_us))
+        if kind == "annotation":
+            return
         thread = self.threads.setdefault(f"{raw.get('pid')}/{raw.get('tid')}", [])
         if kind == "launch":
-            launch = _Launch(thread, start_us, "LaunchKernel" in str(raw.get("name")))
-            self._launches[events.whole(args.get("correlation"))] = launch
+            call = ApiCall(name, thread, start_us, end_us)
+            self.api_calls[events.whole(args.get("correlation"))] = call
             return
-        ident, end_us = events.external_id(args), start_us + events.microseconds(raw.get("dur"))
-        operator = Operator(_name(raw), ident, line, start_us, end_us, self._shared_inputs(args))
+        ident = events.external_id(args)
+        operator = Operator(name, ident, line, start_us, end_us, self._shared_inputs(args))
         thread.append(operator)
         self._by_id[ident] = operator
 
@@ -122,7 +137,7 @@ class Trace:
 
     def finish(self) -> None:
         self._by_id.pop(None, None)
-        self._launches.pop(None, None)
+        self.api_calls.pop(None, None)
         for operators in self.threads.values():
             _nest(operators)
 
@@ -140,7 +155,7 @@ class Trace:
         and in releases that wrote the correlation there. The launch's time and thread settle those.
         """
         named = self._by_id.get(kernel.external_id)
-        if not (launch := self._launches.get(kernel.correlation)):
+        if not (launch := self.api_calls.get(kernel.correlation)):
             return named
         if named and named.start_us - _SLACK_US <= launch.at_us <= named.end_us + _SLACK_US:
             return named
@@ -150,8 +165,8 @@ class Trace:
     def launchers_of_lost_kernels(self) -> Iterator[Operator]:
         """The operators that launched a kernel which the profiler did not record."""
         recorded = {event.correlation for event in (*self.kernels, *self.copies)}
-        for correlation, launch in self._launches.items():
-            lost = launch.starts_a_kernel and correlation not in recorded
+        for correlation, launch in self.api_calls.items():
+            lost = "LaunchKernel" in launch.name and correlation not in recorded
             if lost and (operator := launch.running_operator()):
                 yield operator
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import statistics
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
@@ -14,63 +16,39 @@ from latpred.ops.query import make_query, variant_of
 from latpred.ops.sdpa import torch_choice
 from latpred.predicting.prediction import Prediction
 from latpred.predicting.predictor import Predictor, selector_of
-from latpred.schedule.own_data import OwnShares
+from latpred.schedule.interval import Interval
+from latpred.schedule.kernel import Kernel
+from latpred.schedule.pricing import Pricer
 
 # In log units: how far a call may be from the op that only stands in for it, on any GPU alike.
 _STAND_IN_WIDTH = math.log(1.25)
 # The model sizes an unseen GPU's interval mostly on other GPUs of one vendor. Between vendors it
 # spans at least this factor each way.
-OTHER_VENDOR_FACTOR = 2.0
+_OTHER_VENDOR_FACTOR = 2.0
 
 
-class Span(NamedTuple):
-    """A time with its 90% interval."""
-
-    time_ms: float
-    low_ms: float
-    high_ms: float
-
-    @classmethod
-    def total(cls, parts: Sequence[Prediction]) -> Span:
-        return cls(*(sum(getattr(part, name) for part in parts) for name in _PREDICTED))
-
-    def across_vendors(self, answers: Sequence[Prediction]) -> Span:
-        if all(answer.support != "unseen" for answer in answers):
-            return self
-        low_ms, high_ms = self.time_ms / OTHER_VENDOR_FACTOR, self.time_ms * OTHER_VENDOR_FACTOR
-        return Span(self.time_ms, min(self.low_ms, low_ms), max(self.high_ms, high_ms))
-
-    @property
-    def down(self) -> float:
-        """In log units, as `up` is."""
-        return math.log(self.time_ms / self.low_ms)
-
-    @property
-    def up(self) -> float:
-        return math.log(self.high_ms / self.time_ms)
-
-    @property
-    def width(self) -> float:
-        return (self.down + self.up) / 2
+def _total(answers: Sequence[Prediction]) -> Interval:
+    return Interval.total(map(Interval.of, answers))
 
 
-_PREDICTED = ("gpu_time_ms", "low_ms", "high_ms")
+def across_vendors(interval: Interval) -> Interval:
+    return interval.including(*Interval.around(interval.ms, _OTHER_VENDOR_FACTOR))
+
+
+def _log_widths(interval: Interval) -> tuple[float, float]:
+    """How far it reaches down and up, in log units."""
+    return math.log(interval.ms / interval.low_ms), math.log(interval.high_ms / interval.ms)
 
 
 class Carried(NamedTuple):
     """One call on the target."""
 
-    span: Span
+    time: Interval
     stored: bool  # taken from the user's own measurement of it there
-    own: OwnShares  # of its time, which the user's rows and calibrations gave
+    answers: list[Prediction]  # for its ops there, with the user's rows and calibrations
     model_only_ms: float
-    predicted_at_source: Span
+    predicted_at_source: Interval
     support_at_source: str
-    flops: float
-    bytes: float
-    dtype: str
-    support: str
-    notes: list[str]
 
 
 def runs_as(dtype: str, gpu: GpuSpec) -> str:
@@ -109,77 +87,71 @@ def _backend_on(match: Match, source: GpuSpec, target: GpuSpec) -> str:
     return match.backend or (match.sdpa if kept else None) or "torch"
 
 
-def _queries(matches: Sequence[Match], source: GpuSpec, target: GpuSpec) -> list[dict[str, Any]]:
-    return [
-        {
-            "op": match.op,
-            "gpu": target,
-            "dtype": dtype_on(match.op, str(match.dtype), source, target),
-            "backend": _backend_on(match, source, target),
-            **match.shape,
-        }
-        for match in matches
-    ]
+def _kernels(matches: Sequence[Match], source: GpuSpec, target: GpuSpec) -> list[Kernel]:
+    """What a call that ran on `source` runs on `target`."""
+    kernels = []
+    for match in matches:
+        dtype = dtype_on(match.op, str(match.dtype), source, target)
+        backend = _backend_on(match, source, target)
+        kernels.append(Kernel("", match.op, dtype, tuple(match.shape.items()), backend=backend))
+    return kernels
 
 
-def _carried_share(at_source: Span, at_target: Span, stand_in: bool) -> float:
+def _carried_share(at_source: Interval, at_target: Interval, stand_in: bool) -> float:
     """How much of the gap between measurement and model on one vendor's GPU holds on another's.
 
     Their libraries differ, so the two errors share at most the variance of the smaller. That over
     the source's variance is the slope of the target's error on the source's.
     """
     shared = _STAND_IN_WIDTH**2 * stand_in
-    variance = at_source.width**2 + shared
-    return min((at_target.width**2 + shared) / variance, 1.0) if variance else 1.0
+    here, there = (statistics.fmean(_log_widths(x)) ** 2 + shared for x in (at_source, at_target))
+    return min(there / here, 1.0) if here else 1.0
 
 
 class Ratios:
     """The model with and without the user's own measurements and calibrations."""
 
     def __init__(self, predictor: Predictor) -> None:
-        self._own = predictor
         selector = selector_of(predictor)
         has_own_data = any(selector.user_data())
-        self.bare = Predictor(selector.model, use_measurements=False) if has_own_data else predictor
+        bare = Predictor(selector.model, use_measurements=False) if has_own_data else predictor
+        # Each gives a pricer for a GPU.
+        self.bare = functools.cache(lambda gpu: Pricer(gpu, None, bare))
+        self._own = functools.cache(lambda gpu: Pricer(gpu, None, predictor))
 
     def carry(
         self, matches: Sequence[Match], measured_ms: float, source: GpuSpec, target: GpuSpec
     ) -> Carried:
         """One call that ran these ops in `measured_ms` on `source`."""
-        here, there = _queries(matches, source, source), _queries(matches, source, target)
-        bare_here, bare_there = _answers(self.bare, here), _answers(self.bare, there)
-        moved = source != target
-        answers = _answers(self._own, there) if moved and self._own is not self.bare else bare_there
+        here, there = _kernels(matches, source, source), _kernels(matches, source, target)
+        bare_here = list(map(self.bare(source).answer, here))
+        bare_there = list(map(self.bare(target).answer, there))
+        answers = bare_there if source == target else list(map(self._own(target).answer, there))
         stored = all(answer.source == "measured" for answer in answers)
-        if not moved:
-            span = Span(measured_ms, measured_ms, measured_ms)
+        if source == target:
+            time = Interval.exactly(measured_ms)
         elif stored:
-            span = Span.total(answers)
+            time = _total(answers)
         else:
-            alike = self._calibrated_alike(answers, here) or bare_here
-            at_source, at_target, share = Span.total(alike), Span.total(answers), 1.0
-            if source.vendor != target.vendor:
-                at_source = at_source.across_vendors(alike)
-                at_target = at_target.across_vendors(answers)
+            alike = self._calibrated_alike(answers, here, source) or bare_here
+            if source.vendor == target.vendor:
+                time = _scaled(measured_ms, _total(alike), _total(answers), share=1.0)
+            else:
+                at_source, at_target = map(_total_across_vendors, (alike, answers))
                 stand_in = any(match.general or match.stands_for for match in matches)
                 share = _carried_share(at_source, at_target, stand_in)
-            span = _scaled(measured_ms, at_source, at_target, share)
+                time = _scaled(measured_ms, at_source, at_target, share)
         return Carried(
-            span=span,
+            time=time,
             stored=stored,
-            own=OwnShares.of_answers(answers),
-            model_only_ms=Span.total(bare_there).time_ms,
-            predicted_at_source=Span.total(bare_here),
+            answers=answers,
+            model_only_ms=_total(bare_there).ms,
+            predicted_at_source=_total(bare_here),
             support_at_source=bare_here[0].support,
-            flops=sum(answer.flops for answer in answers),
-            bytes=sum(answer.bytes for answer in answers),
-            dtype=answers[0].dtype,
-            support=answers[0].support,
-            notes=[str(note) for answer in answers for note in answer.notes],
         )
 
     def _calibrated_alike(
-        self, at_target: list[Prediction], here: list[dict[str, Any]]
+        self, at_target: list[Prediction], here: list[Kernel], source: GpuSpec
     ) -> list[Prediction]:
         """The source's calibrated answers, if the target's are calibrated too; otherwise none.
 
@@ -188,8 +160,13 @@ class Ratios:
         """
         if not any(answer.support == "calibrated" for answer in at_target):
             return []
-        own = _answers(self._own, here)
+        own = list(map(self._own(source).answer, here))
         return own if all(answer.source == "model" for answer in own) else []
+
+
+def _total_across_vendors(answers: Sequence[Prediction]) -> Interval:
+    unseen = any(answer.support == "unseen" for answer in answers)
+    return across_vendors(_total(answers)) if unseen else _total(answers)
 
 
 def torch_would_pick(match: Match, gpu: GpuSpec) -> str | None:
@@ -198,13 +175,10 @@ def torch_would_pick(match: Match, gpu: GpuSpec) -> str | None:
     return OPS[match.op].dispatch("torch", variant_of(query), query.dtype, gpu)
 
 
-def _answers(predictor: Predictor, queries: list[dict[str, Any]]) -> list[Prediction]:
-    return [predictor.predict(**query) for query in queries]
-
-
-def _scaled(measured_ms: float, at_source: Span, at_target: Span, share: float) -> Span:
+def _scaled(measured_ms: float, at_source: Interval, at_target: Interval, share: float) -> Interval:
     """A ratio is too low where the model is too low on the target, or too high on the source."""
-    time_ms = at_target.time_ms * (measured_ms / at_source.time_ms) ** share
-    down = math.hypot(at_target.down, share * at_source.up)
-    up = math.hypot(at_target.up, share * at_source.down)
-    return Span(time_ms, time_ms / math.exp(down), time_ms * math.exp(up))
+    time_ms = at_target.ms * (measured_ms / at_source.ms) ** share
+    (source_down, source_up), (target_down, target_up) = map(_log_widths, (at_source, at_target))
+    down = math.hypot(target_down, share * source_up)
+    up = math.hypot(target_up, share * source_down)
+    return Interval(time_ms, time_ms / math.exp(down), time_ms * math.exp(up))

@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from pathlib import Path
-from typing import NamedTuple
 
 from latpred.core.device_properties import DeviceProperties, listed_like
 from latpred.core.gpu_spec import GpuSpec
@@ -27,9 +27,11 @@ from latpred.measurements.tables import files
 from latpred.ops import OPS
 from latpred.ops.aten.registry import Match, Unusable
 from latpred.ops.query import check_shape
+from latpred.workloads.replay.lowering import ReplaySchedule, lower
 
 # Before torch fused it, this ran as several elementwise kernels, which a trace shows one by one.
 _OPENED = ("aten::rms_norm",)
+DEVICE_COPY, HOST_COPY = "device copy", "host copy"  # the groups of memcpys and memsets
 _FLAG = "--recorded-on"
 _HOST_COPIES = ("HtoD", "DtoH", "HtoH", "PtoP")
 # A grid with a block for at most this share of the SMs is bound by latency, not by throughput.
@@ -48,8 +50,9 @@ class Shaped:
     gpu: GpuSpec
 
 
-class Unshaped(NamedTuple):
-    """One kernel, of which little more than its name is known."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unshaped:
+    """One kernel, of which little more than its name is known. Like ones are one object too."""
 
     operator: str  # empty if none launched it
     kernel: str
@@ -70,6 +73,7 @@ class Recording:
     measured_ms: float
     device_copies_ms: list[float]  # memcpys within the GPU, and memsets
     host_copies_ms: float
+    lowered: ReplaySchedule
     has_shapes: bool  # false if it was profiled without record_shapes
     notes: list[str]
 
@@ -103,7 +107,9 @@ def _gpus(
             raise _unknown_gpu(path, trace.device(device))
         gpus[device] = gpu
     if len(gpus) > 1:
-        notes.append(f"The trace has kernels of {len(gpus)} GPUs, and the totals add them all up.")
+        notes.append(
+            f"The trace has kernels of {len(gpus)} GPUs, and the kernel times add them all up."
+        )
     notes += trace_gpus.capability_notes(trace, stated, _FLAG)
     return gpus
 
@@ -139,16 +145,21 @@ def _timing_notes(trace: Trace, measured_ms: float) -> list[str]:
     if untimed := sum(not kernel.duration_us for kernel in trace.kernels):
         notes.append(f"{untimed:,} kernels have no duration in the trace, and count as none.")
     if (share := _overlap_ms(trace.kernels) / measured_ms) >= _NOTED_OVERLAP:
-        notes.append(f"{share:.0%} of the time overlapped another kernel, and is counted twice.")
+        notes.append(
+            f"{share:.0%} of the kernel time overlapped another kernel. Wall time counts it once."
+        )
     return notes
 
 
 def _groups(
     trace: Trace, gpus: dict[int | None, GpuSpec]
-) -> tuple[dict[Shaped, list[float]], dict[Unshaped, list[float]]]:
+) -> tuple[dict[Shaped, list[float]], dict[Unshaped, list[float]], dict[int, Hashable]]:
+    """The times of each group's calls, and each kernel's group, by the kernel's `id`."""
+    group_of_kernel: dict[int, Hashable] = {}
     shaped: dict[Shaped, list[float]] = defaultdict(list)
     unshaped: dict[Unshaped, list[float]] = defaultdict(list)
     alike: dict[object, Shaped] = {}
+    unshaped_group = functools.cache(Unshaped)
 
     @functools.cache
     def group_of(
@@ -167,14 +178,16 @@ def _groups(
             group = group_of(operator.name, operator.inputs, names, kernels[0].device)
             if isinstance(group, Shaped) and not reason:
                 shaped[group].append(sum(kernel.duration_us for kernel in kernels) / 1e3)
+                group_of_kernel |= dict.fromkeys(map(id, kernels), group)
                 continue
             reason = group if isinstance(group, str) else reason
         for kernel in (kernel for kernel in kernels if kernel.duration_us):
             gpu = gpus[kernel.device]
             small = math.prod(kernel.grid or [gpu.sms]) <= _SMALL_GRID_SHARE * gpu.sms
-            key = Unshaped(operator.name if operator else "", kernel.name, small, reason, gpu)
+            key = unshaped_group(operator.name if operator else "", kernel.name, small, reason, gpu)
+            group_of_kernel[id(kernel)] = key
             unshaped[key].append(kernel.duration_us / 1e3)
-    return shaped, unshaped
+    return shaped, unshaped, group_of_kernel
 
 
 @trace_file.without_cycle_collection()
@@ -186,10 +199,12 @@ def record(path: Path, recorded_on: GpuSpec | None) -> Recording:
         raise files.fault(path, None, "its kernels have no durations that can be true.")
     notes: list[str] = []
     gpus = _gpus(path, trace, recorded_on, notes)
-    shaped, unshaped = _groups(trace, gpus)
-    with_host: dict[bool, list[float]] = {True: [], False: []}
+    shaped, unshaped, group_of = _groups(trace, gpus)
+    copies_ms: dict[str, list[float]] = {DEVICE_COPY: [], HOST_COPY: []}
     for copy in (copy for copy in trace.copies if copy.duration_us):
-        with_host[any(way in copy.name for way in _HOST_COPIES)].append(copy.duration_us / 1e3)
+        group = HOST_COPY if any(way in copy.name for way in _HOST_COPIES) else DEVICE_COPY
+        group_of[id(copy)] = group
+        copies_ms[group].append(copy.duration_us / 1e3)
     return Recording(
         path=path,
         shaped=shaped,
@@ -197,8 +212,9 @@ def record(path: Path, recorded_on: GpuSpec | None) -> Recording:
         gpus=list(dict.fromkeys(gpus.values())),
         kernels=len(trace.kernels),
         measured_ms=measured_ms,
-        device_copies_ms=with_host[False],
-        host_copies_ms=sum(with_host[True]),
+        device_copies_ms=copies_ms[DEVICE_COPY],
+        host_copies_ms=sum(copies_ms[HOST_COPY]),
+        lowered=lower(trace, group_of),
         has_shapes=any(op.inputs.sizes for thread in trace.threads.values() for op in thread),
         notes=[*dict.fromkeys(notes), *_timing_notes(trace, measured_ms)],
     )

@@ -12,7 +12,7 @@ from latpred.architectures.architecture import (
     RecurrentHeads,
 )
 from latpred.workloads.serving.deployment import Sequences
-from latpred.workloads.serving.launches import Launches
+from latpred.workloads.serving.rank import Rank
 
 # The engines' attention was timed with the write to the KV cache, and TRT-LLM's with RoPE too.
 _ATTENTION_WRITES_KV = (None, "vllm", "sglang", "trtllm")
@@ -25,7 +25,7 @@ def _shard(heads: AnyHeads, ranks: int) -> AnyHeads:
     return heads.shard(ranks)
 
 
-def attention(rank: Launches, heads: AnyHeads) -> None:
+def attention(rank: Rank, heads: AnyHeads) -> None:
     own = _shard(heads, rank.layout.attention_tp)
     if isinstance(own, Heads):
         _grouped(rank, own)
@@ -36,16 +36,16 @@ def attention(rank: Launches, heads: AnyHeads) -> None:
     rank.all_reduce()
 
 
-def _label(rank: Launches, name: str, group: Sequences) -> str:
+def _label(rank: Rank, name: str, group: Sequences) -> str:
     """A mixed batch runs one kernel for its prompts and one for its decodes."""
     return f"prefill_{name}" if group.prefill and rank.batch.decodes else name
 
 
-def _rotate(rank: Launches, width: int) -> list[str]:
+def _rotate(rank: Rank, width: int) -> list[str]:
     """Rotary positions. Returns what is left for attention's own kernel to include."""
     if rank.style.positions != "rotary":
         return []
-    if rank.deployment.backend in _ATTENTION_ROTATES:
+    if rank.engine.backend in _ATTENTION_ROTATES:
         return ["the rotary embedding"]
     rank.copy("rotary_embedding", rank.tokens * width, "A rotation of Q and K")
     return []
@@ -55,14 +55,14 @@ def _includes(extras: list[str]) -> str:
     return f"Includes {' and '.join(extras)}." if extras else ""
 
 
-def _grouped(rank: Launches, heads: Heads) -> None:
+def _grouped(rank: Rank, heads: Heads) -> None:
     style, hidden = rank.style, rank.model.hidden
     rank.linear("qkv_proj", "qkv", n=heads.qkv_width, k=hidden, bias=style.qkv_bias)
     _head_norms(rank, heads)
     included = _rotate(rank, heads.q_width + heads.k_width)
     causal = rank.model.causal or rank.batch.decodes > 0
     kv_width = heads.k_width + heads.v_width
-    if causal and rank.deployment.backend in _ATTENTION_WRITES_KV:
+    if causal and rank.engine.backend in _ATTENTION_WRITES_KV:
         included.append("the write to the KV cache")
     elif causal:
         rank.copy("kv_write", rank.tokens * kv_width, "A copy into the cache")
@@ -99,7 +99,7 @@ def _grouped(rank: Launches, heads: Heads) -> None:
     rank.linear("o_proj", "out", n=hidden, k=out_width, bias=style.out_bias)
 
 
-def _head_norms(rank: Launches, heads: Heads) -> None:
+def _head_norms(rank: Rank, heads: Heads) -> None:
     if rank.style.head_norms == "whole":
         rank.norm("q_norm", width=heads.q_width)
         rank.norm("k_norm", width=heads.k_width)
@@ -110,7 +110,7 @@ def _head_norms(rank: Launches, heads: Heads) -> None:
         rank.norm(f"{part}_norm", width=heads.head_dim, heads=count)
 
 
-def _latent(rank: Launches, heads: LatentHeads) -> None:
+def _latent(rank: Rank, heads: LatentHeads) -> None:
     hidden, cached_width = rank.model.hidden, heads.kv_rank + heads.rope_dim
     # Every rank projects down to the whole of both ranks, in one GEMM.
     rank.linear("qkv_a_proj", "latent", n=heads.q_rank + cached_width, k=hidden)
@@ -129,7 +129,7 @@ def _latent(rank: Launches, heads: LatentHeads) -> None:
     rank.linear("o_proj", "out", n=hidden, k=heads.n_heads * heads.v_dim)
 
 
-def _latent_core(rank: Launches, heads: LatentHeads, group: Sequences, remark: str) -> None:
+def _latent_core(rank: Rank, heads: LatentHeads, group: Sequences, remark: str) -> None:
     """A prompt expands the cache to keys and values. A decode, or sparse attention, moves the
     queries into the cache's space instead, and the result back out."""
     top_k = heads.top_k if group.kv_len > heads.top_k else 0
@@ -165,7 +165,7 @@ def _latent_core(rank: Launches, heads: LatentHeads, group: Sequences, remark: s
         )
 
 
-def _indexer(rank: Launches, indexer: Indexer, top_k: int, query_width: int, dtype: str) -> None:
+def _indexer(rank: Rank, indexer: Indexer, top_k: int, query_width: int, dtype: str) -> None:
     """Scores every key, on every rank. Its own keys are cached in `dtype`."""
     n_heads, width = indexer.n_heads, indexer.head_dim
     rank.linear("indexer_q_proj", "indexer", n=n_heads * width, k=query_width)
@@ -202,7 +202,7 @@ def _indexer(rank: Launches, indexer: Indexer, top_k: int, query_width: int, dty
         )
 
 
-def _recurrent(rank: Launches, heads: RecurrentHeads) -> None:
+def _recurrent(rank: Rank, heads: RecurrentHeads) -> None:
     hidden, delta_net = rank.model.hidden, heads.kind == "gated delta net"
     # Beside Q, K and V come an output gate, and one step size or two gates for each head.
     width = heads.conv_width + heads.v_width + (0 if delta_net else heads.n_heads)

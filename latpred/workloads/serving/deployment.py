@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 from latpred.architectures.architecture import Architecture, Layer
-from latpred.core.backends import backend_name
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
 from latpred.core.locks import cached_property
 from latpred.errors import QueryError
-from latpred.ops import FIELDS
 from latpred.ops.base import MAX_SIZE, Field
 from latpred.ops.query import check_value
-from latpred.workloads.serving.precision import LayerWeights, Precision
+from latpred.schedule.folding import Run, find_runs
+from latpred.workloads.serving.engine import EngineConfig
+from latpred.workloads.serving.precision import LayerWeights, Precision, choose_precision
 
 NODE_GPUS = 8  # more than this probably span nodes
 NETWORK_GBS = 50.0  # between nodes, in one direction: a 400 Gb/s adapter for each GPU
-USUAL_SKEW = 1.2
 
 
 def ceil_div(count: int, parts: int) -> int:
@@ -51,6 +50,9 @@ class Layout(NamedTuple):
     def attention_tp(self) -> int:
         """GPUs that split everything but the routed experts."""
         return self.tp // self.dp
+
+    def checked(self) -> Layout:
+        return Layout(*map(check_size, self._fields, self))
 
     def __str__(self) -> str:
         shown = {name: size for name, size in self._asdict().items() if size > 1 or name == "tp"}
@@ -112,9 +114,7 @@ class Deployment:
     model: Architecture
     precision: Precision
     layout: Layout
-    backend: str | None = None
-    link_gbs: float = 0.0  # 0 for the GPU's own link
-    skew: float = USUAL_SKEW
+    engine: EngineConfig
 
     @cached_property
     def kinds(self) -> list[tuple[Layer, LayerWeights]]:
@@ -122,30 +122,28 @@ class Deployment:
         return list(dict.fromkeys(zip(self.model.layers, self.precision.layers, strict=True)))
 
     @cached_property
-    def stages(self) -> list[Counter[int]]:
-        """How many of each of `kinds` each stage has. The last, with lm_head, gets no spare one."""
+    def stages(self) -> list[list[int]]:
+        """Each stage's layers, as places in `kinds`. The last, with lm_head, gets no spare one."""
         pairs = zip(self.model.layers, self.precision.layers, strict=True)
         layers = list(map(self.kinds.index, pairs))
         pp = self.layout.pp
         ends = [ceil_div(len(layers) * stage, pp) for stage in range(pp + 1)]
-        return [Counter(layers[ends[stage] : ends[stage + 1]]) for stage in range(pp)]
+        return [layers[ends[stage] : ends[stage + 1]] for stage in range(pp)]
+
+    @cached_property
+    def folded_stages(self) -> list[list[Run]]:
+        return list(map(find_runs, self.stages))
 
     @property
     def stage_link_gbs(self) -> float:
         """The link between pipeline stages; 0 for the GPU's own."""
-        return self.link_gbs or (NETWORK_GBS if self.layout.gpus > NODE_GPUS else 0.0)
+        return self.engine.link_gbs or (NETWORK_GBS if self.layout.gpus > NODE_GPUS else 0.0)
 
 
-def deploy(
-    model: Architecture,
-    precision: Precision,
-    layout: Layout,
-    backend: str | None = None,
-    link_gbs: float | None = None,
-    skew: float = USUAL_SKEW,
-) -> Deployment:
-    """A deployment from users' values, each of them checked."""
-    layout = Layout(*(check_size(name, size) for name, size in layout._asdict().items()))
+@functools.lru_cache(maxsize=64)
+def deploy(model: Architecture, gpu: GpuSpec, engine: EngineConfig, layout: Layout) -> Deployment:
+    """All that does not depend on a step's sizes. `engine` and `layout` are checked already."""
+    precision = choose_precision(model, gpu, engine.dtype, engine.kv_dtype)
     for name, size, spread in (("ep", layout.ep, "experts"), ("dp", layout.dp, "sequences")):
         if layout.tp % size:
             raise QueryError(
@@ -158,19 +156,27 @@ def deploy(
             )
     if layout.pp > len(model.layers):
         raise QueryError(f"pp={layout.pp} is more than the model's {len(model.layers)} layers.")
-    return Deployment(
-        model,
-        precision,
-        layout,
-        backend=None if backend is None else backend_name(backend),
-        link_gbs=float(check_value(FIELDS["link_gbs"], 0 if link_gbs is None else link_gbs)),
-        skew=float(check_value(FIELDS["skew"], skew)),
-    )
+    return Deployment(model, precision, layout, engine)
+
+
+def draft_notes(deployment: Deployment) -> list[str]:
+    engine = deployment.engine
+    if not engine.draft_tokens:
+        return []
+    notes = [
+        f"With acceptance={engine.acceptance:g}, a step makes {engine.tokens_per_step:.2f} tokens "
+        "for each sequence. Measure the acceptance on your own text."
+    ]
+    if not deployment.model.drafts:
+        notes.append(
+            "The model has no multi-token prediction layer, so making the drafts is not counted."
+        )
+    return notes
 
 
 def layout_notes(deployment: Deployment, gpu: GpuSpec) -> list[str]:
     """What was assumed of the links, and what the layout wastes."""
-    layout, given = deployment.layout, deployment.link_gbs
+    layout, given = deployment.layout, deployment.engine.link_gbs
     if layout.gpus == 1:
         return []
     if given:

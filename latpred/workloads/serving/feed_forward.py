@@ -7,32 +7,34 @@ import math
 from latpred.architectures.architecture import Experts, Layer
 from latpred.architectures.checkpoint import Part
 from latpred.errors import QueryError
+from latpred.schedule.launches import COMMUNICATION, COMPUTE
 from latpred.workloads.serving.deployment import ceil_div
-from latpred.workloads.serving.launches import Launches
+from latpred.workloads.serving.rank import SIDE, Rank
 
-_HIDDEN_SHARE = 0.25  # of the weights of a token's routed experts
+_SMALL_SHARE = 0.25  # of the weights of a token's routed experts
 
 
-def feed_forward(rank: Launches, layer: Layer) -> None:
-    if layer.inter:
-        first = len(rank.kernels)
-        _mlp(rank, layer.inter, shared=layer.experts is not None)
-        if _runs_beside_experts(layer):
-            rank.hide_since(first)
-    if layer.experts:
-        _experts(rank, layer.experts)
+def feed_forward(rank: Rank, layer: Layer) -> None:
     if layer.inter and layer.experts:
-        _join_shared(rank)
+        beside = rank.has_room_to_overlap and _is_small(layer.inter, layer.experts)
+        with rank.on(SIDE if beside else COMPUTE, after=(COMPUTE, COMMUNICATION)):
+            _mlp(rank, layer.inter, shared=True)
+        _experts(rank, layer.experts)
+        with rank.on(COMPUTE, after=(SIDE, COMMUNICATION)):
+            _join_shared(rank)
+    elif layer.experts:
+        _experts(rank, layer.experts)
+    else:
+        _mlp(rank, layer.inter, shared=False)
     rank.all_reduce()
 
 
-def _runs_beside_experts(layer: Layer) -> bool:
-    """Engines put a shared expert on a second stream, which hides it if it is small."""
-    routed = layer.experts.top_k * layer.experts.inter if layer.experts else 0
-    return layer.inter <= _HIDDEN_SHARE * routed
+def _is_small(shared_inter: int, experts: Experts) -> bool:
+    """Engines put a shared expert on a second stream. A large one competes for the same memory."""
+    return shared_inter <= _SMALL_SHARE * experts.top_k * experts.inter
 
 
-def activation(rank: Launches, name: str, numel: int, gated: bool) -> None:
+def activation(rank: Rank, name: str, numel: int, gated: bool) -> None:
     function = rank.style.activation
     op = "silu_mul" if gated else "relu" if "relu" in function else "gelu"
     exact = function in ("silu", "swish") if gated else function == op or "gelu" in function
@@ -40,7 +42,7 @@ def activation(rank: Launches, name: str, numel: int, gated: bool) -> None:
     rank.launch(name, op, stands_for=stands_for, numel=numel)
 
 
-def _mlp(rank: Launches, inter: int, shared: bool) -> None:
+def _mlp(rank: Rank, inter: int, shared: bool) -> None:
     style, hidden = rank.style, rank.model.hidden
     width = rank.split(inter, rank.layout.attention_tp, "MLP width")
     prefix = "shared_" if shared else ""
@@ -56,7 +58,7 @@ def _mlp(rank: Launches, inter: int, shared: bool) -> None:
     rank.linear(f"{prefix}down_proj", part, n=hidden, k=width, bias=style.mlp_bias)
 
 
-def _join_shared(rank: Launches) -> None:
+def _join_shared(rank: Rank) -> None:
     if rank.style.gates_shared_expert:
         rank.copy("shared_gate_proj", rank.numel, "A dot product for each token")
         rank.hold(rank.model.hidden)
@@ -69,7 +71,7 @@ def _join_shared(rank: Launches) -> None:
     rank.launch("shared_add", "add", numel=rank.numel)
 
 
-def _experts(rank: Launches, experts: Experts) -> None:
+def _experts(rank: Rank, experts: Experts) -> None:
     layout, hidden = rank.layout, rank.model.hidden
     if experts.count % layout.ep:
         raise QueryError(f"ep={layout.ep} must divide the model's {experts.count} experts.")
@@ -91,7 +93,7 @@ def _experts(rank: Launches, experts: Experts) -> None:
         top_k=experts.top_k,
         tp=layout.tp // layout.ep,
         ep=layout.ep,
-        skew=rank.deployment.skew,
+        skew=rank.engine.skew,
         gated=rank.style.gated,
     )
     matrices = 3 if rank.style.gated else 2
@@ -101,7 +103,7 @@ def _experts(rank: Launches, experts: Experts) -> None:
         rank.linear("latent_up_proj", "shared_down", n=hidden, k=width)
 
 
-def _exchange(rank: Launches, name: str, to_all: str, experts: Experts, width: int) -> None:
+def _exchange(rank: Rank, name: str, to_all: str, experts: Experts, width: int) -> None:
     """With data-parallel attention, tokens travel to their experts' ranks and back.
 
     Where each expert lies on one rank, a token goes once to each rank that it needs. Where ranks

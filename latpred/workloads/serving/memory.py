@@ -1,24 +1,24 @@
 """Whether a deployment starts and holds its requests, and how much room its cache has.
 
 This follows vLLM. It loads the weights, runs its largest step once to see what that takes, and
-gives the rest of its share of the GPU (`core.memory.engine_fit`) to the cache.
+gives the rest of its share of the GPU (`core.memory.engine_reserve`) to the cache.
 """
 
 from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from latpred.architectures.architecture import AnyHeads, Heads, LatentHeads, Layer
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.memory import Fit, engine_fit
+from latpred.core.memory import Fit, Live, count_memory, engine_reserve
 from latpred.workloads.serving.deployment import Batch, Deployment, ceil_div
-from latpred.workloads.serving.step import Held, Step, fullest
+from latpred.workloads.serving.step import Step
 
-USUAL_BATCH_TOKENS = 8192  # the default of vLLM, SGLang and TensorRT-LLM on large GPUs
+Bytes = Iterable[float]  # for each stage
 
 _LOGIT_BYTES = 10  # sampling holds each logit in 16 bits, in fp32 and as a probability
 
@@ -75,7 +75,7 @@ def _bytes_per_token(deployment: Deployment) -> list[float]:
     """Of activations, in each stage."""
     element_bytes = DTYPES[deployment.precision.activations].element_bytes
     widths = [_layer_width(deployment, layer) for layer, _ in deployment.kinds]
-    return [element_bytes * max(widths[kind] for kind in stage) for stage in deployment.stages]
+    return [element_bytes * max(widths[kind] for kind in set(stage)) for stage in deployment.stages]
 
 
 @functools.lru_cache(maxsize=256)
@@ -88,42 +88,44 @@ def _cache_bytes(deployment: Deployment, tokens: int) -> list[float]:
 class Budget:
     """What an engine's GPUs have for weights, activations and cache."""
 
-    def __init__(self, deployment: Deployment, gpu: GpuSpec, max_batch_tokens: int) -> None:
-        self._deployment, self._max_batch_tokens = deployment, max_batch_tokens
-        self._empty = engine_fit(gpu, 0, deployment.layout.gpus)
+    def __init__(self, deployment: Deployment, gpu: GpuSpec) -> None:
+        self._deployment, self._gpu = deployment, gpu
+        self._reserve = engine_reserve(gpu, deployment.layout.gpus)
         self._defaults = _ON_LARGE_GPUS if (gpu.mem_gb or 0) >= _LARGE_GPU_GB else _ON_SMALL_GPUS
         # An engine does not start unless its cache holds the longest request that it allows. That
         # limit can be lowered, but one below a single step's tokens is of no use.
-        positions = deployment.model.max_positions or max_batch_tokens
-        self._least_tokens = min(self._defaults.step_tokens, max_batch_tokens, positions)
+        step_tokens = min(self._defaults.step_tokens, deployment.engine.max_batch_tokens)
+        self._least_tokens = min(step_tokens, deployment.model.max_positions or step_tokens)
         self._least_bytes = _cache_bytes(deployment, self._least_tokens)
 
-    def _beside_cache(self, batch: Batch, held: Sequence[Held]) -> list[float]:
-        """Each stage's weights, and the activations of the largest step that it must run."""
+    def _activation_bytes(self, batch: Batch) -> list[float]:
+        """Each stage's, in the largest step that it must run."""
         deployment = self._deployment
         model, layout = deployment.model, deployment.layout
         step = batch.share(layout.dp * layout.pp)
         # An engine spreads prompts over its steps. An encoder's batch is one step.
         uncut = step.logit_rows if model.causal else step.tokens
-        tokens = max(uncut, self._max_batch_tokens)
+        tokens = max(uncut, deployment.engine.max_batch_tokens)
         peaks = [tokens * each for each in _bytes_per_token(deployment)]
         if model.causal:
             rows = max(step.logit_rows, min(self._defaults.sequences, tokens))
             peaks[-1] = max(peaks[-1], rows * model.vocab * _LOGIT_BYTES)
         encoder_bytes = DTYPES[deployment.precision.activations].element_bytes
         peaks[0] += model.encoder_parameters * encoder_bytes / layout.attention_tp
-        return [stage.weight_bytes + peak for stage, peak in zip(held, peaks, strict=True)]
+        return peaks
 
-    def _fit(self, beside: Sequence[float], caches: Sequence[float]) -> Fit:
-        needed = max(fixed + cache for fixed, cache in zip(beside, caches, strict=True))
-        return self._empty._replace(needed_bytes=needed)
+    def _count(self, weights: Bytes, caches: Bytes, activations: Bytes) -> Fit:
+        return count_memory(self._gpu, self._reserve, map(Live, weights, caches, activations))
 
-    def may_hold(self, batch: Batch, held: Sequence[Held]) -> bool:
+    def may_hold(self, batch: Batch, held: Sequence[Live]) -> bool:
         """False only where it is too large, with any weights of unknown size taken as 16-bit."""
-        caches = list(map(max, (stage.cache_bytes for stage in held), self._least_bytes))
-        return self._fit(self._beside_cache(batch, held), caches).fits is not False
+        weights, caches, *_ = zip(*held, strict=True)
+        caches_to_start = map(max, caches, self._least_bytes)
+        return (
+            self._count(weights, caches_to_start, self._activation_bytes(batch)).fits is not False
+        )
 
-    def _with_unsized_weights(self, batch: Batch, held: Sequence[Held]) -> tuple[bool | None, str]:
+    def _with_unsized_weights(self, batch: Batch, held: Sequence[Live]) -> tuple[bool | None, str]:
         """They take more than nothing and no more than 16 bits, which may be enough to tell."""
         cause = f"latpred cannot tell the size of {self._deployment.precision.unsized} weights"
         if self.may_hold(batch, held):
@@ -133,49 +135,48 @@ class Budget:
         advice = "and counts them as 16-bit. Name the nearest dtype to get a verdict."
         return None, f"Whether it fits is unknown: {cause}, {advice}"
 
-    def memory(self, batch: Batch, held: Sequence[Held]) -> Memory:
+    def memory(self, batch: Batch, held: Sequence[Live]) -> Memory:
         """The verdict on `batch`, for which the stages hold `held`."""
-        weight_bytes, cache_bytes = fullest(held)
-        sizes_gb = weight_bytes / 1e9, cache_bytes / 1e9
-        beside, caches = self._beside_cache(batch, held), [stage.cache_bytes for stage in held]
-        start, whole = self._fit(beside, self._least_bytes), self._fit(beside, caches)
+        fullest = max(held, key=sum)
+        sizes_gb = fullest.weight_bytes / 1e9, fullest.cache_bytes / 1e9
+        weights, caches, *_ = zip(*held, strict=True)
+        activations = self._activation_bytes(batch)
+        whole = self._count(weights, caches, activations)
         if self._deployment.precision.unsized and whole.usable_bytes is not None:
             fits, note = self._with_unsized_weights(batch, held)
             return Memory(*sizes_gb, fits, None, None, [note])
-        what = "weights, activations and KV cache"
+        notes = whole.notes("weights, activations and KV cache")
         if whole.usable_bytes is None or not any(caches):
-            return Memory(*sizes_gb, whole.fits, None, None, whole.notes(what))
-        if not start.fits:
+            return Memory(*sizes_gb, whole.fits, None, None, notes)
+        if not (start := self._count(weights, self._least_bytes, activations)).fits:
             least = f"weights, activations and the least KV cache ({self._least_tokens:,} tokens)"
-            notes = whole.notes(what) or start.notes(least)
-            return Memory(*sizes_gb, False, 0.0, 0, notes)
-        rooms = [(whole.usable_bytes - fixed, c) for fixed, c in zip(beside, caches, strict=True)]
-        batches, room_bytes = min((room / cache, room) for room, cache in rooms if cache)
+            return Memory(*sizes_gb, False, 0.0, 0, notes or start.notes(least))
+        rooms = [whole.usable_bytes - w - a for w, a in zip(weights, activations, strict=True)]
+        # The stage whose room holds the fewest such batches sets the limit.
+        batches, room_bytes = min((r / c, r) for r, c in zip(rooms, caches, strict=True) if c)
         dp = self._deployment.layout.dp
         tokens = dp * int(batches * sum(each.bs * each.kv_len for each in batch.share(dp).groups))
-        return Memory(*sizes_gb, whole.fits, room_bytes / 1e9, tokens, whole.notes(what))
+        return Memory(*sizes_gb, whole.fits, room_bytes / 1e9, tokens, notes)
 
 
 class Footprint:
     """A deployment's memory with any number of requests, each of `tokens`."""
 
-    def __init__(
-        self, deployment: Deployment, tokens: int, draft_tokens: int, max_batch_tokens: int
-    ) -> None:
-        self.deployment, self._max_batch_tokens = deployment, max_batch_tokens
-        self._requests = functools.partial(Batch, context=tokens, draft_tokens=draft_tokens)
+    def __init__(self, deployment: Deployment, tokens: int) -> None:
+        self.deployment, drafts = deployment, deployment.engine.draft_tokens
+        self._requests = functools.partial(Batch, context=tokens, draft_tokens=drafts)
         self._one = Step(deployment, self._requests(1)).held
 
-    def _with(self, bs: int) -> tuple[Batch, list[Held]]:
+    def _with(self, bs: int) -> tuple[Batch, list[Live]]:
         own = ceil_div(bs, self.deployment.layout.dp)
-        return self._requests(bs), [Held(weights, own * cache) for weights, cache in self._one]
+        return self._requests(bs), [Live(x.weight_bytes, own * x.cache_bytes) for x in self._one]
 
     def memory(self, gpu: GpuSpec, bs: int) -> Memory:
-        return Budget(self.deployment, gpu, self._max_batch_tokens).memory(*self._with(bs))
+        return Budget(self.deployment, gpu).memory(*self._with(bs))
 
     def largest_batch(self, gpu: GpuSpec, most: int) -> int:
         """Up to `most`, which is also the answer for a GPU whose memory is unknown."""
-        budget = Budget(self.deployment, gpu, self._max_batch_tokens)
+        budget = Budget(self.deployment, gpu)
         batches = range(1, most + 1)
         return bisect.bisect_left(
             batches, True, key=lambda bs: not budget.may_hold(*self._with(bs))

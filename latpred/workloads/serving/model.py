@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 from latpred.architectures.architecture import Architecture
 from latpred.architectures.builtin import load_architecture
 from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
-from latpred.predicting.notes import Note, has_code
-from latpred.schedule.priced_ops import PredictorLike, PricedOps
-from latpred.workloads.breakdown import ModelPrediction, total
+from latpred.predicting.notes import INTERCONNECT, Note, has_code
+from latpred.schedule.pricing import PredictorLike, Pricer, Prices
+from latpred.schedule.timeline import Timeline
+from latpred.workloads.result import ModelPrediction, describe_settings, fields_of
 from latpred.workloads.serving.deployment import (
-    USUAL_SKEW,
     Batch,
-    Deployment,
     Layout,
     check_count,
     check_size,
     deploy,
+    draft_notes,
     layout_notes,
 )
-from latpred.workloads.serving.drafts import USUAL_ACCEPTANCE, check_drafts, draft_notes
-from latpred.workloads.serving.memory import USUAL_BATCH_TOKENS, Budget
-from latpred.workloads.serving.precision import choose_precision
+from latpred.workloads.serving.engine import (
+    USUAL_ACCEPTANCE,
+    USUAL_BATCH_TOKENS,
+    USUAL_SKEW,
+    EngineConfig,
+)
+from latpred.workloads.serving.memory import Budget
 from latpred.workloads.serving.step import Step
 
+OF_KERNELS = "of_kernels"  # the code of a note that only repeats those of some kernels
+
+_SCOPE = "This is the sum of kernel times, without scheduler or host overhead."
 _DEFAULT_SEQ = 1024  # tokens
-_SETTINGS = "settings"  # the code of a note
-_PLAIN_TYPES = frozenset({GpuSpec, str, int, float, type(None)})
+_NOTED_SHARE = 0.05  # of the time, above which a kernel's note becomes the step's
+_MOST_KERNEL_NOTES = 3
 
 
 def predict_model(
@@ -83,77 +90,73 @@ def predict_model(
         max_batch_tokens: The most tokens in any of the engine's steps. It keeps memory for them.
         predictor: A trained folder or the result of `load`, in place of the default model.
     """
+    engine = EngineConfig.checked(
+        dtype, kv_dtype, backend, link_gbs, skew, max_batch_tokens, draft_tokens, acceptance
+    )
+    layout = Layout(tp, ep, dp, pp).checked()
     model, spec = load_architecture(config), resolve_gpu(gpu)
-    notes = list(model.notes)
+    notes = [_SCOPE, *model.notes]
     phase = _check_phase(model, phase, notes)
     if seq is None:
         seq = min(_DEFAULT_SEQ, model.max_positions or _DEFAULT_SEQ)
     bs, seq = check_size("bs", bs), check_size("seq", seq)
-    drafts = check_drafts(draft_tokens, acceptance)
-    prefill_tokens = check_count("prefill_tokens", prefill_tokens)
-    batch = _batch(phase, bs, seq, prefill_tokens, check_count("prefix", prefix), drafts.tokens)
-    settings = (spec, dtype, kv_dtype, backend, link_gbs, skew, tp, ep, dp, pp)
-    # Anything else may not be hashable, or may change.
-    remembered = _PLAIN_TYPES.issuperset(map(type, settings))
-    deployment, link_notes = (_deployed if remembered else _deployed.__wrapped__)(model, *settings)
-    precision = deployment.precision
+    settings: dict[str, Any] = {
+        "prefill_tokens": check_count("prefill_tokens", prefill_tokens),
+        "prefix": check_count("prefix", prefix),
+        "draft_tokens": engine.draft_tokens,
+    }
+    batch = _batch(phase, bs, seq, **settings)
+    settings |= layout._asdict()
+
+    deployment = deploy(model, spec, engine, layout)
     step = Step(deployment, batch)
-    budget = Budget(deployment, spec, check_size("max_batch_tokens", max_batch_tokens))
-    notes += [*precision.notes, *link_notes, *draft_notes(model, drafts)]
+    schedule = step.schedule
+    prices = Pricer(spec, engine.backend, predictor).price(schedule)
+    memory = Budget(deployment, spec).memory(batch, step.held)
+
+    precision = deployment.precision
+    notes += [*precision.notes, *layout_notes(deployment, spec), *draft_notes(deployment)]
     longest = max(seq, batch.prefix + batch.chunk)
     if 0 < model.max_positions < longest:
         notes.append(f"seq={longest} is beyond the config's {model.max_positions} positions.")
-    notes += _settings_notes(deployment.layout, batch)
-    return total(
-        PricedOps(step.kernels, spec, deployment.backend, predictor),
-        spec,
-        tokens=batch.decodes * drafts.tokens_per_step + batch.prefills * batch.chunk,
-        memory=budget.memory(batch, step.held),
-        notes=notes,
+    if words := describe_settings(settings):
+        notes.append(f"With {' '.join(words)}.")
+    notes = [*memory.notes, *prices.own_shares.notes(), *notes, *_kernel_notes(prices)]
+    tokens = batch.decodes * engine.tokens_per_step + batch.prefills * batch.chunk
+    return ModelPrediction(
+        **fields_of(prices, spec, tokens),
+        **memory._replace(notes=notes)._asdict(),
+        **settings,
+        ops=prices,
         model=model.name,
         dtype=precision.main,
         kv_dtype=precision.kv_dtype,
-        phase="mixed" if prefill_tokens else phase,
+        phase="mixed" if batch.decodes and batch.prefills else phase,
         bs=bs,
         seq=seq,
-        tp=deployment.layout.tp,
+        _timeline=Timeline(spec.id, schedule, prices.time_ms),
     )
 
 
-@functools.lru_cache(maxsize=64, typed=True)
-def _deployed(
-    model: Architecture,
-    gpu: GpuSpec,
-    dtype: object,
-    kv_dtype: object,
-    backend: str | None,
-    link_gbs: float | None,
-    skew: float,
-    *layout: int,
-) -> tuple[Deployment, tuple[str, ...]]:
-    """What does not depend on a step's sizes, with its notes."""
-    precision = choose_precision(model, gpu, dtype, kv_dtype)
-    deployment = deploy(model, precision, Layout(*layout), backend, link_gbs, skew)
-    return deployment, tuple(layout_notes(deployment, gpu))
-
-
-def _settings_notes(layout: Layout, batch: Batch) -> list[str]:
-    """What was asked that the result has no field for."""
-    settings = {name: getattr(layout, name) for name in ("ep", "dp", "pp")}
-    words = [f"{name}={size}" for name, size in settings.items() if size > 1]
-    counts = {
-        "prefill_tokens": batch.chunk if batch.decodes else 0,
-        "prefix": batch.prefix,
-        "draft_tokens": batch.draft_tokens,
-    }
-    words += [f"{name}={count}" for name, count in counts.items() if count]
-    return [Note(f"With {' '.join(words)}.", _SETTINGS)] if words else []
-
-
-def further_settings(result: ModelPrediction) -> list[str]:
-    """Such words as `pp=2`, for what a result's title leaves out."""
-    notes = [note for note in result.notes if has_code(note, _SETTINGS)]
-    return notes[0].removesuffix(".").split()[1:] if notes else []
+def _kernel_notes(prices: Prices) -> list[str]:
+    """The kernels' notes that touch the most time. The rest stay in the `notes` column of `ops`."""
+    rows_of_note: dict[str, list[int]] = {}
+    for at, row in enumerate(prices.rows):
+        for note in row.answer.notes:
+            if not has_code(note, INTERCONNECT):  # the step itself names the link
+                rows_of_note.setdefault(note, []).append(at)
+    notes_of_rows: dict[tuple[int, ...], list[str]] = {}
+    for note, places in rows_of_note.items():
+        notes_of_rows.setdefault(tuple(places), []).append(note)
+    found = []
+    for noted, notes in notes_of_rows.items():
+        rows = [prices.rows[at] for at in noted]
+        if (share := prices.share(rows)) >= _NOTED_SHARE:
+            labels = (k.op if k.pricing == "modelled" else k.name for k, _, _ in rows)
+            names = ", ".join(dict.fromkeys(labels))
+            found.append((share, f"{names} ({share:.0%} of the time): {' '.join(notes)}"))
+    found.sort(key=lambda each: -each[0])
+    return [Note(text, OF_KERNELS) for _, text in found[:_MOST_KERNEL_NOTES]]
 
 
 def _batch(

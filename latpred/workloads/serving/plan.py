@@ -16,25 +16,19 @@ from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
 from latpred.schedule.own_data import OwnShares
-from latpred.schedule.priced_ops import PredictorLike, as_predictor
-from latpred.workloads.serving.deployment import (
-    NETWORK_GBS,
-    NODE_GPUS,
-    USUAL_SKEW,
-    Layout,
-    deploy,
-)
-from latpred.workloads.serving.drafts import USUAL_ACCEPTANCE, check_drafts
-from latpred.workloads.serving.memory import USUAL_BATCH_TOKENS
-from latpred.workloads.serving.precision import Precision, choose_precision, needed_dtype
-from latpred.workloads.serving.predict import serving_notes
-from latpred.workloads.serving.prices import Prices
-from latpred.workloads.serving.search import Candidates, Search, tokens_per_gpu
-from latpred.workloads.serving.traffic import (
+from latpred.schedule.pricing import PredictorLike, Pricer, as_predictor
+from latpred.workloads.serving.deployment import NETWORK_GBS, NODE_GPUS, Layout, deploy
+from latpred.workloads.serving.engine import (
+    USUAL_ACCEPTANCE,
+    USUAL_BATCH_TOKENS,
     USUAL_BURST,
-    ServingPrediction,
-    check_traffic,
+    USUAL_SKEW,
+    EngineConfig,
 )
+from latpred.workloads.serving.precision import Precision, needed_dtype
+from latpred.workloads.serving.predict import serving_notes
+from latpred.workloads.serving.search import Candidates, Search, tokens_per_gpu
+from latpred.workloads.serving.traffic import ServingPrediction, Traffic
 
 USUAL_MAX_BS = 1024  # requests: vLLM's default on large GPUs
 _MOST_GPUS = 256  # in one replica
@@ -43,7 +37,7 @@ _TOKENS_PRICED = 1e6
 _SECONDS_PER_HOUR = 3600
 
 
-class Limits(NamedTuple):
+class LatencyLimits(NamedTuple):
     ttft_ms: float | None
     tpot_ms: float | None
     safe: bool  # the upper ends of the intervals must meet them
@@ -127,10 +121,12 @@ def plan_deployment(
 
     The other arguments are `predict_serving`'s.
     """
+    engine = EngineConfig.checked(
+        dtype, kv_dtype, backend, link_gbs, skew, max_batch_tokens, draft_tokens, acceptance
+    )
     model, hourly = load_architecture(config), _check_prices(prices)
-    drafts = check_drafts(draft_tokens, acceptance)
-    traffic = check_traffic(input_tokens, output_tokens, max_batch_tokens, burst, drafts)
-    limits = Limits(
+    traffic = Traffic(input_tokens, output_tokens, burst).checked()
+    limits = LatencyLimits(
         ttft_ms=None if ttft_ms is None else _positive("ttft_ms", ttft_ms),
         tpot_ms=None if tpot_ms is None else _positive("tpot_ms", tpot_ms),
         safe=bool(check_value(Field("safe", "flag"), safe)),
@@ -144,13 +140,12 @@ def plan_deployment(
     notes: list[str] = []
     shared: dict[Precision, Candidates] = {}
     for gpu, price in hourly.items():
-        if (needed := needed_dtype(model, dtype)) and not gpu.supports(needed):
+        if (needed := needed_dtype(model, engine.dtype)) and not gpu.supports(needed):
             warnings.append(f"{gpu.id} is left out: it has no {needed} units.")
             continue
-        precision = choose_precision(model, gpu, dtype, kv_dtype)
-        base = deploy(model, precision, Layout(), backend, link_gbs, skew)
-        candidates = shared.setdefault(precision, Candidates(base, traffic))
-        search = Search(candidates, Prices(gpu, base.backend, predictor))
+        base = deploy(model, gpu, engine, Layout())
+        candidates = shared.setdefault(base.precision, Candidates(base, traffic))
+        search = Search(candidates, Pricer(gpu, engine.backend, predictor))
         search.sweep(max_gpus, max_bs)
         search.refine(limits.meets)
         if results := search.results:
@@ -160,7 +155,7 @@ def plan_deployment(
             warnings += _own_data_notes(cheapest, results)
             notes += serving_notes(cheapest, base, traffic, gpu)
         else:
-            warnings.append(_no_room(gpu, max_gpus, precision))
+            warnings.append(_no_room(gpu, max_gpus, base.precision))
     if not rows:
         raise QueryError(
             f"No deployment of {model.name} fits. {' '.join(warnings)} "
@@ -174,7 +169,7 @@ def plan_deployment(
         ttft_limit_ms=limits.ttft_ms,
         tpot_limit_ms=limits.tpot_ms,
         options=_ranked(pd.DataFrame(rows)),
-        notes=[*dict.fromkeys(warnings + notes), *_link_notes(base.link_gbs, max_gpus)],
+        notes=[*dict.fromkeys(warnings + notes), *_link_notes(engine.link_gbs, max_gpus)],
     )
 
 
@@ -197,7 +192,7 @@ def _check_prices(prices: object) -> dict[GpuSpec, float]:
     return hourly
 
 
-def _row(result: ServingPrediction, price: float, limits: Limits) -> dict[str, Any]:
+def _row(result: ServingPrediction, price: float, limits: LatencyLimits) -> dict[str, Any]:
     price_per_hour = price * result.gpus
     per_second = price_per_hour / _SECONDS_PER_HOUR * _TOKENS_PRICED
     return {
@@ -240,7 +235,7 @@ def _no_room(gpu: GpuSpec, max_gpus: int, precision: Precision) -> str:
     return f"{verdict}."
 
 
-def _limit_notes(results: list[ServingPrediction], limits: Limits) -> list[str]:
+def _limit_notes(results: list[ServingPrediction], limits: LatencyLimits) -> list[str]:
     if any(map(limits.meets, results)):
         return []
     ttft_ms = min(each.ttft_high_ms if limits.safe else each.ttft_ms for each in results)

@@ -8,7 +8,7 @@ from typing import NamedTuple, get_args
 
 from latpred.architectures.architecture import Architecture
 from latpred.architectures.checkpoint import Checkpoint, Format, Part
-from latpred.core.dtypes import DTYPES, resolve_dtype
+from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.ops.query import check_dtype
 from latpred.schedule.kernel import WIDENED_LIKE
@@ -44,16 +44,16 @@ def plain(dtype: str) -> Weights:
 
 
 def choose_precision(
-    model: Architecture, gpu: GpuSpec, dtype: object = None, kv_dtype: object = None
+    model: Architecture, gpu: GpuSpec, asked: str | None = None, kv_dtype: str | None = None
 ) -> Precision:
-    """The checkpoint's own formats, unless `dtype` asks for another."""
-    asked, checkpoint = None if dtype is None else resolve_dtype(dtype), model.checkpoint
+    """The checkpoint's own formats, unless another dtype is `asked` for."""
+    checkpoint = model.checkpoint
     if needed_dtype(model, asked):
         check_dtype(gpu, asked)
         checkpoint = None
     activations = asked if asked and not DTYPES[asked].quantised else gpu.default_dtype
     if kv_dtype is not None:
-        cache = resolve_dtype(kv_dtype)
+        cache = kv_dtype
     elif checkpoint and checkpoint.kv_dtype:
         cache = checkpoint.kv_dtype
     elif asked and DTYPES[asked].rate == DTYPES["fp8"].rate:
@@ -68,11 +68,9 @@ def choose_precision(
     return Precision(main, activations, cache, layers, plain(activations), notes=notes)
 
 
-def needed_dtype(model: Architecture, dtype: object) -> str | None:
+def needed_dtype(model: Architecture, asked: str | None) -> str | None:
     """The dtype that a GPU must have units for. None where the checkpoint stays as it is stored."""
-    if dtype is None:
-        return None
-    asked, stored = resolve_dtype(dtype), model.checkpoint and model.checkpoint.main.dtype
+    stored = model.checkpoint and model.checkpoint.main.dtype
     # Engines say fp8 whatever its scales are.
     return None if stored == asked or (asked, stored) == ("fp8", "fp8_block") else asked
 

@@ -8,26 +8,23 @@ from latpred.architectures.builtin import load_architecture
 from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.schedule.own_data import OwnShares
-from latpred.schedule.priced_ops import PredictorLike
+from latpred.schedule.pricing import PredictorLike, Pricer
 from latpred.workloads.serving.deployment import (
-    USUAL_SKEW,
     Deployment,
     Layout,
     check_size,
     deploy,
+    draft_notes,
     layout_notes,
 )
-from latpred.workloads.serving.drafts import USUAL_ACCEPTANCE, check_drafts, draft_notes
-from latpred.workloads.serving.memory import USUAL_BATCH_TOKENS
-from latpred.workloads.serving.precision import choose_precision
-from latpred.workloads.serving.prices import Prices
-from latpred.workloads.serving.traffic import (
+from latpred.workloads.serving.engine import (
+    USUAL_ACCEPTANCE,
+    USUAL_BATCH_TOKENS,
     USUAL_BURST,
-    Load,
-    ServingPrediction,
-    Traffic,
-    check_traffic,
+    USUAL_SKEW,
+    EngineConfig,
 )
+from latpred.workloads.serving.traffic import Load, ServingPrediction, Traffic
 
 _NOTED_SHARE = 0.2  # of a step, above which its unseen kernels get a note
 
@@ -69,13 +66,15 @@ def predict_serving(
 
     The other arguments are `predict_model`'s.
     """
+    engine = EngineConfig.checked(
+        dtype, kv_dtype, backend, link_gbs, skew, max_batch_tokens, draft_tokens, acceptance
+    )
+    layout = Layout(tp, ep, dp, pp).checked()
     model, spec = load_architecture(config), resolve_gpu(gpu)
-    drafts = check_drafts(draft_tokens, acceptance)
-    traffic = check_traffic(input_tokens, output_tokens, max_batch_tokens, burst, drafts)
-    precision = choose_precision(model, spec, dtype, kv_dtype)
-    deployment = deploy(model, precision, Layout(tp, ep, dp, pp), backend, link_gbs, skew)
+    traffic = Traffic(input_tokens, output_tokens, burst).checked()
+    deployment = deploy(model, spec, engine, layout)
     load = Load(traffic.footprint(deployment), traffic, check_size("bs", bs))
-    result = load.predict(Prices(spec, deployment.backend, predictor))
+    result = load.predict(Pricer(spec, engine.backend, predictor))
     notes = (
         *result.notes,
         *OwnShares(result.measured_share, result.calibrated_share).notes(),
@@ -89,8 +88,7 @@ def serving_notes(
     result: ServingPrediction, deployment: Deployment, traffic: Traffic, gpu: GpuSpec
 ) -> list[str]:
     model = deployment.model
-    notes = [*model.notes, *deployment.precision.notes]
-    notes += draft_notes(model, traffic.drafts)
+    notes = [*model.notes, *deployment.precision.notes, *draft_notes(deployment)]
     if 0 < model.max_positions < (longest := traffic.input_tokens + traffic.output_tokens):
         notes.append(f"{longest} tokens are beyond the config's {model.max_positions} positions.")
     if result.unseen_share >= _NOTED_SHARE:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from latpred.errors import QueryError
+from latpred.schedule.pricing import Pricer
 from latpred.workloads.serving.deployment import NODE_GPUS, Deployment, Layout
 from latpred.workloads.serving.memory import Footprint
-from latpred.workloads.serving.prices import Prices
 from latpred.workloads.serving.traffic import Load, ServingPrediction, Traffic
 
 _BATCH_RESOLUTION = 32  # a batch is found to within one part in so many
@@ -57,8 +57,8 @@ class Candidates:
 class Search:
     """Tries one kind of GPU, and keeps every result."""
 
-    def __init__(self, candidates: Candidates, prices: Prices) -> None:
-        self._candidates, self._prices = candidates, prices
+    def __init__(self, candidates: Candidates, pricer: Pricer) -> None:
+        self._candidates, self._pricer = candidates, pricer
         self._tried: dict[Layout, dict[int, ServingPrediction]] = {}
 
     @property
@@ -80,11 +80,11 @@ class Search:
         deepest = min(max_gpus // stage.tp, len(self._candidates.base.model.layers))
         for pp in powers_of_two(deepest):
             footprint = self._candidates.footprint(layout := stage._replace(pp=pp))
-            if footprint and (largest := footprint.largest_batch(self._prices.gpu, max_bs)):
+            if footprint and (largest := footprint.largest_batch(self._pricer.gpu, max_bs)):
                 yield layout, largest
 
     def _try(self, layout: Layout, bs: int) -> ServingPrediction:
-        result = self._candidates.load(layout, bs).predict(self._prices)
+        result = self._candidates.load(layout, bs).predict(self._pricer)
         self._tried.setdefault(layout, {})[bs] = result
         return result
 

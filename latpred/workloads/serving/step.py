@@ -1,48 +1,36 @@
-"""The kernels that a serving engine launches for one step, and the memory that its GPUs hold."""
+"""The schedule of one step of a serving engine, and the memory that its GPUs hold."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 from latpred.architectures.architecture import Layer
+from latpred.core.memory import Live
 from latpred.errors import QueryError
 from latpred.ops.base import MAX_SIZE
+from latpred.schedule.folding import repeat_runs
 from latpred.schedule.kernel import Kernel
+from latpred.schedule.launches import (
+    COMMUNICATION,
+    COMPUTE,
+    Launch,
+    Schedule,
+    Stream,
+    map_launches,
+)
 from latpred.workloads.serving.attention import attention
 from latpred.workloads.serving.deployment import Batch, Deployment
 from latpred.workloads.serving.feed_forward import activation, feed_forward
-from latpred.workloads.serving.launches import Launches
+from latpred.workloads.serving.rank import Rank
 
 
-class Held(NamedTuple):
-    """What stays in one GPU's memory between steps."""
+class Stage(NamedTuple):
+    """One GPU of a pipeline stage."""
 
-    weight_bytes: float
-    cache_bytes: float
-
-
-def fullest(stages: Iterable[Held]) -> Held:
-    return max(stages, key=lambda stage: stage.weight_bytes + stage.cache_bytes)
-
-
-@dataclass
-class Stage:
-    """One GPU of a pipeline stage. `kernels` counts its calls, in the order of their first."""
-
-    kernels: Counter[Kernel] = field(default_factory=Counter)
-    overlapped: Counter[Kernel] = field(default_factory=Counter)  # those that an engine hides
-    weight_bytes: float = 0.0
-    cache_bytes: float = 0.0
-
-    def add(self, piece: Launches, times: int = 1) -> None:
-        for counts, calls in ((self.kernels, piece.kernels), (self.overlapped, piece.overlapped)):
-            for kernel in calls:
-                counts[kernel] = counts.get(kernel, 0) + times
-        self.weight_bytes += times * piece.weight_bytes
-        self.cache_bytes += times * piece.cache_bytes
+    schedule: Schedule[Kernel]
+    held: Live  # between steps: its weights and its cache
 
 
 class Step:
@@ -55,36 +43,47 @@ class Step:
         self.stages = _stages(deployment, batch.share(deployment.layout.pp))
 
     @property
-    def held(self) -> list[Held]:
+    def held(self) -> list[Live]:
         """Every stage keeps its layers' cache for the whole batch, not only for a micro-batch."""
         whole = self.stages if len(self.stages) == 1 else _stages(self._deployment, self._batch)
-        return [Held(stage.weight_bytes, stage.cache_bytes) for stage in whole]
+        return [stage.held for stage in whole]
 
     @property
-    def kernels(self) -> Counter[Kernel]:
-        """The calls of all the stages, in the order of their first launch."""
-        first, *rest = (stage.kernels for stage in self.stages)
-        return sum(rest, first)
+    def schedule(self) -> Schedule[Kernel]:
+        """That of all the stages, each of which starts when the one before it has sent."""
+        whole = list(self.stages[0].schedule)
+        for rank, stage in enumerate(self.stages[1:], start=1):
+            whole += map_launches(stage.schedule, functools.partial(_on_later_stage, rank=rank))
+        return whole
+
+
+def _on_later_stage(launch: Launch[Kernel], rank: int) -> Launch[Kernel]:
+    own = [each._replace(rank=rank) for each in launch.after if isinstance(each, Stream)]
+    sender = COMMUNICATION._replace(rank=rank - 1)
+    return launch._replace(stream=launch.stream._replace(rank=rank), after=(*own, sender))
 
 
 def _stages(deployment: Deployment, batch: Batch) -> list[Stage]:
-    stages = [Stage() for _ in deployment.stages]
-    stages[0].add(_embedding(Launches(deployment, batch)))
-    walked = [
-        _layer(Launches(deployment, batch, weights), layer) for layer, weights in deployment.kinds
-    ]
-    for stage, layers in zip(stages, deployment.stages, strict=True):
-        for kind, count in layers.items():
-            stage.add(walked[kind], count)
-        if stage is not stages[-1]:
-            stage.add(_send(Launches(deployment, batch)))
-    stages[-1].add(_head(Launches(deployment, batch)))
-    if batch.draft_tokens and deployment.model.drafts:
-        _add_drafting(stages[-1], deployment, batch)
+    kinds = [_layer(Rank(deployment, batch, weights), layer) for layer, weights in deployment.kinds]
+    stages = []
+    for number, layers in enumerate(deployment.stages):
+        is_last = number == deployment.layout.pp - 1
+        before = [] if number else [_embedding(Rank(deployment, batch))]
+        after = _ending(deployment, batch) if is_last else [_send(Rank(deployment, batch))]
+        schedule = [
+            *(launch for piece in before for launch in piece.launches),
+            *repeat_runs(deployment.folded_stages[number], [kind.launches for kind in kinds]),
+            *(launch for piece in after for launch in piece.launches),
+        ]
+        pieces = [(1, piece) for piece in before + after]
+        pieces += [(layers.count(kind), piece) for kind, piece in enumerate(kinds)]
+        weight_bytes = sum(times * piece.weight_bytes for times, piece in pieces)
+        cache_bytes = sum(times * piece.cache_bytes for times, piece in pieces)
+        stages.append(Stage(schedule, Live(weight_bytes, cache_bytes)))
     return stages
 
 
-def _embedding(rank: Launches) -> Launches:
+def _embedding(rank: Rank) -> Rank:
     model = rank.model
     rank.copy("embedding", rank.numel, "A gather of rows")
     rank.hold(model.vocab_shard(rank.layout.attention_tp) * model.hidden)
@@ -98,7 +97,7 @@ def _embedding(rank: Launches) -> Launches:
     return rank
 
 
-def _layer(rank: Launches, layer: Layer) -> Launches:
+def _layer(rank: Rank, layer: Layer) -> Rank:
     if layer.heads:
         _before_block(rank, "attention")
         attention(rank, layer.heads)
@@ -113,22 +112,24 @@ def _layer(rank: Launches, layer: Layer) -> Launches:
     return rank
 
 
-def _before_block(rank: Launches, block: str) -> None:
+def _before_block(rank: Rank, block: str) -> None:
     if rank.style.norms in ("post", "output"):
         return
-    first = len(rank.kernels)
-    rank.norm(f"{block}_norm", residual=True)
-    # TensorRT-LLM's all-reduce also adds the residual and normalises.
-    if rank.deployment.backend == "trtllm" and rank.layout.attention_tp > 1:
-        rank.hide_since(first)
+    # TensorRT-LLM's all-reduce also adds the residual and normalises, so the norm runs beside it.
+    fused = rank.engine.backend == "trtllm" and rank.layout.attention_tp > 1
+    if fused and rank.has_room_to_overlap:
+        with rank.on(COMPUTE, after=()):
+            rank.norm(f"{block}_norm", residual=True)
+    else:
+        rank.norm(f"{block}_norm", residual=True)
 
 
-def _after_block(rank: Launches, block: str) -> None:
+def _after_block(rank: Rank, block: str) -> None:
     if rank.style.norms in ("post", "output", "sandwich"):
         rank.norm(f"{block}_output_norm", residual=rank.style.norms != "sandwich")
 
 
-def _send(rank: Launches) -> Launches:
+def _send(rank: Rank) -> Rank:
     """The hidden state and the residual go to the next stage."""
     rank.launch(
         "pipeline_send",
@@ -141,7 +142,7 @@ def _send(rank: Launches) -> Launches:
     return rank
 
 
-def _head(rank: Launches) -> Launches:
+def _head(rank: Rank) -> Rank:
     model, style, ranks = rank.model, rank.style, rank.layout.attention_tp
     if style.norms != "post":
         rank.norm("final_norm", residual=True)
@@ -163,29 +164,30 @@ def _head(rank: Launches) -> Launches:
     return rank
 
 
-def _add_drafting(stage: Stage, deployment: Deployment, batch: Batch) -> None:
-    """The MTP layer runs on the step's tokens, and then once for each further draft token."""
-    first = _drafting_pass(deployment, batch)
-    stage.add(first)
-    if batch.decodes and batch.draft_tokens > 1:
-        further = _drafting_pass(deployment, replace(batch, draft_tokens=0, prefills=0))
-        further.weight_bytes = further.cache_bytes = 0.0
-        stage.add(further, batch.draft_tokens - 1)
+def _ending(deployment: Deployment, batch: Batch) -> list[Rank]:
+    """The head, and then the MTP layer: on the step's tokens, and for each further draft token."""
+    pieces = [_head(Rank(deployment, batch))]
+    if batch.draft_tokens and deployment.model.drafts:
+        pieces.append(_drafting_pass(deployment, batch))
+        if batch.decodes and batch.draft_tokens > 1:
+            further = _drafting_pass(deployment, replace(batch, draft_tokens=0, prefills=0))
+            further.weight_bytes = further.cache_bytes = 0.0
+            pieces += [further] * (batch.draft_tokens - 1)
+    return pieces
 
 
-def _drafting_pass(deployment: Deployment, batch: Batch) -> Launches:
+def _drafting_pass(deployment: Deployment, batch: Batch) -> Rank:
     """A layer like the model's last, between a projection and the model's own lm_head."""
     model = deployment.model
-    rank = Launches(deployment, batch, deployment.precision.layers[-1])
+    rank = Rank(deployment, batch, deployment.precision.layers[-1])
     rank.copy("embedding", rank.numel, "A gather of rows")
     rank.norm("embedding_norm")
     rank.norm("hidden_norm")
     rank.linear("input_proj", None, n=model.hidden, k=2 * model.hidden)
     _layer(rank, model.layers[-1])
-    rank.kernels += _head(Launches(deployment, replace(batch, draft_tokens=0))).kernels
-    rank.kernels, rank.overlapped = _as_drafting(rank.kernels), _as_drafting(rank.overlapped)
+    rank.launches += _head(Rank(deployment, replace(batch, draft_tokens=0))).launches
+    rank.launches = [
+        launch._replace(kernel=launch.kernel._replace(name=f"draft_{launch.kernel.name}"))
+        for launch in rank.launches
+    ]
     return rank
-
-
-def _as_drafting(kernels: list[Kernel]) -> list[Kernel]:
-    return [each._replace(name=f"draft_{each.name}") for each in kernels]

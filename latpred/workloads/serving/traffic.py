@@ -8,67 +8,40 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
+from latpred.schedule.interval import Interval
 from latpred.schedule.own_data import OwnShares
+from latpred.schedule.pricing import Pricer
+from latpred.schedule.simulate import simulate
 from latpred.workloads.serving.deployment import Batch, Deployment, ceil_div, check_size
-from latpred.workloads.serving.drafts import Drafts
-from latpred.workloads.serving.engines import HOST_SPREAD, REQUEST_MS, launch_ms_of
-from latpred.workloads.serving.memory import USUAL_BATCH_TOKENS, Footprint
-from latpred.workloads.serving.prices import Prices, StageTime, Times
+from latpred.workloads.serving.engine import HOST_SPREAD, REQUEST_MS, USUAL_BURST
+from latpred.workloads.serving.memory import Footprint
 from latpred.workloads.serving.step import Step
-
-# Benchmarks send ten times as many requests as they hold at once, and the first tenth together.
-USUAL_BURST = 0.1
-
-_HOST_INTERVAL = np.array([1.0, 1 / HOST_SPREAD, HOST_SPREAD])
-# In real runs, launches delay a prompt's own first token far more than the others' decodes. So
-# they stall those only at the upper end of the interval.
-_STALL_INTERVAL = np.array([0.0, 0.0, 1.0])
 
 
 class Traffic(NamedTuple):
     input_tokens: int
     output_tokens: int
-    max_batch_tokens: int = USUAL_BATCH_TOKENS  # of prompts, in one step
-    drafts: Drafts = Drafts()
     burst: float = USUAL_BURST  # the share of requests that arrive `bs` at a time
 
-    @property
-    def chunks(self) -> int:
-        return ceil_div(self.input_tokens, self.max_batch_tokens)
-
-    @property
-    def decode_steps(self) -> float:
-        return self.output_tokens / self.drafts.tokens_per_step
+    def checked(self) -> Traffic:
+        return Traffic(
+            check_size("input_tokens", self.input_tokens),
+            check_size("output_tokens", self.output_tokens),
+            float(check_value(Field("burst", "real", maximum=1), self.burst)),
+        )
 
     def footprint(self, deployment: Deployment) -> Footprint:
         """The memory that it takes with every request at its full length."""
         if not deployment.model.causal:
             raise QueryError(f"{deployment.model.name} is an encoder, which makes no tokens.")
-        tokens = self.input_tokens + self.output_tokens
-        return Footprint(deployment, tokens, self.drafts.tokens, self.max_batch_tokens)
-
-
-def check_traffic(
-    input_tokens: object,
-    output_tokens: object,
-    max_batch_tokens: object,
-    burst: object,
-    drafts: Drafts,
-) -> Traffic:
-    return Traffic(
-        input_tokens=check_size("input_tokens", input_tokens),
-        output_tokens=check_size("output_tokens", output_tokens),
-        max_batch_tokens=check_size("max_batch_tokens", max_batch_tokens),
-        drafts=drafts,
-        burst=float(check_value(Field("burst", "real", maximum=1), burst)),
-    )
+        return Footprint(deployment, self.input_tokens + self.output_tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,10 +82,46 @@ class ServingPrediction:
         return {**vars(self), "notes": list(self.notes)}
 
 
+class _Case(NamedTuple):
+    """What is assumed for the estimate, or for one end of its interval."""
+
+    kernel_ms: Callable[[Interval], float]
+    host_factor: float
+    # In real runs, launches delay a prompt's own first token far more than the others' decodes.
+    launches_delay_decodes: bool
+
+
+_ESTIMATE = _Case(attrgetter("ms"), 1.0, launches_delay_decodes=False)
+_LOW = _Case(attrgetter("low_ms"), 1 / HOST_SPREAD, launches_delay_decodes=False)
+_HIGH = _Case(attrgetter("high_ms"), HOST_SPREAD, launches_delay_decodes=True)
+
+
 class Latencies(NamedTuple):
-    ttft: Times
-    tpot: Times
-    cycle: Times  # the time in which the engine finishes `bs` requests
+    ttft_ms: float
+    tpot_ms: float
+    cycle_ms: float  # in which the engine finishes `bs` requests
+
+
+class PricedStep:
+    def __init__(self, step: Step, pricer: Pricer) -> None:
+        self._stages = [(stage.schedule, pricer.price(stage.schedule)) for stage in step.stages]
+        self.rows = [row for _, prices in self._stages for row in prices.rows]
+
+    def stage_times_ms(self, case: _Case, launch_ms: float = 0.0) -> list[float]:
+        times_ms = []
+        for schedule, prices in self._stages:
+            kernel_ms = {kernel: case.kernel_ms(each) for kernel, each in prices.per_call.items()}
+            times_ms.append(simulate(schedule, kernel_ms.__getitem__, launch_ms).wall_ms)
+        return times_ms
+
+
+def period_ms(stage_times_ms: list[float], sequences: int) -> float:
+    """The time until a step's sequences can start their next, once a pipeline is steady.
+
+    A micro-batch must pass every stage, and the slowest stage must pass every micro-batch.
+    """
+    in_flight = min(len(stage_times_ms), sequences)
+    return max(sum(stage_times_ms), in_flight * max(stage_times_ms))
 
 
 class Load:
@@ -121,106 +130,105 @@ class Load:
     def __init__(self, footprint: Footprint, traffic: Traffic, bs: int) -> None:
         deployment, self._footprint = footprint.deployment, footprint
         self.deployment, self.traffic, self.bs = deployment, traffic, bs
-        layout, chunk = deployment.layout, ceil_div(traffic.input_tokens, traffic.chunks)
+        layout, engine = deployment.layout, deployment.engine
+        self._chunks = ceil_div(traffic.input_tokens, engine.max_batch_tokens)  # of each prompt
+        self._decode_steps = traffic.output_tokens / engine.tokens_per_step  # of each request
+        chunk = ceil_div(traffic.input_tokens, self._chunks)
         # Prompts that arrive in the same step share it, as far as the budget of each group goes.
-        arriving = math.ceil(bs * traffic.chunks / traffic.decode_steps)
-        room = layout.dp * layout.pp * (traffic.max_batch_tokens // chunk)
-        self.prompts = max(min(arriving, room, bs), 1)
+        arriving = math.ceil(bs * self._chunks / self._decode_steps)
+        room = layout.dp * layout.pp * (engine.max_batch_tokens // chunk)
+        self._prompts = max(min(arriving, room, bs), 1)
+        # While a request decodes, each of the others is replaced once, by steps that it shares.
+        self._turns = (bs - self._prompts) / self._prompts
+        self._shared_steps = min(self._turns * self._chunks, self._decode_steps)
         context = traffic.input_tokens + traffic.output_tokens // 2
-        decode = Batch(bs, context=context, draft_tokens=traffic.drafts.tokens)
+        decode = Batch(bs, context=context, draft_tokens=engine.draft_tokens)
         # Attention's cost is linear in the prefix, so the middle chunk stands for them all.
         mixed = dataclasses.replace(
             decode,
-            decodes=bs - self.prompts,
-            prefills=self.prompts,
+            decodes=bs - self._prompts,
+            prefills=self._prompts,
             chunk=chunk,
             prefix=(traffic.input_tokens - chunk) // 2,
         )
         self.decode, self.mixed = Step(deployment, decode), Step(deployment, mixed)
 
-    def predict(self, prices: Prices) -> ServingPrediction:
-        deployment, traffic, layout = self.deployment, self.traffic, self.deployment.layout
-        stages, mixed_stages = prices.of(self.decode), prices.of(self.mixed)
-        launch_ms = launch_ms_of(deployment.backend)
-        ttft, tpot, cycle = self.latencies(stages, mixed_stages, launch_ms)
-        tokens_per_s = 1e3 * self.bs * traffic.output_tokens / cycle
-        memory = self._footprint.memory(prices.gpu, self.bs)
+    def predict(self, pricer: Pricer) -> ServingPrediction:
+        deployment, layout = self.deployment, self.deployment.layout
+        decode, mixed = PricedStep(self.decode, pricer), PricedStep(self.mixed, pricer)
+        launch_ms = deployment.engine.launch_ms
+        cases = [self.latencies(decode, mixed, launch_ms, x) for x in (_ESTIMATE, _LOW, _HIGH)]
+        ttft, tpot, cycle = map(Interval._make, zip(*cases, strict=True))
+        # A queue is a difference of times, which need not grow with them.
+        ttft = ttft.including(*ttft)
+        output_tokens = self.bs * self.traffic.output_tokens
+        memory = self._footprint.memory(pricer.gpu, self.bs)
+        unseen_ms = sum(row.time_ms for row in decode.rows if row.answer.support == "unseen")
         return ServingPrediction(
             model=deployment.model.name,
-            gpu=prices.gpu.id,
+            gpu=pricer.gpu.id,
             gpus=layout.gpus,
             **layout._asdict(),
             bs=self.bs,
             dtype=deployment.precision.main,
             kv_dtype=deployment.precision.kv_dtype,
-            ttft_ms=float(ttft[0]),
-            ttft_low_ms=float(ttft[1]),
-            ttft_high_ms=float(ttft[2]),
-            tpot_ms=float(tpot[0]),
-            tpot_low_ms=float(tpot[1]),
-            tpot_high_ms=float(tpot[2]),
-            tokens_per_s=float(tokens_per_s[0]),
-            tokens_per_s_low=float(tokens_per_s[2]),
-            tokens_per_s_high=float(tokens_per_s[1]),
+            ttft_ms=ttft.ms,
+            ttft_low_ms=ttft.low_ms,
+            ttft_high_ms=ttft.high_ms,
+            tpot_ms=tpot.ms,
+            tpot_low_ms=tpot.low_ms,
+            tpot_high_ms=tpot.high_ms,
+            tokens_per_s=1e3 * output_tokens / cycle.ms,
+            tokens_per_s_low=1e3 * output_tokens / cycle.high_ms,
+            tokens_per_s_high=1e3 * output_tokens / cycle.low_ms,
             **memory._replace(notes=tuple(memory.notes))._asdict(),
-            **self._own_shares(stages, mixed_stages)._asdict(),
-            unseen_share=float(sum(s.unseen_ms for s in stages) / sum(s.times[0] for s in stages)),
+            **self._own_shares(decode, mixed)._asdict(),
+            unseen_share=unseen_ms / sum(row.time_ms for row in decode.rows),
         )
 
-    @property
-    def _shared_steps(self) -> float:
-        """While a request decodes, each of the others is replaced once."""
-        others = self.bs - self.prompts
-        return min(others / self.prompts * self.traffic.chunks, self.traffic.decode_steps)
-
-    def _own_shares(self, decode: list[StageTime], mixed: list[StageTime]) -> OwnShares:
+    def _own_shares(self, decode: PricedStep, mixed: PricedStep) -> OwnShares:
         """Of the kernels' time in all the steps of a request's life."""
-        decode_steps = self.traffic.decode_steps - self._shared_steps
-        mixed_steps = self.traffic.chunks + self._shared_steps
-        counted = [(decode_steps, s) for s in decode] + [(mixed_steps, s) for s in mixed]
-        own_ms = np.sum([steps * stage.own_ms for steps, stage in counted], axis=0)
-        total_ms = sum(steps * stage.times[0] for steps, stage in counted)
-        return OwnShares(*(own_ms / total_ms).tolist())
+        decode_steps = self._decode_steps - self._shared_steps
+        mixed_steps = self._chunks + self._shared_steps
+        return OwnShares.of(
+            (row.answer, steps * row.time_ms)
+            for steps, step in ((decode_steps, decode), (mixed_steps, mixed))
+            for row in step.rows
+        )
 
     def latencies(
-        self, decode_stages: list[StageTime], mixed_stages: list[StageTime], launch_ms: float
+        self, decode: PricedStep, mixed: PricedStep, launch_ms: float, case: _Case = _ESTIMATE
     ) -> Latencies:
-        traffic, others = self.traffic, self.bs - self.prompts
-        decode = _wall(decode_stages, self.bs, launch_ms=np.zeros(3))
-        mixed = np.maximum(_wall(mixed_stages, self.prompts, launch_ms * _STALL_INTERVAL), decode)
-        launched = np.maximum(_wall(mixed_stages, self.prompts, launch_ms * _HOST_INTERVAL), mixed)
-        shared_steps = self._shared_steps
-        decoding = shared_steps * mixed + (traffic.decode_steps - shared_steps) * decode
-        own = traffic.chunks * mixed
-        # Where there are more prompts than steps to take them, the rest of the requests queue.
-        queued = (others / self.prompts * own - decoding).clip(0)
-        # A new request waits for half of the step that is running, which is likelier a long one.
-        busy = shared_steps * mixed / decoding
-        running = (busy * mixed + (1 - busy) * decode) / 2 if self.bs > 1 else 0.0
-        # In a burst it also waits for half of the other prompts, which all the groups share.
-        kernels = np.sum([stage.times for stage in mixed_stages], axis=0)
-        layout = self.deployment.layout
-        at_once = max(self.prompts, layout.dp * layout.pp)
-        ahead = (self.bs - 1) / 2 / at_once * traffic.chunks * kernels
-        waiting = running + queued + traffic.burst * ahead
-        tpot = decoding / traffic.output_tokens
-        return Latencies(
-            ttft=_ordered(REQUEST_MS * _HOST_INTERVAL + waiting + traffic.chunks * launched),
-            tpot=tpot,
-            # Waiting leaves the GPUs no less busy, and a prompt's last chunk makes the first token.
-            cycle=np.maximum(own + decoding - tpot, self.bs / self.prompts * own),
+        def mixed_period_ms(stage_times_ms: list[float]) -> float:
+            return max(period_ms(stage_times_ms, self._prompts), decode_ms)
+
+        # A decode step is one CUDA graph. A mixed one is launched kernel by kernel.
+        decode_ms = period_ms(decode.stage_times_ms(case), self.bs)
+        without_host = mixed.stage_times_ms(case)
+        with_host = mixed.stage_times_ms(case, launch_ms * case.host_factor)
+        mixed_ms = mixed_period_ms(
+            mixed.stage_times_ms(case, launch_ms) if case.launches_delay_decodes else without_host
         )
+        own_prompt_ms = self._chunks * max(mixed_period_ms(with_host), mixed_ms)
 
+        shared_ms = self._shared_steps * mixed_ms
+        decoding_ms = shared_ms + (self._decode_steps - self._shared_steps) * decode_ms
+        tpot_ms = decoding_ms / self.traffic.output_tokens
+        prompt_ms = self._chunks * mixed_ms
 
-def _wall(stages: list[StageTime], sequences: int, launch_ms: Times) -> Times:
-    """The time until a step's sequences can start their next."""
-    times = [np.maximum(s.times, s.launches * launch_ms) for s in stages]
-    # Micro-batches follow each other through a pipeline no faster than its slowest stage.
-    in_flight = min(len(stages), sequences)
-    through: Times = np.maximum(np.sum(times, axis=0), in_flight * np.max(times, axis=0))
-    return through
-
-
-def _ordered(times: Times) -> Times:
-    """A queue is a difference of times, which need not grow with them."""
-    return np.array([times[0], times.min(), times.max()])
+        # A new request waits for half of the step that is running, which is likelier a long one.
+        busy = shared_ms / decoding_ms
+        running_ms = (busy * mixed_ms + (1 - busy) * decode_ms) / 2 if self.bs > 1 else 0.0
+        # Where there are more prompts than steps to take them, the rest of the requests queue.
+        queued_ms = max(self._turns * prompt_ms - decoding_ms, 0.0)
+        # In a burst it also waits for half of the other prompts, which all the groups share.
+        layout = self.deployment.layout
+        at_once = max(self._prompts, layout.dp * layout.pp)
+        burst_ms = (self.bs - 1) / 2 / at_once * self._chunks * sum(without_host)
+        waiting_ms = running_ms + queued_ms + self.traffic.burst * burst_ms
+        return Latencies(
+            ttft_ms=REQUEST_MS * case.host_factor + waiting_ms + own_prompt_ms,
+            tpot_ms=tpot_ms,
+            # Waiting leaves the GPUs no less busy, and a prompt's last chunk makes the first token.
+            cycle_ms=max(prompt_ms + decoding_ms - tpot_ms, (1 + self._turns) * prompt_ms),
+        )

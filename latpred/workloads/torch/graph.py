@@ -30,7 +30,7 @@ class Access(NamedTuple):
 
 
 class Invocation(NamedTuple):
-    """A call of an operator, as the rules of `torch_ops` take it. Equal calls cost the same."""
+    """A call of an operator, as the rules of `ops.aten` take it. Equal calls cost the same."""
 
     operator: str
     args: tuple[Any, ...]
@@ -49,6 +49,7 @@ class Node(NamedTuple):
     writes: tuple[Access, ...] = ()
     waits: bool = False  # the host needs its result, and so waits for the GPU
     random: bool = False
+    quantised: str | None = None  # the dtype to price its linears in, in place of the traced one
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,8 @@ class Graph:
     name: str
     dtype: str  # that of most of the weights, or failing weights of the inputs
     tokens: int | None
+    train: bool
+    autocast: str | None
     nodes: list[Node]
     # Those of a later micro-batch, which adds to gradients that exist. Empty if there is none.
     later_nodes: list[Node]
@@ -68,3 +71,5 @@ class Graph:
     peak_bytes: int  # the most that eager tensors hold at once, without the optimizer's
     final_bytes: int  # what they hold when the optimizer starts
     notes: list[str]
+    # What the weights take where they are kept in another format than they were traced in.
+    stored_bytes: float | None = None

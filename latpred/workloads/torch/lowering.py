@@ -1,24 +1,23 @@
-"""From a traced call to the kernels that are priced for it."""
+"""From a traced call to its kernels."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from typing import NamedTuple
 
+from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
+from latpred.ops import OPS
 from latpred.ops.aten import elementwise
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, find_rule, is_list, lower
 from latpred.schedule.kernel import Kernel, as_op
-from latpred.workloads.torch.graph import Invocation
+from latpred.workloads.torch.graph import Graph, Invocation, Node
 
 _UNKNOWN_WIDTH_BYTES = 1  # of the dtypes that have no entry: torch's 8-bit and packed ones
 _PRODUCTS = ("gemm", "bmm", "grouped_gemm")
 
-
-class Lowered(NamedTuple):
-    kernel: Kernel  # without its name
-    launches: int = 1
+Kernels = tuple[Kernel, ...]
 
 
 def tf32_choice(gpu: GpuSpec, *, asked: bool) -> bool | None:
@@ -26,14 +25,15 @@ def tf32_choice(gpu: GpuSpec, *, asked: bool) -> bool | None:
     return (asked or None) if gpu.supports("tf32") else False
 
 
-def from_match(found: Match) -> Lowered:
+def from_match(found: Match) -> Kernel:
     assert found.dtype is not None
-    return Lowered(as_op("", found.op, found.dtype, found.shape, found.stands_for), found.launches)
+    kernel = as_op("", found.op, found.dtype, found.shape, found.stands_for)
+    return kernel._replace(launches=found.launches)
 
 
 @functools.lru_cache(maxsize=8192)
-def kernels_of(call: Invocation, tf32: bool | None) -> tuple[Lowered, ...]:
-    """At least one kernel, whatever the call. `tf32` is as `torch_ops.registry.lower` takes it."""
+def kernels_of(call: Invocation, tf32: bool | None) -> Kernels:
+    """At least one kernel, whatever the call. `tf32` is as `ops.aten.registry.lower` takes it."""
     try:
         matches = _matches(call, tf32)
     except Unusable:
@@ -43,6 +43,34 @@ def kernels_of(call: Invocation, tf32: bool | None) -> tuple[Lowered, ...]:
     if all(found.has_modelled_dtype for found in matches):
         return tuple(map(from_match, matches))
     return (_estimate(call, sum(map(_flops, matches))),)
+
+
+def kernels_of_node(node: Node, tf32: bool | None) -> Kernels:
+    kernels = kernels_of(node.call, tf32)
+    if node.quantised is None:
+        return kernels
+    return tuple(k._replace(dtype=node.quantised) if _is_linear(k) else k for k in kernels)
+
+
+def with_quantised_linears(graph: Graph, dtype: str) -> Graph:
+    """The same pass, with the weights of its linears, but for `lm_head`, in that dtype."""
+    nodes, quantised = [], set()
+    for node in graph.nodes:
+        matrices = {read.value for read in node.reads if len(read.view.sizes) > 1}
+        weights = matrices & graph.parameters if "lm_head" not in node.place else set()
+        if weights and any(map(_is_linear, kernels_of(node.call, None))):
+            quantised |= weights
+            node = node._replace(quantised=dtype)
+        nodes.append(node)
+    stored_bytes = sum(
+        weight.numel * DTYPES[dtype].element_bytes if value in quantised else bytes_of(weight)
+        for value, weight in graph.weights.items()
+    )
+    return dataclasses.replace(graph, nodes=nodes, stored_bytes=stored_bytes)
+
+
+def _is_linear(kernel: Kernel) -> bool:
+    return kernel.op in OPS and "K" in OPS[kernel.op].field_names
 
 
 def _matches(call: Invocation, tf32: bool | None) -> list[Match]:
@@ -78,7 +106,7 @@ def bytes_of(tensor: Tensor) -> int:
         return tensor.stored_numel * _UNKNOWN_WIDTH_BYTES
 
 
-def _estimate(call: Invocation, flops: float) -> Lowered:
+def _estimate(call: Invocation, flops: float) -> Kernel:
     """A kernel for the roofline, from the bytes of the call's tensors."""
     inputs, name = tensors_of(call.args), call.operator.removesuffix("_")
     first = (*call.outputs, *inputs)[0]
@@ -88,7 +116,7 @@ def _estimate(call: Invocation, flops: float) -> Lowered:
         sum(map(bytes_of, call.outputs)),
         in_place=name != call.operator,
     )
-    kernel = Kernel(
+    return Kernel(
         name="",
         op=name,
         dtype=first.dtype,
@@ -98,4 +126,3 @@ def _estimate(call: Invocation, flops: float) -> Lowered:
         flops=flops,
         bytes=float(moved),
     )
-    return Lowered(kernel)

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from latpred.errors import QueryError, suggest
 from latpred.ops.aten.optimizers import optimizer_step
 from latpred.ops.aten.tensors import Tensor
-from latpred.workloads.torch.graph import OPTIMIZER, Invocation
-from latpred.workloads.torch.launches import HostCall, host_cost
+from latpred.workloads.torch.graph import OPTIMIZER, Invocation, Node
+from latpred.workloads.torch.launches import Launches, launches_of
 from latpred.workloads.torch.lowering import from_match, kernels_of
 
 # The host's costs, relative to an eager operator's. An optimizer runs outside any module and with
@@ -44,29 +44,27 @@ def check_optimizer(name: object) -> None:
         raise QueryError(f"Unknown optimizer {name!r}. {suggest(name, OPTIMIZERS)}")
 
 
-def optimizer_calls(name: str, parameters: list[Tensor]) -> list[HostCall]:
+def optimizer_launches(name: str, parameters: list[Tensor]) -> Launches:
     optimizer = OPTIMIZERS[name]
     if optimizer.implementation == "loop":
-        return [call for parameter in parameters for call in _loop_calls(parameter)]
+        return [launch for parameter in parameters for launch in _loop_launches(parameter)]
     by_dtype = defaultdict(list)
     for parameter in parameters:
         by_dtype[parameter.dtype].append(parameter)
-    calls = []
+    node, launches = Node(OPTIMIZER, OPTIMIZER, Invocation(name, (), ())), []
     for group in by_dtype.values():
         fused = optimizer.implementation == "fused"
-        kernels = (from_match(optimizer_step(group, optimizer.algorithm, fused=fused)),)
-        cost = host_cost(kernels, first=_PARAMETER_COST * len(group))
-        calls.append(HostCall(OPTIMIZER, OPTIMIZER, name, kernels, cost))
-    return calls
+        kernel = from_match(optimizer_step(group, optimizer.algorithm, fused=fused))
+        launches += launches_of(node, (kernel,), _PARAMETER_COST * len(group))
+    return launches
 
 
-def _loop_calls(parameter: Tensor) -> list[HostCall]:
-    calls = []
+def _loop_launches(parameter: Tensor) -> Launches:
+    launches, cost = [], _OPERATOR_COST + _PARAMETER_COST / len(_LOOP)
     for name, reads in _LOOP:
         call = Invocation(f"aten::{name}", (parameter,) * reads, (parameter,))
-        cost = _OPERATOR_COST + _PARAMETER_COST / len(_LOOP)
-        calls.append(HostCall(OPTIMIZER, OPTIMIZER, call.operator, kernels_of(call, None), cost))
-    return calls
+        launches += launches_of(Node(OPTIMIZER, OPTIMIZER, call), kernels_of(call, None), cost)
+    return launches
 
 
 def state_bytes(name: str, parameters: list[Tensor]) -> int:

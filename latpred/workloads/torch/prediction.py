@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from latpred.errors import QueryError, suggest
-from latpred.workloads.breakdown import ModelPrediction
+from latpred.workloads.result import ModelPrediction
 
 # What a step can be summed by, and the column of `ops` that holds it.
 GROUPINGS = {"phase": "phase", "module": "name", "op": "op", "operator": "operator"}

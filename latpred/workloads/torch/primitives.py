@@ -72,8 +72,7 @@ class Decomposer:
         return len(self.value_bytes) - 1
 
     def _split(self, node: Node) -> Iterator[Primitive]:
-        lowered = kernels_of(node.call, None)
-        kernels = [each.kernel for each in lowered]
+        kernels = kernels_of(node.call, None)
         main, shape = kernels[0], dict(kernels[0].shape)
         reads = {(read.value, read.offset): float(bytes_of(read.view)) for read in node.reads}
         writes = tuple(write.value for write in node.writes)
@@ -81,7 +80,7 @@ class Decomposer:
         if node.waits or not writes or any(map(_is_library, kernels)):
             yield Primitive(Kind.LIBRARY, node, numel, reads, writes)
         elif main.op == "reduction" and len(kernels) == 1:
-            in_one_block = shape["over"] == "hidden" and lowered[0].launches == 1
+            in_one_block = shape["over"] == "hidden" and main.launches == 1
             kind = Kind.ROW if in_one_block else Kind.COLUMN
             numel = min(numel, int(shape["rows"]) * int(shape["hidden"]))
             reads = _at_most(reads, numel * node.reads[0].view.element_bytes)

@@ -7,10 +7,10 @@ import pytest
 
 import latpred
 from latpred.exporting import SIMULATORS, export
-from latpred.exporting.grids import Limits
+from latpred.exporting.grids import TableLimits
 from latpred.measurements.store import store
 
-SMALL = Limits(max_batch_tokens=16, max_context=64, max_bs=16)
+SMALL = TableLimits(max_batch_tokens=16, max_context=64, max_bs=16)
 LENGTHS = {"input_tokens": 64, "output_tokens": 16}
 
 

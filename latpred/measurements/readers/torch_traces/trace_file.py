@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from latpred.core.version import PREDICTED_MARK
 from latpred.errors import DataError
 from latpred.measurements.profiler.trace import Trace
 from latpred.measurements.tables import files, json_text
@@ -40,6 +41,9 @@ def _read_events(stream: json_text.JsonStream, trace: Trace) -> None:
         for line, event in stream.numbered_items(unescaped=_UNESCAPED_NAME):
             if not isinstance(event, dict):
                 raise files.fault(stream.path, line, "a trace event must be a JSON object.")
+            if event.get("cat") == PREDICTED_MARK:
+                cause = "latpred wrote this timeline: its times are predictions, not measurements."
+                raise files.fault(stream.path, None, cause)
             trace.add(event, line)
     except json_text.BadJson as error:
         fix = "If that is in a Python frame, profile without with_stack."

@@ -104,6 +104,8 @@ def _trace(module: Any, args: Any, kwargs: dict[str, Any], settings: TraceSettin
         name=name,
         dtype=max(elements, key=elements.__getitem__, default=""),
         tokens=ids.numel() if isinstance(ids, torch.Tensor) and ids.dtype in _ID_DTYPES else None,
+        train=settings.train,
+        autocast=settings.autocast,
         nodes=passes[0],
         later_nodes=passes[1] if settings.accumulates else [],
         value_bytes=allocations.value_bytes,

@@ -1,44 +1,42 @@
-"""`trace_step` and `predict_step`."""
+"""`predict_step`, `trace_step` and `predict_module`: checking their arguments, and tracing."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from latpred.core.backends import backend_name
 from latpred.core.catalog import resolve_gpu
-from latpred.core.dtypes import resolve_dtype
+from latpred.core.dtypes import DTYPES, resolve_dtype
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.memory import Fit, torch_fit
 from latpred.errors import QueryError
 from latpred.ops.query import check_dtype
-from latpred.schedule.own_data import OwnShares
-from latpred.schedule.priced_ops import PredictorLike, as_predictor
-from latpred.workloads.breakdown import total
-from latpred.workloads.torch.advice import advise
-from latpred.workloads.torch.doubts import doubts
+from latpred.schedule.pricing import PredictorLike, Pricer
 from latpred.workloads.torch.graph import Graph, TraceSettings
-from latpred.workloads.torch.launches import HostCall
-from latpred.workloads.torch.lowering import bytes_of
+from latpred.workloads.torch.launches import LAUNCH_US
+from latpred.workloads.torch.lowering import with_quantised_linears
 from latpred.workloads.torch.optimizers import check_optimizer
-from latpred.workloads.torch.passes import Passes
 from latpred.workloads.torch.prediction import StepPrediction
-from latpred.workloads.torch.pricing import Choices, Pricer
-from latpred.workloads.torch.timeline import LAUNCH_US, Timeline
+from latpred.workloads.torch.step import Choices, TorchStep
+from latpred.workloads.torch.summary import summarise
 from latpred.workloads.torch.tracing import trace
 
 MAX_MICRO_BATCHES = 256
 _AUTOCAST_DTYPES = ("bf16", "fp16")
-_TIGHT_SHARE = 0.95  # of the usable memory, above which the peak's own error may decide
+_IN_FP32 = (
+    "The module is in fp32, priced with TF32 off but for convolutions; dtype='bf16' prices it as "
+    "cast."
+)
 
 
 class TracedStep:
     """A step's calls, which can be priced on any number of GPUs. `trace_step` makes one."""
 
-    def __init__(self, graph: Graph, *, train: bool, autocast: str | None, micro_batches: int):
-        self._passes, self._train, self._autocast = Passes(graph, micro_batches), train, autocast
+    def __init__(self, graph: Graph, micro_batches: int) -> None:
+        self._step = TorchStep(graph, micro_batches)
 
     def predict(
         self,
@@ -52,61 +50,19 @@ class TracedStep:
         predictor: PredictorLike = None,
     ) -> StepPrediction:
         """The step on one GPU. The arguments are those of `predict_step`."""
-        spec, graph = resolve_gpu(gpu), self._passes.graph
+        spec, graph = resolve_gpu(gpu), self._step.graph
         choices = _checked(Choices(tf32, optimizer, compiled, cuda_graphs, launch_us))
-        choices = choices._replace(optimizer=optimizer if self._train else None)
-        if self._autocast:
-            check_dtype(spec, self._autocast)
-        pricer = Pricer(self._passes, spec, as_predictor(predictor))
-        calls = pricer.calls(choices)
-        ops, timeline = pricer.ops(calls), pricer.timeline(calls, choices)
-        summed = total(
-            ops,
-            spec,
-            tokens=graph.tokens and graph.tokens * self._passes.micro_batches,
-            weight_bytes=sum(map(bytes_of, graph.weights.values())),
-            kv_bytes=0.0,
-            notes=[],
-            model=graph.name,
-            dtype=graph.dtype,
-        )
-        fit = torch_fit(spec, pricer.peak_bytes(choices))
-        notes = [
-            *_memory_notes(fit),
-            *OwnShares(summed.measured_share, summed.calibrated_share).notes(),
-            *doubts(ops, spec.id),
-            *graph.notes,
-            *_choice_notes(choices, calls, timeline, spec),
-        ]
-        return StepPrediction(
-            **{**vars(summed), "fits": fit.fits, "notes": notes},
-            **timeline._asdict(),
-            peak_memory_gb=fit.needed_bytes / 1e9,
-            optimizer_gb=pricer.state_bytes(choices) / 1e9,
-            advice=advise(pricer, choices, calls),
-            train=self._train,
-            autocast=self._autocast,
-            optimizer=choices.optimizer,
-            compiled=choices.compiled,
-        )
+        if not graph.train:
+            choices = choices._replace(optimizer=None)
+        if graph.autocast:
+            check_dtype(spec, graph.autocast)
+        return summarise(self._step, choices, Pricer(spec, "torch", predictor))
 
 
-def _choice_notes(
-    choices: Choices, calls: list[HostCall], timeline: Timeline, gpu: GpuSpec
-) -> Iterator[str]:
-    waiting = next((call for call in calls if call.waits), None)
-    if choices.cuda_graphs and waiting:
-        yield (
-            f"{waiting.place} reads a value back from the GPU, which a CUDA graph cannot hold. "
-            "The wall time is as if it could."
-        )
-    if timeline.host_bound and not choices.cuda_graphs and choices.launch_us == LAUNCH_US:
-        yield (
-            f"The host sets the wall time, at an assumed {LAUNCH_US:g} us for each operator. Give "
-            "your own host's as launch_us."
-        )
-    if choices.tf32 and not gpu.supports("tf32"):
-        yield f"{gpu.id} has no TF32, so fp32 runs as fp32."
+def with_stored_weights(traced: TracedStep, stored_bytes: float) -> TracedStep:
+    """The same step, with its weights kept in a format that was not traced."""
+    graph = dataclasses.replace(traced._step.graph, stored_bytes=stored_bytes)
+    return TracedStep(graph, traced._step.micro_batches)
 
 
 def _checked(choices: Choices) -> Choices:
@@ -125,28 +81,6 @@ def _check_flags(**flags: object) -> None:
     for name, value in flags.items():
         if value not in (True, False):
             raise QueryError(f"{name} must be True or False, not {value!r}.")
-
-
-def _memory_notes(fit: Fit) -> list[str]:
-    if fit.fits and fit.usable_bytes and fit.needed_bytes > _TIGHT_SHARE * fit.usable_bytes:
-        return [
-            f"It is a tight fit: the step's tensors take {fit.needed_bytes / 1e9:,.1f} of the "
-            f"{fit.usable_bytes / 1e9:,.1f} GB that {fit.gpu.id} has for them."
-        ]
-    return fit.notes("the step's tensors")
-
-
-def with_stored_weights(step: StepPrediction, gpu: GpuSpec, stored_bytes: float) -> StepPrediction:
-    """The step's memory and verdict, where its weights are kept in a format that was not traced."""
-    traced = torch_fit(gpu, step.peak_memory_gb * 1e9)
-    fit = torch_fit(gpu, traced.needed_bytes - step.weights_gb * 1e9 + stored_bytes)
-    return dataclasses.replace(
-        step,
-        weights_gb=stored_bytes / 1e9,
-        peak_memory_gb=fit.needed_bytes / 1e9,
-        fits=fit.fits,
-        notes=[*_memory_notes(fit), *step.notes[len(_memory_notes(traced)) :]],
-    )
 
 
 def trace_step(
@@ -181,8 +115,7 @@ def trace_step(
     settings = TraceSettings(
         train=bool(train), autocast=dtype, loss=loss, accumulates=micro_batches > 1
     )
-    graph = trace(module, inputs, kwargs or {}, settings)
-    return TracedStep(graph, train=bool(train), autocast=dtype, micro_batches=micro_batches)
+    return TracedStep(trace(module, inputs, kwargs or {}, settings), micro_batches)
 
 
 def predict_step(
@@ -231,3 +164,43 @@ def predict_step(
         module, args, kwargs, train=train, autocast=autocast, loss=loss, micro_batches=micro_batches
     )
     return traced.predict(spec, **choices._asdict(), predictor=predictor)
+
+
+def predict_module(
+    module: Any,
+    /,
+    *inputs: Any,
+    gpu: str | GpuSpec,
+    dtype: object = None,
+    backend: str | None = None,
+    predictor: PredictorLike = None,
+    **keyword_inputs: Any,
+) -> StepPrediction:
+    """The kernel time of `module(*inputs, **keyword_inputs)` in eager inference.
+
+    The pass is traced on meta tensors, so it needs no GPU and no weights.
+
+    Args:
+        module: An eager `torch.nn.Module`, real, meta or fake. It is left as it was.
+        *inputs: Its positional inputs.
+        gpu: A name, a spec file or a `GpuSpec`.
+        dtype: Prices the module as if cast to this. A quantised dtype applies to the linears but
+            for `lm_head`. By default each op keeps the dtype that it has in the module.
+        backend: Whose kernels to price, such as "torch". None is a typical tuned kernel.
+        predictor: A trained folder or the result of `load`, in place of the default model.
+        **keyword_inputs: The module's keyword inputs.
+    """
+    spec = resolve_gpu(gpu)
+    asked = None if dtype is None else check_dtype(spec, dtype)
+    quantised = asked if asked and DTYPES[asked].quantised else None
+    backend = None if backend is None else backend_name(backend)
+    cast = spec.default_dtype if quantised else asked
+    settings = TraceSettings(cast=cast, tuned_attention=backend != "torch", assumes_scalars=False)
+    graph = trace(module, inputs, keyword_inputs, settings)
+    if quantised:
+        graph = with_quantised_linears(graph, quantised)
+    choices = Choices(tf32=asked == "tf32")
+    result = summarise(TorchStep(graph), choices, Pricer(spec, backend, predictor))
+    if not asked and graph.dtype == "fp32":
+        result.notes.append(_IN_FP32)
+    return dataclasses.replace(result, dtype=asked or graph.dtype)

@@ -1,4 +1,4 @@
-"""Predicts whole columns of kernels, and keeps count of how well they are supported."""
+"""The times in an export's tables, with a tally of how far they can be trusted."""
 
 from __future__ import annotations
 
@@ -9,43 +9,43 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latpred.core.gpu_spec import GpuSpec
 from latpred.measurements.features import Array
 from latpred.predicting.prediction import Prediction
-from latpred.predicting.predictor import Predictor
 from latpred.schedule.kernel import Kernel, with_shape
 from latpred.schedule.own_data import OwnShares
-from latpred.schedule.priced_ops import KernelPricer
+from latpred.schedule.pricing import Pricer
 
 
-class Prices:
-    """Each kernel gets the price that it has in a model's step."""
+class Tally:
+    """Keeps every answer that goes into a table. A kernel costs what it does in a model's step."""
 
-    def __init__(self, predictor: Predictor, gpu: GpuSpec, backend: str | None) -> None:
-        self._engine = KernelPricer(gpu, backend, predictor)
-        self._nccl = KernelPricer(gpu, "nccl", predictor)
+    def __init__(self, pricer: Pricer) -> None:
+        self._pricer = pricer
         self._answers: dict[str, list[Prediction]] = defaultdict(list)
 
-    def of_kernels(self, kernels: Iterable[Kernel], *, nccl: bool = False) -> Array:
-        """The time of one call of each, in ms. `nccl` asks for NCCL's collectives."""
-        pricer = self._nccl if nccl else self._engine
-        answers = list(map(pricer.answer, kernels))
+    def times_ms(self, kernels: Iterable[Kernel]) -> Array:
+        """Of one call of each."""
+        answers = list(map(self._pricer.answer, kernels))
         for answer in answers:
             self._answers[answer.op].append(answer)
         return np.array([answer.gpu_time_ms for answer in answers], float)
 
-    def of_sizes(self, kernel: Kernel, *, nccl: bool = False, **columns: Any) -> Array:
-        """The times in ms of a kernel, with some of its fields replaced by columns of values."""
+    def sweep_ms(self, kernel: Kernel, **columns: Any) -> Array:
+        """The times of a kernel, with some of its fields replaced by columns of values."""
         rows: list[Any] = pd.DataFrame(columns).to_dict("records")
-        return self.of_kernels((with_shape(kernel, **row) for row in rows), nccl=nccl)
+        return self.times_ms(with_shape(kernel, **row) for row in rows)
 
     def own_shares(self) -> OwnShares:
         """Of the sum of all the times that were asked for."""
-        return OwnShares.of_answers([one for each in self._answers.values() for one in each])
+        return _own_shares(one for each in self._answers.values() for one in each)
 
     def summary(self) -> list[dict[str, Any]]:
         """For each op, the means over its predictions. The ratios are the 90% interval's ends."""
         return [_summary(op, answers) for op, answers in sorted(self._answers.items())]
+
+
+def _own_shares(answers: Iterable[Prediction]) -> OwnShares:
+    return OwnShares.of((answer, answer.gpu_time_ms) for answer in answers)
 
 
 def _summary(op: str, answers: list[Prediction]) -> dict[str, Any]:
@@ -56,5 +56,5 @@ def _summary(op: str, answers: list[Prediction]) -> dict[str, Any]:
         "high_ratio": [each.high_ms / each.gpu_time_ms for each in answers],
     }
     means = {name: round(float(np.mean(values)), 3) for name, values in columns.items()}
-    own = OwnShares.of_answers(answers)
+    own = _own_shares(answers)
     return {"op": op, **means, "predictions": len(answers), **own._asdict()}

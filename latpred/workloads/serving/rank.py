@@ -1,17 +1,22 @@
-"""Records the kernels that one rank launches, and the memory that it holds."""
+"""Records what one rank of a serving engine launches, and the memory that it holds."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from latpred.architectures.checkpoint import Part
 from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
+from latpred.ops import OPS
 from latpred.ops.query import ShapeValue
 from latpred.schedule.kernel import TYPICAL, Kernel, as_op
+from latpred.schedule.launches import COMMUNICATION, COMPUTE, After, Launch, Stream
 from latpred.workloads.serving.deployment import Batch, Deployment
 from latpred.workloads.serving.precision import LayerWeights, Weights, plain
 
+SIDE = Stream("side")  # for work that runs beside the main kernels
 _MOST_OVERLAPPED_TOKENS = 256  # with more, one kernel fills the GPU, and engines stop overlapping
 
 
@@ -33,15 +38,17 @@ _TIMED_OTHERWISE: dict[tuple[str | None, str, str], _StandIn] = {
 }
 
 
-class Launches:
-    """One piece of a step, such as a layer. `kernels` has its calls in launch order."""
+class Rank:
+    """One GPU's part in one piece of a step, such as a layer.
+
+    Collectives have their own stream. They and the other kernels take turns, except within `on`.
+    """
 
     def __init__(self, deployment: Deployment, batch: Batch, weights: LayerWeights = ()) -> None:
-        self.kernels: list[Kernel] = []
-        self.overlapped: list[Kernel] = []  # those of them that an engine hides
+        self.launches: list[Launch[Kernel]] = []
         self.weight_bytes = 0.0
         self.cache_bytes = 0.0
-        self.deployment = deployment
+        self.deployment, self.engine = deployment, deployment.engine
         self.model, self.style = deployment.model, deployment.model.style
         self.layout, self.precision = deployment.layout, deployment.precision
         self.all_tokens = batch.tokens  # over the data-parallel groups together
@@ -50,6 +57,8 @@ class Launches:
         self.numel = self.tokens * self.model.hidden
         self._weights: dict[Part | None, Weights] = dict(weights)
         self._unquantised = plain(self.precision.activations)
+        self._stream = COMPUTE
+        self._after: After = (COMMUNICATION,)
 
     def launch(
         self,
@@ -63,9 +72,13 @@ class Launches:
     ) -> None:
         """One call, in the activations' dtype unless `dtype` is given."""
         dtype, like = dtype or self.precision.activations, ""
-        if stand_in := _TIMED_OTHERWISE.get((self.deployment.backend, op, dtype)):
+        if stand_in := _TIMED_OTHERWISE.get((self.engine.backend, op, dtype)):
             like, remark = stand_in.like, f"{remark} {stand_in.remark}".lstrip()
-        self.kernels.append(as_op(name, op, dtype, shape, stands_for, remark=remark, like=like))
+        kernel = as_op(name, op, dtype, shape, stands_for, remark=remark, like=like)
+        if OPS[op].kind == "collective":
+            self.launches.append(Launch(kernel, COMMUNICATION, (COMPUTE,), host_cost=1))
+        else:
+            self.launches.append(Launch(kernel, self._stream, self._after, host_cost=1))
 
     def multiply(
         self, name: str, op: str, weights: Weights, remark: str = "", **shape: ShapeValue
@@ -73,12 +86,20 @@ class Launches:
         """One call of a kernel that reads `weights`."""
         self.launch(name, op, dtype=weights.dtype, stands_for="", remark=remark, **shape)
         if weights.widened:
-            self.kernels[-1] = self.kernels[-1]._replace(widened=True)
+            last = self.launches.pop()
+            self.launches.append(last._replace(kernel=last.kernel._replace(widened=True)))
 
-    def hide_since(self, first: int) -> None:
-        """In a small batch, the calls from that position on run beside others, or inside them."""
-        if self.tokens <= _MOST_OVERLAPPED_TOKENS:
-            self.overlapped += self.kernels[first:]
+    @property
+    def has_room_to_overlap(self) -> bool:
+        return self.tokens <= _MOST_OVERLAPPED_TOKENS
+
+    @contextmanager
+    def on(self, stream: Stream, after: After) -> Iterator[None]:
+        """The kernels launched within go to that stream, and wait for `after` alone."""
+        usual = self._stream, self._after
+        self._stream, self._after = stream, after
+        yield
+        self._stream, self._after = usual
 
     def weights_of(self, part: Part | None) -> Weights:
         return self._weights.get(part, self._unquantised)
@@ -113,7 +134,7 @@ class Launches:
 
     def collective(self, name: str, op: str, *, numel: int, gpus: int) -> None:
         if gpus > 1:
-            self.launch(name, op, numel=numel, gpus=gpus, link_gbs=self.deployment.link_gbs)
+            self.launch(name, op, numel=numel, gpus=gpus, link_gbs=self.engine.link_gbs)
 
     def all_reduce(self, name: str = "all_reduce", numel: int = 0) -> None:
         """A sum over the GPUs that share this rank's sequences."""

@@ -1,0 +1,83 @@
+"""The flags that several commands about whole models take."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Config = Annotated[
+    str,
+    typer.Argument(
+        help="A Hugging Face config.json, or a built-in name such as llama8b, llama70b or qwen72b."
+    ),
+]
+Gpus = Annotated[
+    list[str], typer.Option("--gpu", help="A GPU's name or spec file. Repeat it to compare.")
+]
+Phase = Annotated[
+    str | None, typer.Option(help="prefill or decode. Default: decode, or prefill for an encoder.")
+]
+BatchSize = Annotated[int, typer.Option(help="Sequences in the batch.")]
+Seq = Annotated[
+    int | None,
+    typer.Option(help="The prompt's length (prefill) or the context's (decode). Default: 1024."),
+]
+Tp = Annotated[int, typer.Option(help="Tensor-parallel GPUs.")]
+Ep = Annotated[int, typer.Option(help="How many of those GPUs share out the experts.")]
+Dp = Annotated[
+    int, typer.Option(help="How many groups of those GPUs share out the sequences, for attention.")
+]
+Pp = Annotated[int, typer.Option(help="Pipeline stages, each of --tp GPUs.")]
+PrefillTokens = Annotated[
+    int, typer.Option(help="Tokens of one more prompt, mixed into a decode step.")
+]
+Prefix = Annotated[int, typer.Option(help="Tokens of each prompt that are cached already.")]
+DraftTokens = Annotated[
+    int, typer.Option(help="Speculative tokens that a decode step checks for each sequence.")
+]
+Acceptance = Annotated[float, typer.Option(help="The chance that a draft token is accepted.")]
+Skew = Annotated[float, typer.Option(help="The power law of expert routing; 0 is balanced.")]
+Dtype = Annotated[
+    str | None,
+    typer.Option(
+        help="bf16, fp16 or fp32; or, for the linears alone, fp8, fp8_block, nvfp4, mxfp4, int4 "
+        "or int8. Default: the checkpoint's."
+    ),
+]
+KvDtype = Annotated[
+    str | None,
+    typer.Option(help="The KV cache's. Default: the checkpoint's, or fp8 with --dtype fp8."),
+]
+Backend = Annotated[
+    str | None, typer.Option(help="vllm, sglang, trtllm, ... Default: a typical tuned one.")
+]
+LinkGbs = Annotated[
+    float | None,
+    typer.Option(help="GB/s between GPUs, in one direction. Default: the GPU's own link."),
+]
+MaxBatchTokens = Annotated[
+    int, typer.Option(help="The most prompt tokens in a step. The engine keeps memory for them.")
+]
+Trained = Annotated[
+    Path | None, typer.Option("--model", help="A trained folder, in place of the bundled model.")
+]
+
+
+def _check_timeline(path: Path | None) -> Path | None:
+    """A mistake should not wait for a long trace."""
+    if path:
+        from latpred.schedule.timeline import check_target
+
+        check_target(path)
+    return path
+
+
+TimelineFile = Annotated[
+    Path | None,
+    typer.Option(
+        callback=_check_timeline,
+        help="Also write when each kernel runs to this .json or .json.gz file, for Perfetto.",
+    ),
+]

@@ -1,0 +1,103 @@
+"""A schedule: what the host asks of its GPU, in the order that it asks.
+
+The rules are CUDA's. A stream runs its kernels one after another, and different streams run side by
+side unless a launch says what it comes `after`. One layer of a model on two streams:
+
+    Repeat(80, [
+        Launch(down_proj, COMPUTE, after=(COMMUNICATION,)),
+        Launch(all_reduce, COMMUNICATION, after=(COMPUTE,)),
+    ])
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from latpred.schedule.kernel import Kernel
+
+# What is launched: a `Kernel`, or in a replay one that a trace recorded.
+K = TypeVar("K")
+
+
+class Stream(NamedTuple):
+    name: str
+    rank: int = 0  # a process with a host thread of its own, such as one stage of a pipeline
+
+
+COMPUTE, COMMUNICATION = Stream("compute"), Stream("communication")
+
+# A name for the moment at which a launch or a wait ends.
+Event = str | int
+# A stream stands for all that was launched on it so far, and an event for its latest occurrence.
+# One that has not occurred holds nothing up, as in the first round of a repeat.
+After = tuple[Stream | Event, ...]
+
+
+class Launch(NamedTuple, Generic[K]):
+    kernel: K
+    stream: Stream = COMPUTE
+    after: After = ()
+    host_cost: float = 0.0  # the host's work to queue it, in units of `simulate`'s `launch_ms`
+    gap_ms: float = 0.0  # for which the stream idles once the kernel could start
+    event: Event | None = None
+
+
+class Wait(NamedTuple):
+    """The host does some work, and then stops until `after`, as it does to read a value back."""
+
+    after: After = ()
+    host_cost: float = 0.0
+    event: Event | None = None
+    rank: int = 0
+
+
+class Repeat(NamedTuple, Generic[K]):
+    """Layers and micro-batches stay folded, so that eighty cost little more to price than one."""
+
+    times: int
+    body: Schedule[K]
+
+
+Schedule = Sequence[Launch[K] | Wait | Repeat[K]]
+
+
+def counted(schedule: Schedule[K], times: int = 1) -> Iterator[tuple[Launch[K], int]]:
+    """Each launch as it is written, with how often it runs."""
+    for item in schedule:
+        if isinstance(item, Launch):
+            yield item, times
+        elif isinstance(item, Repeat) and item.times:
+            yield from counted(item.body, times * item.times)
+
+
+def count_kernels(schedule: Schedule[Kernel]) -> Counter[Kernel]:
+    """How often each distinct kernel runs, in the order of their first launch."""
+    counts: Counter[Kernel] = Counter()
+    for launch, times in counted(schedule):
+        counts[launch.kernel] = counts.get(launch.kernel, 0) + times
+    return counts
+
+
+def unfolded(schedule: Schedule[K]) -> Iterator[Launch[K] | Wait]:
+    for item in schedule:
+        if isinstance(item, Repeat):
+            for _ in range(item.times):
+                yield from unfolded(item.body)
+        else:
+            yield item
+
+
+def map_launches(schedule: Schedule[K], change: Callable[[Launch[K]], Launch[K]]) -> Schedule[K]:
+    changed: list[Launch[K] | Wait | Repeat[K]] = []
+    for item in schedule:
+        if isinstance(item, Repeat):
+            changed.append(Repeat(item.times, map_launches(item.body, change)))
+        else:
+            changed.append(change(item) if isinstance(item, Launch) else item)
+    return changed
+
+
+def map_kernels(schedule: Schedule[K], change: Callable[[K], K]) -> Schedule[K]:
+    return map_launches(schedule, lambda launch: launch._replace(kernel=change(launch.kernel)))

@@ -1,0 +1,147 @@
+"""The time of each distinct kernel of a schedule, and their sum."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from latpred.core.dtypes import DTYPES
+from latpred.core.gpu_spec import GpuSpec
+from latpred.errors import QueryError
+from latpred.predicting.prediction import Prediction
+from latpred.predicting.predictor import Predictor, asker, default_predictor, load
+from latpred.schedule.interval import Interval
+from latpred.schedule.kernel import TYPICAL, WIDENED_LIKE, Kernel
+from latpred.schedule.launches import Schedule, count_kernels
+from latpred.schedule.own_data import OwnShares
+
+# The same roofline that stands as the baseline beside every accuracy figure.
+_ROOFLINE_EFFICIENCY = 0.8
+_ROOFLINE_FLOOR_MS = 3e-3
+_ROOFLINE_SPREAD = 2.0  # a rule of thumb: nothing measures the ops that we do not model
+
+PredictorLike = Predictor | str | os.PathLike[str] | None
+
+
+def as_predictor(predictor: PredictorLike) -> Predictor:
+    if isinstance(predictor, Predictor):
+        return predictor
+    return default_predictor() if predictor is None else load(predictor)
+
+
+class PricedKernel(NamedTuple):
+    kernel: Kernel
+    calls: int
+    answer: Prediction  # for one call
+
+    @property
+    def time_ms(self) -> float:
+        """Of all its calls."""
+        return self.calls * self.answer.gpu_time_ms
+
+
+class Prices:
+    """Distinct kernels with their times, in the order of their first launch."""
+
+    def __init__(self, rows: Iterable[PricedKernel]) -> None:
+        self.rows = list(rows)
+        # The sum of kernel times, whether they overlap or not.
+        self.total = Interval.total(Interval.of(row.answer).times(row.calls) for row in self.rows)
+
+    @functools.cached_property
+    def per_call(self) -> dict[Kernel, Interval]:
+        return {row.kernel: Interval.of(row.answer) for row in self.rows}
+
+    def time_ms(self, kernel: Kernel) -> float:
+        """The estimate for one call, as `simulate` asks for it."""
+        return self.per_call[kernel].ms
+
+    def share(self, rows: Iterable[PricedKernel]) -> float:
+        """Of the total, that some of the rows take."""
+        return sum(row.time_ms for row in rows) / self.total.ms
+
+    @property
+    def support(self) -> str:
+        """That of the kernels which take most of the time."""
+        times_ms: dict[str, float] = {}
+        for row in self.rows:
+            times_ms[row.answer.support] = times_ms.get(row.answer.support, 0.0) + row.time_ms
+        return max(sorted(times_ms), key=times_ms.__getitem__, default="unseen")
+
+    @functools.cached_property
+    def own_shares(self) -> OwnShares:
+        return OwnShares.of((row.answer, row.time_ms) for row in self.rows)
+
+
+class Pricer:
+    """Prices kernels on one GPU. Those that differ only in where they stand are asked for once.
+
+    It serves one piece of work, and answers from the user's data as it is at the start.
+    """
+
+    def __init__(self, gpu: GpuSpec, backend: str | None, predictor: PredictorLike) -> None:
+        self.gpu, self._backend = gpu, backend
+        self._predict = asker(as_predictor(predictor), gpu)
+        self._known: dict[tuple[object, ...], Prediction] = {}
+
+    def price(self, schedule: Schedule[Kernel]) -> Prices:
+        counts = count_kernels(schedule).items()
+        return Prices(PricedKernel(kernel, calls, self.answer(kernel)) for kernel, calls in counts)
+
+    def answer(self, kernel: Kernel) -> Prediction:
+        """For one call."""
+        if kernel.pricing == "bandwidth":
+            return _roofline(kernel, self.gpu)
+        if kernel.widened:
+            return self._widened(kernel)
+        key = kernel.op, kernel.dtype, kernel.shape, kernel.backend, kernel.like
+        if (answer := self._known.get(key)) is None:
+            answer = self._known[key] = self._ask(kernel, kernel.backend or self._backend)
+            # The user's own measurement is right for the backend, whatever its tables hold.
+            if kernel.like and answer.source != "measured":
+                like = None if kernel.like == TYPICAL else kernel.like
+                answer = self._known[key] = self._ask(kernel, like)
+        return answer
+
+    def _ask(self, kernel: Kernel, backend: str | None) -> Prediction:
+        try:
+            return self._predict(kernel.op, kernel.dtype, backend, dict(kernel.shape))
+        except QueryError as error:
+            raise QueryError(f"{kernel.name or kernel.op}: {error}") from error
+
+    def _widened(self, kernel: Kernel) -> Prediction:
+        *narrow, wide = (
+            self.answer(kernel._replace(dtype=dtype, widened=False))
+            for dtype in (*WIDENED_LIKE, self.gpu.default_dtype)
+        )
+        time_ms = operator.attrgetter("gpu_time_ms")
+        # Without int8 tensor cores, int8's arithmetic is slower than the 16-bit one that runs.
+        one = min(max(narrow, key=time_ms), wide, key=time_ms)
+        return dataclasses.replace(one, support="unseen") if one.support == "seen" else one
+
+
+def _roofline(kernel: Kernel, gpu: GpuSpec) -> Prediction:
+    memory_ms = kernel.bytes / gpu.mem_bw_gbs / 1e6
+    dtype = DTYPES.get(kernel.dtype)
+    fast = dtype and dtype.tensor_cores and not dtype.quantised and gpu.supports(kernel.dtype)
+    compute_ms = kernel.flops / gpu.peak_tflops(kernel.dtype if fast else "fp32") / 1e9
+    time_ms = max(memory_ms, compute_ms) / _ROOFLINE_EFFICIENCY + _ROOFLINE_FLOOR_MS
+    return Prediction(
+        *Interval.around(time_ms, _ROOFLINE_SPREAD),
+        op=kernel.op,
+        gpu=gpu.id,
+        dtype=kernel.dtype,
+        source="model",
+        support="unseen",
+        in_range=False,
+        notes=[],
+        flops=kernel.flops,
+        bytes=kernel.bytes,
+        intensity=kernel.flops / kernel.bytes if kernel.bytes else 0.0,
+        bound="compute" if compute_ms > memory_ms else "memory",
+        tile=None,
+    )

@@ -1,0 +1,77 @@
+"""A traced step's schedule and memory, under any of the choices that need no new trace."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from latpred.core.gpu_spec import GpuSpec
+from latpred.core.locks import cached_property
+from latpred.core.memory import Live
+from latpred.schedule.kernel import Kernel
+from latpred.schedule.launches import Repeat, Schedule
+from latpred.workloads.torch import fusion, optimizers
+from latpred.workloads.torch.compiled import compiled_launches
+from latpred.workloads.torch.graph import Graph
+from latpred.workloads.torch.launches import LAUNCH_US, Launches, as_cuda_graph, launches_of
+from latpred.workloads.torch.lowering import bytes_of, kernels_of_node, tf32_choice
+
+# cuBLAS takes this from torch's allocator for each thread that multiplies: one, or two to train.
+_WORKSPACE_BYTES = 32 << 20
+
+
+class Choices(NamedTuple):
+    """`predict_step` explains them."""
+
+    tf32: bool = False
+    optimizer: str | None = None
+    compiled: bool = False
+    cuda_graphs: bool = False
+    launch_us: float = LAUNCH_US
+
+
+class TorchStep:
+    """It keeps the forward and backward launches, which are the same on most GPUs."""
+
+    def __init__(self, graph: Graph, micro_batches: int = 1) -> None:
+        self.graph, self.micro_batches = graph, micro_batches
+        # The first micro-batch, and a later one if there is any.
+        self._passes = [graph.nodes, graph.later_nodes][: min(2, micro_batches)]
+        self._launches: dict[tuple[bool, bool | None], list[Launches]] = {}
+
+    @cached_property
+    def _fusions(self) -> list[fusion.Plan]:
+        return [fusion.plan(self.graph, nodes) for nodes in self._passes]
+
+    def schedule(self, gpu: GpuSpec, choices: Choices) -> Schedule[Kernel]:
+        key = choices.compiled, tf32_choice(gpu, asked=choices.tf32)
+        if key not in self._launches:
+            self._launches[key] = self._lower(*key)
+        first, later = self._launches[key][0], self._launches[key][-1]
+        name = choices.optimizer
+        update = optimizers.optimizer_launches(name, self.graph.trained) if name else []
+        schedule: Schedule[Kernel] = [*first, Repeat(self.micro_batches - 1, later), *update]
+        return as_cuda_graph(schedule) if choices.cuda_graphs else schedule
+
+    def _lower(self, compiled: bool, tf32: bool | None) -> list[Launches]:
+        if compiled:
+            return [compiled_launches(plan, tf32) for plan in self._fusions]
+        return [
+            [each for node in nodes for each in launches_of(node, kernels_of_node(node, tf32))]
+            for nodes in self._passes
+        ]
+
+    def peak(self, choices: Choices) -> Live:
+        """It comes during the passes, or while the optimizer runs."""
+        graph, name = self.graph, choices.optimizer
+        passing_bytes = graph.peak_bytes
+        if choices.compiled:
+            passing_bytes = max(plan.peak_bytes for plan in self._fusions)
+        scratch_bytes = optimizers.scratch_bytes(name, graph.trained) if name else 0
+        peak_bytes = max(passing_bytes, graph.final_bytes + scratch_bytes)
+        traced_bytes = sum(map(bytes_of, graph.weights.values()))
+        workspace_bytes = _WORKSPACE_BYTES * (2 if graph.trained else 1)
+        return Live(
+            weight_bytes=traced_bytes if graph.stored_bytes is None else graph.stored_bytes,
+            activation_bytes=max(peak_bytes - traced_bytes, 0) + workspace_bytes,
+            optimizer_bytes=optimizers.state_bytes(name, graph.trained) if name else 0,
+        )
