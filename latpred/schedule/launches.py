@@ -80,15 +80,6 @@ def count_kernels(schedule: Schedule[Kernel]) -> Counter[Kernel]:
     return counts
 
 
-def unfolded(schedule: Schedule[K]) -> Iterator[Launch[K] | Wait]:
-    for item in schedule:
-        if isinstance(item, Repeat):
-            for _ in range(item.times):
-                yield from unfolded(item.body)
-        else:
-            yield item
-
-
 def map_launches(schedule: Schedule[K], change: Callable[[Launch[K]], Launch[K]]) -> Schedule[K]:
     changed: list[Launch[K] | Wait | Repeat[K]] = []
     for item in schedule:

@@ -47,10 +47,22 @@ class PricedKernel(NamedTuple):
 class Prices:
     """Distinct kernels with their times, in the order of their first launch."""
 
-    def __init__(self, rows: Iterable[PricedKernel]) -> None:
-        self.rows = list(rows)
-        # The sum of kernel times, whether they overlap or not.
-        self.total = Interval.total(Interval.of(row.answer).times(row.calls) for row in self.rows)
+    def __init__(self, rows: list[PricedKernel]) -> None:
+        self.rows = rows
+        time_ms = low_ms = high_ms = 0.0
+        by_support: dict[str, float] = {}
+        for _, calls, answer in rows:
+            own_ms = calls * answer.gpu_time_ms
+            time_ms += own_ms
+            low_ms += calls * answer.low_ms
+            high_ms += calls * answer.high_ms
+            by_support[answer.support] = by_support.get(answer.support, 0.0) + own_ms
+        # The sum of kernel times, whether they overlap or not. The ends add up too, as if all the
+        # kernels' errors went the same way.
+        self.total = Interval(time_ms, low_ms, high_ms)
+        # That of the kernels which take most of the time.
+        self.support = max(sorted(by_support), key=by_support.__getitem__, default="unseen")
+        self.own_shares = OwnShares.of([(x, calls * x.gpu_time_ms) for _, calls, x in rows])
 
     @functools.cached_property
     def per_call(self) -> dict[Kernel, Interval]:
@@ -63,18 +75,6 @@ class Prices:
     def share(self, rows: Iterable[PricedKernel]) -> float:
         """Of the total, that some of the rows take."""
         return sum(row.time_ms for row in rows) / self.total.ms
-
-    @property
-    def support(self) -> str:
-        """That of the kernels which take most of the time."""
-        times_ms: dict[str, float] = {}
-        for row in self.rows:
-            times_ms[row.answer.support] = times_ms.get(row.answer.support, 0.0) + row.time_ms
-        return max(sorted(times_ms), key=times_ms.__getitem__, default="unseen")
-
-    @functools.cached_property
-    def own_shares(self) -> OwnShares:
-        return OwnShares.of((row.answer, row.time_ms) for row in self.rows)
 
 
 class Pricer:
@@ -90,7 +90,9 @@ class Pricer:
 
     def price(self, schedule: Schedule[Kernel]) -> Prices:
         counts = count_kernels(schedule).items()
-        return Prices(PricedKernel(kernel, calls, self.answer(kernel)) for kernel, calls in counts)
+        return Prices(
+            [PricedKernel(kernel, calls, self.answer(kernel)) for kernel, calls in counts]
+        )
 
     def answer(self, kernel: Kernel) -> Prediction:
         """For one call."""

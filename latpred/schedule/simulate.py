@@ -4,17 +4,20 @@ it comes after has ended. Overlap, a pipeline's bubble and a slow host all follo
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, NamedTuple
 
 from latpred.schedule.launches import Event, K, Launch, Repeat, Schedule, Stream, Wait
 
 _HOST_BOUND_SHARE = 0.1  # of the wall time, that a host must add for a step to be bound by it
 
-# When each stream is next free and each event last occurred, in ms. A rank's host is a stream too.
-Clocks = dict[Stream | Event, float]
+# When each stream is next free, and when each event last occurred, in ms.
+Clocks = defaultdict[Stream | Event, float]
+Gains = Mapping[Stream | Event, float]  # by how much each clock moved in a round of a repeat
 
 
 class Played(NamedTuple):
@@ -44,7 +47,7 @@ def simulate(
         launch_ms: The host's time for one unit of `host_cost`. 0 is a host that is never late.
         watch: Called for every launch in turn, which unfolds the repeats.
     """
-    clocks: Clocks = {}
+    clocks: Clocks = defaultdict(float)
     _Player(time_ms, launch_ms, watch).play(schedule, clocks)
     return Played(max(clocks.values(), default=0.0), clocks)
 
@@ -54,7 +57,8 @@ def is_host_bound(schedule: Schedule[K], time_ms: Callable[[K], float], wall_ms:
     return wall_ms - simulate(schedule, time_ms).wall_ms > _HOST_BOUND_SHARE * wall_ms
 
 
-class _Player(NamedTuple, Generic[K]):
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Player(Generic[K]):
     time_ms: Callable[[K], float]
     launch_ms: float
     watch: Callable[[Span[K]], object] | None
@@ -62,45 +66,44 @@ class _Player(NamedTuple, Generic[K]):
     def play(self, schedule: Iterable[Launch[K] | Wait | Repeat[K]], clocks: Clocks) -> None:
         for item in schedule:
             if isinstance(item, Launch):
-                self._launch(item, clocks)
+                kernel, stream, after, host_cost, gap_ms, event = item
+                host = _host_of(stream.rank)
+                queued_ms = clocks[host] = clocks[host] + host_cost * self.launch_ms
+                ready_ms = queued_ms if queued_ms > clocks[stream] else clocks[stream]
+                for other in after:
+                    if clocks[other] > ready_ms:
+                        ready_ms = clocks[other]
+                end_ms = clocks[stream] = ready_ms + gap_ms + self.time_ms(kernel)
+                if event is not None:
+                    clocks[event] = end_ms
+                if self.watch:
+                    self.watch(Span(item, queued_ms, ready_ms + gap_ms, end_ms))
             elif isinstance(item, Wait):
                 self._wait(item, clocks)
             else:
                 self._repeat(item, clocks)
 
-    def _launch(self, launch: Launch[K], clocks: Clocks) -> None:
-        kernel, stream, after, host_cost, gap_ms, event = launch
-        host = _host(stream.rank)
-        queued_ms = clocks[host] = clocks.get(host, 0.0) + host_cost * self.launch_ms
-        ready_ms = max(queued_ms, clocks.get(stream, 0.0))
-        for other in after:
-            ready_ms = max(ready_ms, clocks.get(other, 0.0))
-        end_ms = clocks[stream] = ready_ms + gap_ms + self.time_ms(kernel)
-        if event is not None:
-            clocks[event] = end_ms
-        if self.watch:
-            self.watch(Span(launch, queued_ms, ready_ms + gap_ms, end_ms))
-
     def _wait(self, wait: Wait, clocks: Clocks) -> None:
-        host = _host(wait.rank)
-        arrived_ms = clocks.get(host, 0.0) + wait.host_cost * self.launch_ms
-        clocks[host] = max([arrived_ms, *(clocks.get(other, 0.0) for other in wait.after)])
+        host = _host_of(wait.rank)
+        arrived_ms = clocks[host] + wait.host_cost * self.launch_ms
+        clocks[host] = max([arrived_ms, *(clocks[other] for other in wait.after)])
         if wait.event is not None:
             clocks[wait.event] = clocks[host]
 
     def _repeat(self, repeat: Repeat[K], clocks: Clocks) -> None:
         """Round by round, until the rounds have settled into a rhythm that lasts to the end."""
-        earlier_gains: Clocks = {}
+        earlier_gains: Gains = {}
         for rounds_left in reversed(range(repeat.times)):
-            before = dict(clocks)
+            before = clocks.copy()
             self.play(repeat.body, clocks)
-            gains = {name: at_ms - before.get(name, 0.0) for name, at_ms in clocks.items()}
-            is_steady = rounds_left > 1 and not self.watch and _agree(gains, earlier_gains)
-            if is_steady and self._skip(repeat.body, clocks, gains, rounds_left):
+            if self.watch or rounds_left < 2:
+                continue
+            gains = {name: at_ms - before[name] for name, at_ms in clocks.items()}
+            if _agree(gains, earlier_gains) and self._skip(repeat.body, clocks, gains, rounds_left):
                 return
             earlier_gains = gains
 
-    def _skip(self, body: Schedule[K], clocks: Clocks, gains: Clocks, rounds: int) -> bool:
+    def _skip(self, body: Schedule[K], clocks: Clocks, gains: Gains, rounds: int) -> bool:
         """Move the clocks on by `rounds` more like the last two, if they would all be alike.
 
         They may not be: a slow host can be about to use up its lead. So the last of them is played
@@ -109,7 +112,7 @@ class _Player(NamedTuple, Generic[K]):
         """
 
         def after(count: int) -> Clocks:
-            return {name: at_ms + count * gains[name] for name, at_ms in clocks.items()}
+            return defaultdict(float, {x: at_ms + count * gains[x] for x, at_ms in clocks.items()})
 
         last = after(rounds - 1)
         self.play(body, last)
@@ -120,11 +123,10 @@ class _Player(NamedTuple, Generic[K]):
 
 
 @functools.cache
-def _host(rank: int) -> Stream:
+def _host_of(rank: int) -> Stream:
+    """A host does one thing after another, as a stream does."""
     return Stream("host", rank)
 
 
-def _agree(these: Clocks, those: Clocks) -> bool:
-    return these.keys() == those.keys() and all(
-        math.isclose(at_ms, those[name], rel_tol=1e-9) for name, at_ms in these.items()
-    )
+def _agree(these: Gains, those: Gains) -> bool:
+    return these.keys() == those.keys() and all(math.isclose(these[x], those[x]) for x in these)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from latpred.core.backends import backend_name
@@ -56,7 +56,25 @@ class TracedStep:
             choices = choices._replace(optimizer=None)
         if graph.autocast:
             check_dtype(spec, graph.autocast)
-        return summarise(self._step, choices, Pricer(spec, "torch", predictor))
+        result = summarise(self._step, choices, Pricer(spec, "torch", predictor))
+        result.notes.extend(_choice_notes(graph, choices, spec, result.host_bound))
+        return result
+
+
+def _choice_notes(graph: Graph, choices: Choices, gpu: GpuSpec, host_bound: bool) -> Iterator[str]:
+    waiting = next((node for node in graph.nodes if node.waits), None)
+    if choices.cuda_graphs and waiting:
+        yield (
+            f"{waiting.place} reads a value back from the GPU, which a CUDA graph cannot hold. "
+            "The wall time is as if it could."
+        )
+    if host_bound and not choices.cuda_graphs and choices.launch_us == LAUNCH_US:
+        yield (
+            f"The host sets the wall time, at an assumed {LAUNCH_US:g} us for each operator. Give "
+            "your own host's as launch_us."
+        )
+    if choices.tf32 and not gpu.supports("tf32"):
+        yield f"{gpu.id} has no TF32, so fp32 runs as fp32."
 
 
 def with_stored_weights(traced: TracedStep, stored_bytes: float) -> TracedStep:

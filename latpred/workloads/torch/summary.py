@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from latpred.core.gpu_spec import GpuSpec
 from latpred.core.memory import TORCH_RESERVE, Fit, count_memory
 from latpred.schedule.launches import counted
 from latpred.schedule.ops_table import ops_table
@@ -14,8 +11,6 @@ from latpred.schedule.timeline import Timeline
 from latpred.workloads.doubts import doubts
 from latpred.workloads.result import fields_of
 from latpred.workloads.torch.advice import advise
-from latpred.workloads.torch.graph import Graph
-from latpred.workloads.torch.launches import LAUNCH_US
 from latpred.workloads.torch.prediction import StepPrediction
 from latpred.workloads.torch.step import Choices, TorchStep
 
@@ -59,7 +54,6 @@ def summarise(step: TorchStep, choices: Choices, pricer: Pricer) -> StepPredicti
             *prices.own_shares.notes(),
             *doubts(ops, gpu.id),
             *graph.notes,
-            *_choice_notes(graph, choices, gpu, host_bound),
         ],
         _timeline=Timeline(gpu.id, schedule, prices.time_ms, launch_ms),
     )
@@ -72,19 +66,3 @@ def _memory_notes(fit: Fit) -> list[str]:
             f"{fit.usable_bytes / 1e9:,.1f} GB that {fit.gpu.id} has for them."
         ]
     return fit.notes("the step's tensors")
-
-
-def _choice_notes(graph: Graph, choices: Choices, gpu: GpuSpec, host_bound: bool) -> Iterator[str]:
-    waiting = next((node for node in graph.nodes if node.waits), None)
-    if choices.cuda_graphs and waiting:
-        yield (
-            f"{waiting.place} reads a value back from the GPU, which a CUDA graph cannot hold. "
-            "The wall time is as if it could."
-        )
-    if host_bound and not choices.cuda_graphs and choices.launch_us == LAUNCH_US:
-        yield (
-            f"The host sets the wall time, at an assumed {LAUNCH_US:g} us for each operator. Give "
-            "your own host's as launch_us."
-        )
-    if choices.tf32 and not gpu.supports("tf32"):
-        yield f"{gpu.id} has no TF32, so fp32 runs as fp32."

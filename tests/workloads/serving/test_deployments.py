@@ -117,7 +117,7 @@ def test_split_experts_need_every_token_on_every_rank():
 def test_the_gpus_together_hold_the_whole_model(tp, pp, spread):
     groups = tp if spread else 1
     walked, whole = step(TINY_MOE, tp=tp, pp=pp, ep=groups, dp=groups), step(TINY_MOE)
-    assert sum(stage.weight_bytes for stage in walked.stages) * tp >= whole.weight_bytes
+    assert sum(stage.weight_bytes for stage in walked.held) * tp >= whole.weight_bytes
     assert walked.kv_bytes * tp * pp >= whole.kv_bytes
     assert names(walked)["experts"] == 4
 

@@ -1,0 +1,237 @@
+"""A replay's wall time and steps. The traces are made up, but for those of the last test."""
+
+import gzip
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import latpred
+from import_samples import H100, save
+
+FUSED = "triton_poi_fused_add_0"
+NCCL = "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(Args)"
+SLOWER, FASTER = "L4", "B200"
+
+
+class Program:
+    """Writes the trace of a program on a GPU whose launches take 4 us and arrive after 7."""
+
+    def __init__(self):
+        self.events, self.host_us, self.free_us, self.ends_us = [], 1e6, {}, []
+
+    def _event(self, cat, name, start_us, end_us, tid=1, **args):
+        when = {"ts": start_us, "dur": end_us - start_us}
+        self.events.append(dict(ph="X", cat=cat, name=name, pid=1, tid=tid, args=args, **when))
+
+    def _call(self, name, until_us=0):
+        start_us, self.host_us = self.host_us, max(self.host_us + 4, until_us)
+        self._event("cuda_runtime", name, start_us, self.host_us, correlation=len(self.events) + 1)
+        return len(self.events)
+
+    def work(self, time_us):
+        self.host_us += time_us
+        return self
+
+    def launch(self, time_us, name=FUSED, stream=7, cat="kernel", call="cudaLaunchKernel"):
+        room_us = self.ends_us[-1024] + 1 if len(self.ends_us) >= 1024 else 0
+        correlation = self._call(call, room_us)
+        start_us = max(self.host_us + 3, self.free_us.get(stream, 0) + 1)
+        end_us = self.free_us[stream] = start_us + time_us
+        self.ends_us.append(end_us)
+        self._event(cat, name, start_us, end_us, correlation=correlation, device=0, stream=stream)
+        return self
+
+    def read_back(self):
+        """The call itself lasts until the copy has ended."""
+        self.launch(2, "Memcpy DtoH (Device -> Pageable)", 7, "gpu_memcpy", "cudaMemcpyAsync")
+        self.host_us = self.free_us[7] + 2
+        self.events[-2]["dur"] = self.host_us - self.events[-2]["ts"]
+        return self
+
+    def wait_stream(self, stream, other, recorded=True):
+        if recorded:
+            self._call("cudaStreamWaitEvent")
+        self.free_us[stream] = max(self.free_us.get(stream, 0), self.free_us[other])
+        return self
+
+    def synchronize(self):
+        self._call("cudaDeviceSynchronize", max(self.free_us.values(), default=0) + 2)
+        return self
+
+    def step(self, body):
+        start_us, number = self.host_us, sum("Step" in event["name"] for event in self.events)
+        body(self)
+        self._event("user_annotation", f"ProfilerStep#{number}", start_us, self.host_us)
+        return self
+
+    def __str__(self):
+        devices = [{"id": 0, "name": H100}]
+        return json.dumps({"deviceProperties": devices, "traceEvents": self.events})
+
+
+@pytest.fixture
+def replay(tmp_path):
+    return lambda program, gpu: latpred.replay(save(tmp_path, program), gpu)
+
+
+def repeat(times, body):
+    program = Program()
+    for _ in range(times):
+        body(program)
+    return program
+
+
+def ratio(result):
+    """Of the kernels that are no collectives."""
+    ops = result.ops[result.ops["method"] != "communication"]
+    return ops["gpu_time_ms"].sum() / ops["measured_ms"].sum()
+
+
+def test_a_busy_gpu_sets_the_wall_time_and_keeps_its_gaps(replay):
+    own = replay(repeat(20, lambda p: p.launch(500)), "H100")
+    assert own.wall_ms == pytest.approx(0.007 + 20 * 0.5 + 19 * 0.001)
+    assert own.wall_low_ms == own.wall_ms == own.wall_high_ms and not own.host_bound
+    faster = own.on(FASTER)
+    assert faster.wall_ms == pytest.approx(faster.gpu_time_ms + 0.007 + 19 * 0.001)
+    assert faster.wall_high_ms == pytest.approx(faster.high_ms + 0.007 + 19 * 0.001)
+    assert own.steps.empty
+
+
+def test_a_faster_gpu_does_not_help_a_slow_host_and_a_slower_one_closes_the_gaps(replay):
+    own = replay(repeat(50, lambda p: p.launch(100).work(296)), "H100")
+    assert own.wall_ms == pytest.approx(49 * 0.3 + 0.107) and own.host_bound
+    faster, slower = own.on(FASTER), own.on(SLOWER)
+    assert faster.wall_ms == pytest.approx(49 * 0.3 + 0.007 + 0.1 * ratio(faster))
+    assert "host sets the wall time" in faster.notes[-1]
+    assert slower.gpu_time_ms < slower.wall_ms < slower.gpu_time_ms + 50 * 0.002 + 0.007
+    assert not slower.host_bound
+
+
+@pytest.mark.parametrize("wait", [Program.synchronize, Program.read_back])
+@pytest.mark.parametrize("gpu", [FASTER, SLOWER])
+def test_the_hosts_waiting_is_not_taken_for_its_work(replay, wait, gpu):
+    r = replay(repeat(5, lambda p: wait(p.launch(10_000)).work(3000)), gpu)
+    assert r.wall_ms == pytest.approx(r.gpu_time_ms + 4 * 3, abs=0.1)
+
+
+def test_nor_is_its_waiting_for_room_in_the_queue(replay):
+    r = replay(repeat(5000, lambda p: p.launch(400)), FASTER)
+    assert ratio(r) < 0.6
+    assert r.wall_ms == pytest.approx(r.gpu_time_ms + 5, rel=0.001)
+
+
+def data_parallel(recorded=True):
+    """Four layers of 1 ms, each with an all-reduce of 0.8 beside the next, and then an update."""
+
+    def layer(program):
+        program.launch(1000).wait_stream(9, 7, recorded).launch(800, NCCL, stream=9)
+
+    return repeat(4, layer).wait_stream(7, 9, recorded).launch(1000)
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["by the host", "as in a CUDA graph"])
+def test_overlap_counts_once_and_streams_keep_their_order(replay, recorded):
+    own = replay(data_parallel(recorded), "H100")
+    assert (own.gpu_time_ms, own.wall_ms) == pytest.approx((8.2, 5.8), abs=0.02)
+    # There a layer takes longer than an all-reduce, and so hides all but the last.
+    slower = own.on("A100")
+    layer_ms, reduce_ms = ratio(slower), slower.communication_ms / 4
+    assert layer_ms > reduce_ms
+    assert slower.wall_ms == pytest.approx(5 * layer_ms + reduce_ms, abs=0.02)
+    # With the same link and quicker layers, the all-reduces are all that counts in between.
+    faster = own.on("H200")
+    assert ratio(faster) < 0.8
+    assert faster.wall_ms == pytest.approx(2 * ratio(faster) + 4 * 0.8, abs=0.02)
+
+
+def test_a_wait_that_held_nothing_up_in_the_trace_does_on_a_faster_gpu(replay):
+    program = Program().launch(900, NCCL, stream=9).launch(1000).wait_stream(7, 9).launch(1000)
+    r = replay(program, "H200")
+    assert ratio(r) < 0.8
+    assert r.wall_ms == pytest.approx(0.9 + ratio(r), abs=0.02)
+
+
+def test_streams_that_do_not_wait_for_each_other_stay_free(replay):
+    r = replay(Program().launch(900, NCCL, stream=9).launch(1000).launch(1000), "H200")
+    assert r.wall_ms == pytest.approx(2 * ratio(r), abs=0.02)
+
+
+def test_a_step_ends_with_its_last_kernel_although_the_host_runs_ahead(replay):
+    program = Program()
+    for time_us in (3000, 1000, 2000):
+        program.step(lambda p, time_us=time_us: p.launch(time_us).work(50))
+    program.step(lambda p: p.work(90_000))  # the profiler's own last step, in which it stops
+    own = replay(program, "H100")
+    assert own.steps["step"].tolist() == [f"ProfilerStep#{n}" for n in range(3)]
+    assert own.steps["measured_wall_ms"].tolist() == pytest.approx([3.007, 1.001, 2.001])
+    assert own.wall_ms == pytest.approx(6.009)
+    slower = own.on(SLOWER)
+    expected = [time_ms * ratio(slower) for time_ms in (3, 1, 2)]
+    assert slower.steps["wall_ms"].tolist() == pytest.approx(expected, abs=0.01)
+    assert (slower.steps["wall_low_ms"] < slower.steps["wall_ms"]).all()
+    assert slower.to_dict()["steps"][0]["step"] == "ProfilerStep#0"
+
+
+def test_a_step_has_the_hosts_work_before_and_after_its_kernels(replay):
+    program = Program().step(lambda p: p.work(2000).launch(1000).synchronize().work(500))
+    r = replay(program, SLOWER)
+    assert r.measured_wall_ms == pytest.approx(3.509)
+    assert r.steps["wall_ms"].tolist() == [r.wall_ms] == pytest.approx([2.509 + r.gpu_time_ms])
+
+
+def test_a_trace_without_the_hosts_launches_keeps_its_gaps(replay):
+    program = repeat(10, lambda p: p.launch(100).launch(100).work(992))
+    program.events = [event for event in program.events if event["cat"] == "kernel"]
+    own = replay(program, "H100")
+    assert own.wall_ms == pytest.approx(own.measured_wall_ms) == pytest.approx(9.201)
+    assert own.on(FASTER).wall_ms == pytest.approx(9, abs=0.2)
+
+
+ACTIONS = st.one_of(
+    st.tuples(st.just("launch"), st.sampled_from([2, 30, 900]), st.just(FUSED), st.integers(7, 9)),
+    st.tuples(st.just("work"), st.sampled_from([1, 50, 2000])),
+    st.tuples(st.just("wait_stream"), st.integers(7, 9), st.just(7), st.booleans()),
+    st.tuples(st.sampled_from(["synchronize", "read_back"])),
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.lists(ACTIONS, max_size=12), min_size=1, max_size=3))
+def test_any_program_replays_on_its_own_gpu_as_it_ran(replay, steps):
+    program = Program()
+    for actions in steps:
+        first = [("launch", 300), *actions]
+        program.step(lambda p, all=first: [getattr(p, name)(*args) for name, *args in all])
+    r = replay(program, "H100")
+    end_us = max(program.host_us, *program.free_us.values())
+    assert r.wall_ms == pytest.approx((end_us - 1e6) / 1e3, rel=0.01)
+    assert r.steps["wall_ms"].sum() == pytest.approx(r.wall_ms)
+    assert r.steps["wall_ms"].tolist() == pytest.approx(r.steps["measured_wall_ms"], abs=0.01)
+
+
+def test_the_command_shows_each_step(tmp_path, cli):
+    program = Program().step(lambda p: p.launch(3000)).step(lambda p: p.launch(1000))
+    code, out, _ = cli("replay", save(tmp_path, program), "--gpu", "H100", "--gpu", "B200")
+    rows = [line.split() for line in out.splitlines() if "Step" in line or "whole trace" in line]
+    assert code == 0 and [row[-5] for row in rows] == ["4.008", "3.007", "1.001"]
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "steps"),
+    [
+        ("h100_vit", "H100", 1),
+        ("mi300x_bert_small", "MI300X", 1),
+        ("kineto_2021_resnet50", "V100", 6),
+    ],
+)
+def test_real_traces(shared, name, gpu, steps):
+    path = shared / f"files/torch_trace/{name}.json.gz"
+    with gzip.open(path) as file:
+        events = json.load(file)["traceEvents"]
+    marks = [e for e in events if e["name"].startswith("ProfilerStep") and "gpu" not in e["cat"]]
+    span_us = max(e["ts"] + e["dur"] for e in marks) - min(e["ts"] for e in marks)
+    r = latpred.replay(path, gpu, recorded_on=gpu)
+    assert len(r.steps) == steps
+    assert r.wall_ms == pytest.approx(span_us / 1e3, rel=0.001)
