@@ -8,25 +8,25 @@ from typing import NamedTuple
 from latpred.schedule.launches import K, Repeat, Schedule
 
 
-class Run(NamedTuple):
+class Fold(NamedTuple):
     """A pattern that repeats in a list of numbers, such as the kinds of a model's layers."""
 
     times: int
-    pattern: int | list[Run]
+    pattern: int | list[Fold]
 
 
-def find_runs(kinds: Sequence[int]) -> list[Run]:
+def find_folds(kinds: Sequence[int]) -> list[Fold]:
     """[0, 0, 1, 0, 0, 1, 2] is twice (two 0s and a 1), and then a 2."""
-    runs, start = [], 0
+    folds, start = [], 0
     while start < len(kinds):
         rest = kinds[start:]
         repeats = {size: _repeats(rest, size) for size in range(1, len(rest) // 2 + 1)}
         # The shortest of the patterns that cover the most.
         size = max(repeats, key=lambda size: size * repeats[size] * (repeats[size] > 1), default=1)
         times = repeats.get(size, 1)
-        runs.append(Run(times, rest[0] if size == 1 else find_runs(rest[:size])))
+        folds.append(Fold(times, rest[0] if size == 1 else find_folds(rest[:size])))
         start += size * times
-    return runs
+    return folds
 
 
 def _repeats(kinds: Sequence[int], size: int) -> int:
@@ -37,9 +37,11 @@ def _repeats(kinds: Sequence[int], size: int) -> int:
     return times
 
 
-def repeat_runs(runs: Sequence[Run], pieces: Sequence[Schedule[K]]) -> Schedule[K]:
-    """The schedule in which each number of `runs` stands for that one of `pieces`."""
+def repeat_folds(folds: Sequence[Fold], pieces: Sequence[Schedule[K]]) -> Schedule[K]:
+    """The schedule in which each number of `folds` stands for that one of `pieces`."""
     return [
-        Repeat(times, pieces[pattern] if isinstance(pattern, int) else repeat_runs(pattern, pieces))
-        for times, pattern in runs
+        Repeat(
+            times, pieces[pattern] if isinstance(pattern, int) else repeat_folds(pattern, pieces)
+        )
+        for times, pattern in folds
     ]

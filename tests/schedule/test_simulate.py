@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latpred.schedule.folding import Run, find_runs, repeat_runs
+from latpred.schedule.folding import Fold, find_folds, repeat_folds
 from latpred.schedule.launches import COMMUNICATION, COMPUTE, Launch, Repeat, Stream, Wait
 from latpred.schedule.simulate import is_host_bound, simulate
 
@@ -169,11 +169,14 @@ def test_slower_kernels_or_a_slower_host_never_shorten_a_schedule(schedule, laun
 
 
 def test_layers_fold_by_their_pattern():
-    assert find_runs([0] * 3 + [1] * 58) == [Run(3, 0), Run(58, 1)]
-    assert find_runs(([0] * 5 + [1]) * 10 + [0, 0]) == [Run(10, [Run(5, 0), Run(1, 1)]), Run(2, 0)]
+    assert find_folds([0] * 3 + [1] * 58) == [Fold(3, 0), Fold(58, 1)]
+    assert find_folds(([0] * 5 + [1]) * 10 + [0, 0]) == [
+        Fold(10, [Fold(5, 0), Fold(1, 1)]),
+        Fold(2, 0),
+    ]
 
 
 @given(st.lists(st.integers(0, 2), max_size=40))
 def test_folded_layers_keep_their_order(kinds):
-    schedule = repeat_runs(find_runs(kinds), [[Launch(kind)] for kind in range(3)])
+    schedule = repeat_folds(find_folds(kinds), [[Launch(kind)] for kind in range(3)])
     assert [launch.kernel for launch in written_out(schedule)] == kinds

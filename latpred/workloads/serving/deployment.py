@@ -13,7 +13,7 @@ from latpred.core.locks import cached_property
 from latpred.errors import QueryError
 from latpred.ops.base import MAX_SIZE, Field
 from latpred.ops.query import check_value
-from latpred.schedule.folding import Run, find_runs
+from latpred.schedule.folding import Fold, find_folds
 from latpred.workloads.serving.engine import EngineConfig
 from latpred.workloads.serving.precision import LayerWeights, Precision, choose_precision
 
@@ -131,8 +131,8 @@ class Deployment:
         return [layers[ends[stage] : ends[stage + 1]] for stage in range(pp)]
 
     @cached_property
-    def folded_stages(self) -> list[list[Run]]:
-        return list(map(find_runs, self.stages))
+    def folded_stages(self) -> list[list[Fold]]:
+        return list(map(find_folds, self.stages))
 
     @property
     def stage_link_gbs(self) -> float:

@@ -10,7 +10,7 @@ from latpred.architectures.architecture import Layer
 from latpred.core.memory import Live
 from latpred.errors import QueryError
 from latpred.ops.base import MAX_SIZE
-from latpred.schedule.folding import repeat_runs
+from latpred.schedule.folding import repeat_folds
 from latpred.schedule.kernel import Kernel
 from latpred.schedule.launches import (
     COMMUNICATION,
@@ -72,7 +72,7 @@ def _stages(deployment: Deployment, batch: Batch) -> list[Stage]:
         after = _ending(deployment, batch) if is_last else [_send(Rank(deployment, batch))]
         schedule = [
             *(launch for piece in before for launch in piece.launches),
-            *repeat_runs(deployment.folded_stages[number], [kind.launches for kind in kinds]),
+            *repeat_folds(deployment.folded_stages[number], [kind.launches for kind in kinds]),
             *(launch for piece in after for launch in piece.launches),
         ]
         pieces = [(1, piece) for piece in before + after]

@@ -6,7 +6,9 @@ import pytest
 
 from latpred import LatpredError, plan_deployment, predict_model, predict_serving
 from latpred.core.catalog import resolve_gpu
+from latpred.schedule.launches import counted
 from latpred.workloads.serving.deployment import Batch
+from latpred.workloads.serving.rank import SIDE
 from served_steps import TINY_MOE, step
 
 LENGTHS = {"input_tokens": 1024, "output_tokens": 256}
@@ -52,7 +54,11 @@ def test_a_burst_queues_behind_half_of_its_prompts():
 
 def test_a_short_prompt_waits_for_the_host_whatever_the_gpu():
     run = {"config": "llama8b", "input_tokens": 16, "output_tokens": 10, "backend": "sglang"}
-    assert predict_serving(**run, gpu="H100").ttft_ms == predict_serving(**run, gpu="B200").ttft_ms
+    for gpu in ("H100", "B200"):
+        ops = predict_model("llama8b", gpu, phase="prefill", seq=16, backend="sglang").ops
+        # 25 ms for the request and 0.11 for each launch. Only the last kernel runs after that.
+        expected_ms = 25 + 0.11 * ops["count"].sum() + ops["gpu_time_ms"].iloc[-1]
+        assert predict_serving(**run, gpu=gpu).ttft_ms == pytest.approx(expected_ms)
 
 
 def test_accepted_drafts_shorten_the_time_per_token():
@@ -150,7 +156,11 @@ def test_an_engine_hides_a_small_shared_expert_in_a_small_batch():
     config = TINY_MOE | {"shared_expert_intermediate_size": 128}
     small, large = (step(config, Batch(bs, context=100)).stages[0] for bs in (8, 1000))
     hidden = {"shared_gate_up_proj", "shared_activation", "shared_down_proj"}
-    assert {kernel.name for kernel in small.overlapped} == hidden and not large.overlapped
+    aside = [
+        {launch.kernel.name for launch, _ in counted(stage.schedule) if launch.stream == SIDE}
+        for stage in (small, large)
+    ]
+    assert aside == [hidden, set()]
     summed = predict_model(config, "H100", seq=101).ops
     served = predict_serving(config, "H100", input_tokens=100, output_tokens=2)
     assert served.tpot_ms == pytest.approx(
