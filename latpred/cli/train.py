@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 2, help="Seeds sampling, splits and trees.")]
 Ops = Annotated[
-    list[str] | None, typer.Option("--op", help="Only this op, or one head such as gemm.fp8.")
+    list[str] | None, typer.Option("--op", help="Only this op, or one kernel model: gemm.fp8.")
 ]
 
 
@@ -75,6 +75,7 @@ def train(
     from latpred.core import paths
     from latpred.fitting import scoring
     from latpred.fitting.training import command as training
+    from latpred.fitting.training.holdouts import HoldOut
     from latpred.fitting.training.kernel_models import ops_of
     from latpred.fitting.training.settings import Settings
     from latpred.measurements.store import store
@@ -82,7 +83,7 @@ def train(
 
     ops = _op_names(op)
     own = training.own_tables(data or [], not no_public, output.note)
-    held = training.HoldOut.named(holdout or [], holdout_gpu or [], holdout_family or [], own)
+    held = HoldOut.named(holdout or [], holdout_gpu or [], holdout_family or [], own)
     paths.check_writable(out or paths.home())
     if out:
         model_folder.check_destination(out)

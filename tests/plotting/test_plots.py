@@ -7,8 +7,7 @@ import pandas as pd
 import pytest
 
 import latpred
-from latpred.fitting.evaluation.command import SPLITS
-from latpred.fitting.evaluation.splits import REVEALED
+from latpred.fitting.evaluation.splits import REVEALED, SPLITS
 from latpred.measurements.store import store
 
 pytest.importorskip("matplotlib")

@@ -14,7 +14,6 @@ from latpred.collectors import sweeps
 from latpred.collectors.benchmarks import with_backend
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
-from latpred.fitting.training.sample import Positions
 from latpred.measurements import schema
 from latpred.measurements.features import Array
 from latpred.ops.query import Query
@@ -22,6 +21,7 @@ from latpred.predicting import query_table
 from latpred.predicting.calibration import correction
 from latpred.predicting.calibration.apply import CorrectionKey, key_of
 from latpred.predicting.estimator import Estimator
+from latpred.predicting.model.forest import Positions
 from latpred.predicting.selector import ModelSelector
 
 _MAX_CLUSTERED = 20_000  # shapes that k-means sees; of more, a seeded sample

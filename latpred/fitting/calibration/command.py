@@ -12,7 +12,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.progress import Report
 from latpred.errors import DataError
 from latpred.fitting.calibration import choose_shapes, fit_corrections
-from latpred.fitting.training.sample import without_host_time
+from latpred.fitting.launch_overhead import without_host_time
 from latpred.measurements.audit import physics, units
 from latpred.measurements.store import batch_files, keys, lookup, store
 from latpred.measurements.store.index import Index
@@ -73,14 +73,14 @@ def _usable_rows(
     stored = store.load(usable_only=False, gpu=spec.id)
     stored = stored[stored["op"].isin(ops) | (not ops)]
     rows, notes = stored[stored["status"] == "ok"], _unit_notes(stored)
-    sieves: tuple[tuple[str, Callable[[pd.DataFrame], pd.DataFrame]], ...] = (
+    filters: tuple[tuple[str, Callable[[pd.DataFrame], pd.DataFrame]], ...] = (
         ("they are marked held_out", lambda r: r[~r["held_out"]]),
         ("physics rules them out", lambda r: r[physics.impossible(r).isna()]),
         ("they are so slow that their unit may be microseconds", lambda r: r[~units.too_slow(r)]),
         ("the model lacks their op", lambda r: r[[selector.knows(op) for op in r["op"]]]),
         ("launch overhead dominates them", _without_overhead),
     )
-    for why, keep in sieves:
+    for why, keep in filters:
         kept = keep(rows) if len(rows) else rows
         if len(kept) < len(rows):
             notes.append(f"{len(rows) - len(kept):,} rows were left out: {why}.")

@@ -1,137 +1,69 @@
-"""The named splits, and running their folds side by side."""
+"""`latpred evaluate`: retrain for each fold of the chosen splits, side by side, and score it."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import joblib
+import numpy as np
 import pandas as pd
 
 from latpred.core.progress import Report
 from latpred.errors import DataError, QueryError, suggest
 from latpred.fitting import scoring
-from latpred.fitting.evaluation import kernel_sets, splits
-from latpred.fitting.evaluation.replay import replay
-from latpred.fitting.evaluation.splits import Fold, unseen_family, unseen_shapes
+from latpred.fitting.calibration import choose_shapes, fit_corrections
+from latpred.fitting.evaluation import kernel_sets
+from latpred.fitting.evaluation.splits import SPLITS, Fold, split_of
 from latpred.fitting.training.kernel_groups import by_kernel_group
 from latpred.fitting.training.kernel_models import fit_model, worker_count
 from latpred.fitting.training.settings import Settings
 from latpred.measurements.sources import own
 from latpred.ops import OPS
+from latpred.predicting import query_table
 from latpred.predicting.model.kernel_model import without_backend
-
-
-class Split(NamedTuple):
-    held_out: str
-    ops: Sequence[str]
-    folds: splits.Folds
-    pools_sets: bool = False  # also scores `kernel_sets`, with the backend and without
-
-
-_BOTH = ("gemm", "attention")
-_NO_TREES = {
-    name: stage._replace(trees=1, min_leaf_rows=10**9)
-    for name, stage in Settings().stages().items()
-}
-_SHAPES = "a fifth of the (N, K) pairs or head geometries, on every GPU"
-_FAMILY = "the GPU and all of its compute capability"
-_BEYOND = "every GEMM with M >= 8192"
-_PLAIN = "; trained on the plain columns of SGLang's tables alone"
-
-_GEMM = ("gemm",)
-
-SPLITS = {
-    "off-grid": Split(
-        "a fifth of our own random shapes, by shape family. They are asked about with their "
-        "backend, and under `default` without it; `sets` and `default` pool like kernels",
-        kernel_sets.OPS,
-        splits.off_grid,
-        pools_sets=True,
-    ),
-    "new-sizes": Split(
-        "a tenth of the values of N and of K, or a fifth of the (group, head_dim) pairs",
-        _BOTH,
-        splits.new_sizes,
-    ),
-    "source": Split(
-        "one project's rows of a GPU that another measured too; the default call on them",
-        _BOTH,
-        splits.one_source,
-    ),
-    "tables": Split(
-        "a fifth of the shape families of the op's public tables, on every GPU",
-        ("conv2d", "mla", "linear_attention", "all_gather", "reduce_scatter", "all_to_all"),
-        splits.other_tables,
-    ),
-    "shapes": Split(_SHAPES, _BOTH, unseen_shapes()),
-    "shapes-plain": Split(_SHAPES + _PLAIN, _BOTH, unseen_shapes(plain=True)),
-    "family": Split(_FAMILY, _BOTH, unseen_family()),
-    "family-plain": Split(_FAMILY + _PLAIN, _BOTH, unseen_family(plain=True)),
-    "beyond": Split(_BEYOND, _GEMM, splits.beyond_the_range()),
-    "beyond-plain": Split(_BEYOND + _PLAIN, _GEMM, splits.beyond_the_range(plain=True)),
-    "calibration": Split(
-        f"{_FAMILY}; calibrated on as many of its GEMMs as the name says, and scored on the rest",
-        _GEMM,
-        splits.calibration,
-    ),
-    "moe": Split("a fifth of the MoE models, scored at skew 1.2", ("moe",), unseen_shapes()),
-    "qwen72b": Split(
-        "Qwen-72B's shapes; the default call on Vidur's rows of it", _GEMM, splits.qwen72b
-    ),
-    "gpu": Split(
-        "one GPU; the default call on its in-model rows",
-        (*_BOTH, "rms_norm", "silu_mul"),
-        splits.one_gpu,
-    ),
-    "vendor": Split(
-        "every AMD card; the default call on its rows, of NeuSight's those whose baseline is over "
-        "0.5 ms",
-        ("gemm", "bmm", "conv2d"),
-        splits.other_vendor,
-    ),
-    "fp32": Split(
-        "H100, L4 and A100-PCIE-80GB; NeuSight's rows whose baseline is over 0.5 ms",
-        ("bmm", "gemm"),
-        splits.fp32,
-    ),
-}
-for _name, _make, _held in (("shapes", unseen_shapes, _SHAPES), ("family", unseen_family, _FAMILY)):
-    SPLITS[f"{_name}-no-tiles"] = Split(
-        f"{_held}{_PLAIN}, with the tile features hidden from the trees",
-        _BOTH,
-        _make(plain=True, tile_features=False),
-    )
-    SPLITS[f"{_name}-no-trees"] = Split(
-        f"{_held}{_PLAIN}, with the fitted analytic time and no trees",
-        _BOTH,
-        _make(plain=True, **_NO_TREES),
-    )
-
-
-def split_of(label: str) -> str:
-    """The split that scored rows belong to. Each point of a curve has a label of its own."""
-    return label if label in SPLITS else label.rpartition("-")[0]
+from latpred.predicting.model.model_folder import Model
+from latpred.predicting.selector import ModelSelector
+from latpred.predicting.user_data import UserData
 
 
 def select(names: Sequence[str], ops: Sequence[str] = ()) -> list[str]:
     """The named splits; with no names, all that score any of `ops`."""
-    fitting = [name for name, split in SPLITS.items() if not ops or set(ops) & set(split.ops)]
+    scoring_them = [name for name, split in SPLITS.items() if not ops or set(ops) & set(split.ops)]
     for name in names:
         if name not in SPLITS:
             raise QueryError(f"Unknown split {name!r}. {suggest(name, SPLITS)}")
-        if name not in fitting:
+        if name not in scoring_them:
             raise QueryError(f"The {name} split scores only {', '.join(SPLITS[name].ops)}.")
-    if not fitting:
+    if not scoring_them:
         raise QueryError(f"No split scores {' or '.join(ops)}.")
-    return [name for name in fitting if not names or name in names]
+    return [name for name in scoring_them if not names or name in names]
 
 
 def scored_ops(names: Sequence[str], ops: Sequence[str] = ()) -> list[str]:
     """The ops that the named splits score, or those of them that are among `ops`."""
     scored = dict.fromkeys(op for name in names for op in SPLITS[name].ops)
     return [op for op in scored if not ops or op in ops]
+
+
+def _calibration_curve(
+    model: Model, rows: pd.DataFrame, counts: Sequence[int], seed: int
+) -> Iterator[tuple[int, pd.DataFrame]]:
+    """For each count, calibrate on that many rows, chosen by shape alone, and score the rest."""
+    selector = ModelSelector(model)
+    asked = scoring.as_asked(selector, rows)
+    candidates = choose_shapes.CandidateShapes.of(selector, asked)
+    order = choose_shapes.most_informative(candidates, max(counts), seed)
+    # A table may time one shape twice; every copy of a revealed shape goes with it.
+    same = np.unique(candidates.coordinates, axis=0, return_inverse=True)[1].ravel()
+    for count in counts:
+        revealed = order[:count]
+        corrections = fit_corrections.kept(fit_corrections.fit(selector, rows.iloc[revealed]))
+        hidden = ~np.isin(same, same[revealed])
+        answers = query_table.predict_table(
+            selector, asked[hidden], user_data=UserData(corrections=corrections)
+        )
+        yield count, scoring.beside_measurements(answers, rows[hidden])
 
 
 def score_fold(
@@ -142,15 +74,15 @@ def score_fold(
     named, default = fold.test, fold.test.assign(backend=None)
     tables = [named, default] if off_grid else [named if fold.as_measured else default]
     parts = [part for rows in tables for part in by_kernel_group(OPS[fold.op], rows)]
-    # Where the fold leaves a backend's own head no rows, the typical one answers.
-    left = {kernel_group.name for kernel_group, _ in by_kernel_group(OPS[fold.op], fold.train)}
-    kernel_models = {s.name if s.name in left else without_backend(s.name) for s, _ in parts}
+    # Where the fold has no rows for a backend's own kernel model, the typical one answers.
+    left = {group.name for group, _ in by_kernel_group(OPS[fold.op], fold.train)}
+    needed = {g.name if g.name in left else without_backend(g.name) for g, _ in parts}
     entries = pd.concat([rows[["gpu", "backend"]].astype(object).fillna("") for _, rows in parts])
     asked = tuple(entries.drop_duplicates().itertuples(index=False, name=None))
     settings = dataclasses.replace(settings, asked=asked, **fold.settings)
-    model = fit_model({**(lent or {}), fold.op: fold.train}, settings, jobs=1, only=kernel_models)
+    model = fit_model({**(lent or {}), fold.op: fold.train}, settings, jobs=1, only=needed)
     if fold.reveal:
-        curve = replay(model, fold.test, fold.reveal, settings.seed)
+        curve = _calibration_curve(model, fold.test, fold.reveal, settings.seed)
         return pd.concat([scored.assign(split=f"{name}-{count}") for count, scored in curve])
     scored = scoring.predict_rows(model, fold.test, as_measured=fold.as_measured).assign(split=name)
     if not off_grid:

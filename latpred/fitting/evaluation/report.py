@@ -10,7 +10,7 @@ import pandas as pd
 
 from latpred.core import paths
 from latpred.fitting import scoring
-from latpred.fitting.evaluation.command import SPLITS, split_of
+from latpred.fitting.evaluation.splits import SPLITS, split_of
 from latpred.measurements.store import store
 
 MARKDOWN = "evaluation.md"

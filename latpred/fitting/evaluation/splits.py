@@ -1,19 +1,20 @@
-"""Which rows each split trains on, and which it is scored on."""
+"""The named splits: which rows each trains on, and which it is scored on."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from latpred.core import backends
 from latpred.core.catalog import resolve_gpu
+from latpred.fitting.evaluation import kernel_sets
 from latpred.fitting.training import holdouts
-from latpred.fitting.training.command import HoldOut, tagged
+from latpred.fitting.training.settings import Settings
 from latpred.measurements import features
 from latpred.measurements.schema import LABELS, Mask
 from latpred.measurements.sources import neusight, own
@@ -31,7 +32,7 @@ _FP32_LEAST_MS = 0.5
 
 @dataclasses.dataclass
 class Fold:
-    """Only the heads that answer the test rows are trained."""
+    """One training and its test. Only the kernel models that the test needs are trained."""
 
     op: str
     train: pd.DataFrame
@@ -112,8 +113,8 @@ def beyond_the_range(*, plain: bool = False) -> Folds:
 
 
 def qwen72b(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
-    pool, holdout = tuned_16bit(rows), HoldOut.named(["qwen72b"])
-    test = pool[tagged(pool, holdout.models[0])]
+    pool, holdout = tuned_16bit(rows), holdouts.HoldOut.named(["qwen72b"])
+    test = pool[holdouts.labelled_as(pool, holdout.models[0])]
     yield Fold(op, pool[~holdout.mask(op, pool)], test, as_measured=False)
 
 
@@ -200,3 +201,93 @@ def other_tables(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
     public = rows[(rows["origin"] != own.ORIGIN) & (rows["backend"] != "triton")]
     test = public[holdouts.held_out_shapes(OPS[op], public, _TEST_SHARE, seed)]
     yield Fold(op, rows[~_same_family(op, rows, test)], test)
+
+
+class Split(NamedTuple):
+    held_out: str
+    ops: Sequence[str]
+    folds: Folds
+    pools_sets: bool = False  # also scores `kernel_sets`, with the backend and without
+
+
+_BOTH = ("gemm", "attention")
+_NO_TREES = {
+    name: forest._replace(trees=1, min_leaf_rows=10**9)
+    for name, forest in Settings().forests().items()
+}
+_SHAPES = "a fifth of the (N, K) pairs or head geometries, on every GPU"
+_FAMILY = "the GPU and all of its compute capability"
+_BEYOND = "every GEMM with M >= 8192"
+_PLAIN = "; trained on the plain columns of SGLang's tables alone"
+
+_GEMM = ("gemm",)
+
+SPLITS = {
+    "off-grid": Split(
+        "a fifth of our own random shapes, by shape family. They are asked about with their "
+        "backend, and under `default` without it; `sets` and `default` pool like kernels",
+        kernel_sets.OPS,
+        off_grid,
+        pools_sets=True,
+    ),
+    "new-sizes": Split(
+        "a tenth of the values of N and of K, or a fifth of the (group, head_dim) pairs",
+        _BOTH,
+        new_sizes,
+    ),
+    "source": Split(
+        "one project's rows of a GPU that another measured too; the default call on them",
+        _BOTH,
+        one_source,
+    ),
+    "tables": Split(
+        "a fifth of the shape families of the op's public tables, on every GPU",
+        ("conv2d", "mla", "linear_attention", "all_gather", "reduce_scatter", "all_to_all"),
+        other_tables,
+    ),
+    "shapes": Split(_SHAPES, _BOTH, unseen_shapes()),
+    "shapes-plain": Split(_SHAPES + _PLAIN, _BOTH, unseen_shapes(plain=True)),
+    "family": Split(_FAMILY, _BOTH, unseen_family()),
+    "family-plain": Split(_FAMILY + _PLAIN, _BOTH, unseen_family(plain=True)),
+    "beyond": Split(_BEYOND, _GEMM, beyond_the_range()),
+    "beyond-plain": Split(_BEYOND + _PLAIN, _GEMM, beyond_the_range(plain=True)),
+    "calibration": Split(
+        f"{_FAMILY}; calibrated on as many of its GEMMs as the name says, and scored on the rest",
+        _GEMM,
+        calibration,
+    ),
+    "moe": Split("a fifth of the MoE models, scored at skew 1.2", ("moe",), unseen_shapes()),
+    "qwen72b": Split("Qwen-72B's shapes; the default call on Vidur's rows of it", _GEMM, qwen72b),
+    "gpu": Split(
+        "one GPU; the default call on its in-model rows",
+        (*_BOTH, "rms_norm", "silu_mul"),
+        one_gpu,
+    ),
+    "vendor": Split(
+        "every AMD card; the default call on its rows, of NeuSight's those whose baseline is over "
+        "0.5 ms",
+        ("gemm", "bmm", "conv2d"),
+        other_vendor,
+    ),
+    "fp32": Split(
+        "H100, L4 and A100-PCIE-80GB; NeuSight's rows whose baseline is over 0.5 ms",
+        ("bmm", "gemm"),
+        fp32,
+    ),
+}
+for _name, _make, _held in (("shapes", unseen_shapes, _SHAPES), ("family", unseen_family, _FAMILY)):
+    SPLITS[f"{_name}-no-tiles"] = Split(
+        f"{_held}{_PLAIN}, with the tile features hidden from the trees",
+        _BOTH,
+        _make(plain=True, tile_features=False),
+    )
+    SPLITS[f"{_name}-no-trees"] = Split(
+        f"{_held}{_PLAIN}, with the fitted analytic time and no trees",
+        _BOTH,
+        _make(plain=True, **_NO_TREES),
+    )
+
+
+def split_of(label: str) -> str:
+    """The split that scored rows belong to. Each point of a curve has a label of its own."""
+    return label if label in SPLITS else label.rpartition("-")[0]

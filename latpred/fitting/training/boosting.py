@@ -48,21 +48,21 @@ def slim(text: str, digits: int = 3) -> str:
 
 
 def fit_forest(
-    inputs: Array, residual: Array, names: Sequence[str], stage: ForestSettings, seed: int
+    inputs: Array, residual: Array, names: Sequence[str], forest: ForestSettings, seed: int
 ) -> str:
     """The forest as LightGBM's text. With very few rows it is one leaf, their mean."""
     settings = {
         "objective": "huber",
-        "alpha": stage.huber_log_error,
+        "alpha": forest.huber_log_error,
         "boost_from_average": True,
-        "learning_rate": stage.learning_rate,
-        "num_leaves": stage.leaves,
-        "max_depth": stage.depth,
-        "min_data_in_leaf": stage.min_leaf_rows,
-        "extra_trees": stage.random_thresholds,
+        "learning_rate": forest.learning_rate,
+        "num_leaves": forest.leaves,
+        "max_depth": forest.depth,
+        "min_data_in_leaf": forest.min_leaf_rows,
+        "extra_trees": forest.random_thresholds,
         "feature_fraction": 0.7,
-        "path_smooth": stage.smoothing_rows,
-        "lambda_l2": stage.smoothing_rows,
+        "path_smooth": forest.smoothing_rows,
+        "lambda_l2": forest.smoothing_rows,
         "max_bin": 95,
         "min_data_in_bin": 1,
         "bin_construct_sample_cnt": 30_000,
@@ -70,11 +70,11 @@ def fit_forest(
         "feature_pre_filter": False,
         "deterministic": True,
         "force_col_wise": True,
-        "num_threads": 1,  # heads and folds run side by side instead
+        "num_threads": 1,  # kernel models and folds run side by side instead
         "seed": seed,
         "verbosity": -1,
     }
     rows = lightgbm.Dataset(inputs, residual, feature_name=list(names))
-    text = lightgbm.train(settings, rows, max(stage.trees, 1)).model_to_string()
+    text = lightgbm.train(settings, rows, max(forest.trees, 1)).model_to_string()
     # Small steps need another digit, or their rounding would add up.
-    return slim(text, digits=3 if stage.learning_rate > _SMALL_LEARNING_RATE else 4)
+    return slim(text, digits=3 if forest.learning_rate > _SMALL_LEARNING_RATE else 4)

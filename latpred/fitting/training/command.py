@@ -5,126 +5,36 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from latpred.architectures.builtin import name_key
-from latpred.architectures.holdout import HeldOutModel, holdout_model
 from latpred.core import paths
 from latpred.core.catalog import resolve_gpu
-from latpred.core.gpu_spec import GpuSpec
 from latpred.core.progress import Report, silent
 from latpred.core.version import VERSION
-from latpred.errors import DataError, LatpredError, QueryError
+from latpred.errors import DataError, LatpredError
 from latpred.fitting import scoring
-from latpred.fitting.training import holdouts, vendor_slowdowns
+from latpred.fitting.training import vendor_slowdowns
+from latpred.fitting.training.holdouts import HoldOut
 from latpred.fitting.training.kernel_models import fit_model, ops_of
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema, tables
 from latpred.measurements.audit import units
 from latpred.measurements.readers.found import Options
 from latpred.measurements.readers.plain_tables import plain
-from latpred.measurements.schema import Mask
 from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
 from latpred.measurements.store import sharing, store
 from latpred.ops import OPS, with_neighbours
 from latpred.predicting.model.model_folder import Model
 
-Note = Callable[[str], object]
-
-# The ops whose shapes tell a model, in the order of HeldOutModel's.
-_SHAPE_FIELDS = {
-    "gemm": ["N", "K"],
-    "attention": ["n_heads", "kv_heads", "head_dim"],
-    "moe": ["hidden", "inter", "experts", "top_k"],
-}
+Tell = Callable[[str], object]  # shows the user a note
 
 
-@dataclasses.dataclass(frozen=True)
-class HoldOut:
-    models: tuple[HeldOutModel, ...] = ()
-    gpus: tuple[GpuSpec, ...] = ()
-    families: tuple[GpuSpec, ...] = ()
-
-    @classmethod
-    def named(
-        cls,
-        models: Sequence[str] = (),
-        gpus: Sequence[str] = (),
-        families: Sequence[str] = (),
-        own: Sequence[pd.DataFrame] = (),
-    ) -> HoldOut:
-        """A model may also be one that only a `model` label among the `own` rows names."""
-        specs = (tuple(map(resolve_gpu, names)) for names in (gpus, families))
-        return cls(tuple(_model(name, own) for name in models), *specs)
-
-    def describe(self) -> dict[str, list[str]]:
-        return {
-            "models": [model.name for model in self.models],
-            "gpus": [spec.id for spec in self.gpus],
-            "families": [spec.id for spec in self.families],
-        }
-
-    def masks(self, op: str, rows: pd.DataFrame) -> Iterator[tuple[str, Mask]]:
-        """What each hold-out removes from one op's rows, under the hold-out's name."""
-        for model in self.models:
-            yield model.name, tagged(rows, model) | _shaped_like(op, rows, model)
-        for spec in self.gpus:
-            yield spec.id, (rows["gpu"] == spec.id).to_numpy()
-        for spec in self.families:
-            yield f"the family of {spec.id}", holdouts.of_family(rows, spec)
-
-    def mask(self, op: str, rows: pd.DataFrame) -> Mask:
-        masks = [_flagged(op, rows), *(mask for _, mask in self.masks(op, rows))]
-        held: Mask = np.logical_or.reduce(masks)
-        return held
-
-
-def _model(name: str, own: Sequence[pd.DataFrame]) -> HeldOutModel:
-    try:
-        return holdout_model(name)
-    except QueryError:
-        rows = schema.concat([table[table["model"] == name] for table in own])
-        if rows.empty:
-            raise
-    shapes = (
-        frozenset(rows[rows["op"] == op].reindex(columns=fields).itertuples(index=False, name=None))
-        for op, fields in _SHAPE_FIELDS.items()
-    )
-    return HeldOutModel(name, frozenset([name_key(name)]), *shapes)
-
-
-def _flagged(op: str, rows: pd.DataFrame) -> Mask:
-    """The rows marked held_out, and every other timing of the same queries."""
-    held: Mask = rows["held_out"].to_numpy(bool)
-    if held.any():
-        queries = pd.MultiIndex.from_frame(rows[["gpu", "dtype", *OPS[op].field_names]])
-        held = queries.isin(queries[held])
-    return held
-
-
-def tagged(rows: pd.DataFrame, model: HeldOutModel) -> Mask:
-    tags = [tag for tag in rows["model"].dropna().unique() if model.matches_tag(tag)]
-    held: Mask = rows["model"].isin(tags).to_numpy()
-    return held
-
-
-def _shaped_like(op: str, rows: pd.DataFrame, model: HeldOutModel) -> Mask:
-    """Models share shapes, so a split by tag alone would leak."""
-    shapes: list[frozenset[Any]] = [model.weight_shapes, model.head_geometries, model.moe_shapes]
-    wanted = dict(zip(_SHAPE_FIELDS, shapes, strict=True)).get(op)
-    if not wanted:
-        return np.zeros(len(rows), bool)
-    held: Mask = pd.MultiIndex.from_frame(rows[_SHAPE_FIELDS[op]]).isin(list(wanted))
-    return held
-
-
-def _read_table(path: Path, note: Note) -> pd.DataFrame:
+def _read_table(path: Path, note: Tell) -> pd.DataFrame:
     table = tables.read_table(path, note)
     try:
         if named := plain.spec_files(table):
@@ -140,7 +50,7 @@ def _read_table(path: Path, note: Note) -> pd.DataFrame:
     return units.quarantine_wrong_units(rows)
 
 
-def own_tables(data: Sequence[Path], public: bool, note: Note) -> list[pd.DataFrame]:
+def own_tables(data: Sequence[Path], public: bool, note: Tell) -> list[pd.DataFrame]:
     """The given files, and the store unless files alone were asked for."""
     own = [_read_table(path, note) for path in data]
     return [*own, store.load(usable_only=False)] if public or not data else own

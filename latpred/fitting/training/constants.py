@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -11,34 +10,23 @@ from scipy.optimize import least_squares
 from latpred.core.hardware import UNSTATED_COPIES
 from latpred.fitting.training.sample import Sample
 from latpred.measurements.features import Array
-from latpred.ops.base import Constant
 
 # Errors beyond this many log units count linearly, so that odd kernels do not steer the fit.
 _TYPICAL_LOG_ERROR = 0.08
 _STEPS = 14
 # Where even the shortest kernels take this many floors, the rows say nothing about the floor.
 _FAR_ABOVE_FLOOR = 8.0
-# Fewer rows cannot say which constant is to blame for a common factor. The next stage takes it.
+# Fewer rows cannot say which constant is to blame for a common factor. The trees learn it.
 _FEW_ROWS = 200
 _COPIES_TO_TRY = (3.0, 1.0, 2.0, 4.0, 6.0, 10.0, 30.0, 900.0)
 
 
-LogTimes = Callable[[dict[str, float]], Array]  # the analytic time in us, under some constants
-
-
-def fit_constants(
-    analytic: LogTimes,
-    log_us: Array,
-    limits: Mapping[str, Constant],
-    prior: dict[str, float],
-    stiffness: float,
-    gradient: Callable[[dict[str, float]], Mapping[str, Array]] | None = None,
-) -> dict[str, float]:
-    """The constants that bring `analytic` closest to the measured `log_us`.
+def refine(sample: Sample, prior: dict[str, float], stiffness: float) -> dict[str, float]:
+    """The constants that bring the sample's analytic times closest to its measured ones.
 
     `stiffness` is the mean log error worth accepting to keep a constant within a factor of e.
-    `gradient` is that of `analytic` by the log of each constant; without it, fitting is slower.
     """
+    log_us, limits = sample.log_us, sample.group.cost_model.constants
     free = list(limits)
     if np.quantile(log_us, 0.01) > np.log(_FAR_ABOVE_FLOOR * prior["floor_us"]):
         free.remove("floor_us")
@@ -55,7 +43,7 @@ def fit_constants(
 
     @functools.lru_cache(maxsize=1)
     def log_errors(logs: tuple[float, ...]) -> Array:
-        return centred(analytic(constants(np.array(logs))) - log_us)
+        return centred(sample.log_analytic_us(constants(np.array(logs))) - log_us)
 
     def errors(logs: Array) -> Array:
         error = log_errors(tuple(logs))
@@ -63,8 +51,8 @@ def fit_constants(
         return np.concatenate([softened, pull * (logs - start)])
 
     def jacobian(step: Array) -> Array:
-        assert gradient
-        error, by_name = log_errors(tuple(start + step)), gradient(constants(start + step))
+        error = log_errors(tuple(start + step))
+        by_name = sample.gradient(constants(start + step))
         size = np.hypot(error, _TYPICAL_LOG_ERROR)
         softening = (1 - 0.5 * (error / size) ** 2) / np.sqrt(size)
         slopes = centred(np.column_stack([by_name[name] for name in free]))
@@ -74,7 +62,7 @@ def fit_constants(
     fit = least_squares(
         lambda step: errors(start + step),
         np.zeros(len(free)),
-        jacobian if gradient else "2-point",
+        jacobian,
         bounds=(low - start, high - start),
         max_nfev=_STEPS,
         ftol=1e-3,
@@ -82,20 +70,9 @@ def fit_constants(
     return {name: float(f"{value:.5g}") for name, value in constants(start + fit.x).items()}
 
 
-def refine(sample: Sample, prior: dict[str, float], stiffness: float) -> dict[str, float]:
-    return fit_constants(
-        sample.log_analytic_us,
-        sample.log_us,
-        sample.kernel_group.model.constants,
-        prior,
-        stiffness,
-        sample.gradient,
-    )
-
-
 def fit_from_scratch(sample: Sample, stiffness: float) -> dict[str, float]:
     """As `refine`, with the op's own starting values as the prior."""
-    start = {name: constant.start for name, constant in sample.kernel_group.model.constants.items()}
+    start = {name: constant.start for name, constant in sample.group.cost_model.constants.items()}
     fitted = refine(sample, start, stiffness)
     if "unstated_copies" not in start or (sample.hw.copies != UNSTATED_COPIES).all():
         return fitted

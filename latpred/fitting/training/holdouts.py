@@ -1,16 +1,31 @@
-"""Splits by shape and by GPU family. Nothing here splits by row."""
+"""Which rows to hold out: by shape, model, GPU or family. Nothing here splits by row."""
 
 from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.model_selection import GroupShuffleSplit
 
+from latpred.architectures.builtin import name_key
+from latpred.architectures.holdout import HeldOutModel, holdout_model
 from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
-from latpred.measurements import features
+from latpred.errors import QueryError
+from latpred.measurements import features, schema
 from latpred.measurements.schema import Mask
+from latpred.ops import OPS
 from latpred.ops.base import Op
+
+# The ops whose shapes tell a model, in the order of HeldOutModel's.
+_SHAPE_FIELDS = {
+    "gemm": ["N", "K"],
+    "attention": ["n_heads", "kv_heads", "head_dim"],
+    "moe": ["hidden", "inter", "experts", "top_k"],
+}
 
 
 def held_out_shapes(op: Op, rows: pd.DataFrame, share: float, seed: int) -> Mask:
@@ -35,6 +50,87 @@ def shape_folds(rows: pd.DataFrame, count: int, seed: int) -> list[Mask]:
 def of_family(rows: pd.DataFrame, spec: GpuSpec) -> Mask:
     """The rows of `spec` and of every GPU with its compute capability."""
     names = rows["gpu"].unique()
-    kin = [name for name in names if spec.family and resolve_gpu(name).family == spec.family]
-    held: Mask = rows["gpu"].isin([spec.id, *kin]).to_numpy()
+    same = [name for name in names if spec.family and resolve_gpu(name).family == spec.family]
+    held: Mask = rows["gpu"].isin([spec.id, *same]).to_numpy()
+    return held
+
+
+@dataclasses.dataclass(frozen=True)
+class HoldOut:
+    """What the `--holdout` options of `latpred train` leave out."""
+
+    models: tuple[HeldOutModel, ...] = ()
+    gpus: tuple[GpuSpec, ...] = ()
+    families: tuple[GpuSpec, ...] = ()
+
+    @classmethod
+    def named(
+        cls,
+        models: Sequence[str] = (),
+        gpus: Sequence[str] = (),
+        families: Sequence[str] = (),
+        own: Sequence[pd.DataFrame] = (),
+    ) -> HoldOut:
+        """A model may also be one that only a `model` label among the `own` rows names."""
+        specs = (tuple(map(resolve_gpu, names)) for names in (gpus, families))
+        return cls(tuple(_model(name, own) for name in models), *specs)
+
+    def describe(self) -> dict[str, list[str]]:
+        return {
+            "models": [model.name for model in self.models],
+            "gpus": [spec.id for spec in self.gpus],
+            "families": [spec.id for spec in self.families],
+        }
+
+    def masks(self, op: str, rows: pd.DataFrame) -> Iterator[tuple[str, Mask]]:
+        """What each hold-out removes from one op's rows, under the hold-out's name."""
+        for model in self.models:
+            yield model.name, labelled_as(rows, model) | _shaped_like(op, rows, model)
+        for spec in self.gpus:
+            yield spec.id, (rows["gpu"] == spec.id).to_numpy()
+        for spec in self.families:
+            yield f"the family of {spec.id}", of_family(rows, spec)
+
+    def mask(self, op: str, rows: pd.DataFrame) -> Mask:
+        masks = [_flagged(op, rows), *(mask for _, mask in self.masks(op, rows))]
+        held: Mask = np.logical_or.reduce(masks)
+        return held
+
+
+def _model(name: str, own: Sequence[pd.DataFrame]) -> HeldOutModel:
+    try:
+        return holdout_model(name)
+    except QueryError:
+        rows = schema.concat([table[table["model"] == name] for table in own])
+        if rows.empty:
+            raise
+    shapes = (
+        frozenset(rows[rows["op"] == op].reindex(columns=fields).itertuples(index=False, name=None))
+        for op, fields in _SHAPE_FIELDS.items()
+    )
+    return HeldOutModel(name, frozenset([name_key(name)]), *shapes)
+
+
+def _flagged(op: str, rows: pd.DataFrame) -> Mask:
+    """The rows marked held_out, and every other timing of the same queries."""
+    held: Mask = rows["held_out"].to_numpy(bool)
+    if held.any():
+        queries = pd.MultiIndex.from_frame(rows[["gpu", "dtype", *OPS[op].field_names]])
+        held = queries.isin(queries[held])
+    return held
+
+
+def labelled_as(rows: pd.DataFrame, model: HeldOutModel) -> Mask:
+    tags = [tag for tag in rows["model"].dropna().unique() if model.matches_tag(tag)]
+    held: Mask = rows["model"].isin(tags).to_numpy()
+    return held
+
+
+def _shaped_like(op: str, rows: pd.DataFrame, model: HeldOutModel) -> Mask:
+    """Models share shapes, so a split by tag alone would leak."""
+    shapes: list[frozenset[Any]] = [model.weight_shapes, model.head_geometries, model.moe_shapes]
+    wanted = dict(zip(_SHAPE_FIELDS, shapes, strict=True)).get(op)
+    if not wanted:
+        return np.zeros(len(rows), bool)
+    held: Mask = pd.MultiIndex.from_frame(rows[_SHAPE_FIELDS[op]]).isin(list(wanted))
     return held

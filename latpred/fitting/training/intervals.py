@@ -1,4 +1,4 @@
-"""Size a head's intervals from the errors of the matching kind of hold-out."""
+"""Size a kernel model's intervals from the errors of the matching kind of hold-out."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import pandas as pd
 
 from latpred.core.catalog import resolve_gpu
 from latpred.fitting.training.holdouts import held_out_shapes, shape_folds
-from latpred.fitting.training.levels import LevelFit, groups, input_matrix
-from latpred.fitting.training.sample import ALL_BACKENDS, KernelGroup, Positions, Sample, draw
+from latpred.fitting.training.kernel_groups import KernelGroup
+from latpred.fitting.training.levels import LevelFit, by_label, input_matrix
+from latpred.fitting.training.sample import ALL_BACKENDS, Sample, draw
 from latpred.fitting.training.settings import SPARSE_ROWS, Settings
 from latpred.measurements import features
 from latpred.measurements.features import Array
@@ -18,6 +19,7 @@ from latpred.measurements.schema import Mask
 from latpred.ops.collectives import link_class
 from latpred.predicting.fast import sum_trees
 from latpred.predicting.model import similar_gpus
+from latpred.predicting.model.forest import Positions
 from latpred.predicting.model.formula import KNOTS_US
 from latpred.predicting.model.kernel_model import SHARED, KernelModel, Spread, gpu_key
 
@@ -39,7 +41,7 @@ _SCORED_ROWS = 6_000  # for each GPU and backend
 _NARROWEST = 0.01  # each way, in log time
 
 # Log predicted times, and their log errors.
-Part = tuple[Array, Array]
+LogErrors = tuple[Array, Array]
 Asked = tuple[tuple[str, str], ...]  # as in `Settings`
 
 
@@ -49,7 +51,7 @@ def _quantiles(errors: Array, weights: Array) -> Array:
     return np.interp([_TAIL, 1 - _TAIL], reached, errors[order])
 
 
-def _spread(parts: list[Part]) -> Spread | None:
+def _spread(parts: list[LogErrors]) -> Spread | None:
     """The errors' tails by time, each part weighing the same."""
     if sum(len(errors) for _, errors in parts) < _FEWEST_ROWS:
         return None
@@ -65,21 +67,19 @@ def _spread(parts: list[Part]) -> Spread | None:
 
 
 def _errors(
-    kernel_model: KernelModel, sample: Sample, level: str, forests: list[str]
+    model: KernelModel, sample: Sample, level: str, forests: list[str]
 ) -> tuple[Array, Array, Array]:
     """The log of the analytic time, the trees' correction to it, and the true one."""
-    _, inputs, residual = input_matrix(sample, kernel_model.constants[level])
-    learned = sum(
-        sum_trees(kernel_model.forest(key), inputs) for key in forests if key in kernel_model.texts
-    )
+    _, inputs, residual = input_matrix(sample, model.constants[level])
+    learned = sum(sum_trees(model.forest(key), inputs) for key in forests if key in model.texts)
     return sample.log_us - residual, learned + np.zeros(len(sample)), residual
 
 
-def _part(analytic: Array, learned: Array, residual: Array, weight: float = 1.0) -> Part:
+def _part(analytic: Array, learned: Array, residual: Array, weight: float = 1.0) -> LogErrors:
     return analytic + weight * learned, residual - weight * learned
 
 
-def _unseen_spread(families: list[Part]) -> Spread | None:
+def _unseen_spread(families: list[LogErrors]) -> Spread | None:
     """From each held-out family's errors, and wider than the least that a measured card gets."""
     few = len(families) < _FAMILIES_WITH_TAILS
     least = _SPREAD_OF_FEW_FAMILIES if few else _OTHER_SOURCE.times(_NEXT_FAMILY_WIDENING)
@@ -90,7 +90,7 @@ def _unseen_spread(families: list[Part]) -> Spread | None:
 def hold_out_families(fit: LevelFit) -> None:
     """Find how far the shared trees carry to an unseen family, and the errors that remain."""
     common = np.flatnonzero(fit.sample.backend == ALL_BACKENDS)
-    families = list(groups(fit.sample.family, common))
+    families = list(by_label(fit.sample.family, common))
     if len(families) < 2:
         return
     folds, classes = [], []
@@ -99,63 +99,62 @@ def hold_out_families(fit: LevelFit) -> None:
         trial = fit.without_family(family)
         folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest(None)]))
         cards = map(resolve_gpu, set(scored.gpu))
-        is_collective = fit.sample.kernel_group.op.kind == "collective"
+        is_collective = fit.sample.group.op.kind == "collective"
         classes.append(set(map(link_class, cards)) if is_collective else set())
 
     def error(weight: float) -> float:
         return float(np.mean([np.abs(_part(*fold, weight)[1]).mean() for fold in folds]))
 
-    fit.kernel_model.carry_over = weight = min(_CARRY_OVERS, key=error)
+    fit.model.carry_over = weight = min(_CARRY_OVERS, key=error)
     parts = [_part(*fold, weight) for fold in folds]
-    fit.kernel_model.unseen_spread = _unseen_spread(parts)
+    fit.model.unseen_spread = _unseen_spread(parts)
     for name in sorted(set.union(*classes)):
         own = [part for part, among in zip(parts, classes, strict=True) if name in among]
         if len(own) > 1 and (spread := _unseen_spread(own)):
-            fit.kernel_model.class_spreads[name] = spread
+            fit.model.class_spreads[name] = spread
     specs = [resolve_gpu(gpu) for gpu in sorted(set(fit.sample.gpu))]
-    fit.kernel_model.held_out_distance = round(similar_gpus.distance_between_families(specs), 3)
+    fit.model.held_out_distance = round(similar_gpus.distance_between_families(specs), 3)
 
 
-def _held_out(kernel_group: KernelGroup, rows: pd.DataFrame, seed: int) -> list[Mask]:
+def _held_out(group: KernelGroup, rows: pd.DataFrame, seed: int) -> list[Mask]:
     """Few rows, or lent ones, are each held out in turn. Of many, one share is enough."""
-    if len(rows) < SPARSE_ROWS or len(kernel_group.models) > 1:
+    if len(rows) < SPARSE_ROWS or len(group.cost_models) > 1:
         return shape_folds(rows, _FOLDS, seed)
-    held, odd = (
-        held_out_shapes(kernel_group.op, rows, _HELD_OUT_SHARE, seed),
-        features.unaligned(rows),
-    )
+    held = held_out_shapes(group.op, rows, _HELD_OUT_SHARE, seed)
+    odd = features.unaligned(rows)
     # Unaligned shapes have an interval of their own, and are few.
-    held[odd] = held_out_shapes(kernel_group.op, rows[odd], _UNALIGNED_HELD_OUT_SHARE, seed)
+    held[odd] = held_out_shapes(group.op, rows[odd], _UNALIGNED_HELD_OUT_SHARE, seed)
     return [held]
 
 
 @dataclasses.dataclass
-class _Errors:
-    """On held-out shapes."""
+class _HeldOutErrors:
+    """The errors on held-out shapes, sorted by the interval that each will size."""
 
     bench_backends: dict[str, str]
-    by_entry: dict[tuple[str, str], list[Part]] = dataclasses.field(default_factory=dict)
-    unaligned: list[Part] = dataclasses.field(default_factory=list)
+    # By GPU and backend.
+    by_entry: dict[tuple[str, str], list[LogErrors]] = dataclasses.field(default_factory=dict)
+    unaligned: list[LogErrors] = dataclasses.field(default_factory=list)
     # Of one source's rows, asked of what was learned from another source on the same GPU.
-    across_sources: list[Part] = dataclasses.field(default_factory=list)
+    across_sources: list[LogErrors] = dataclasses.field(default_factory=list)
 
-    def of(self, gpu: str, backend: str) -> list[Part]:
+    def of(self, gpu: str, backend: str) -> list[LogErrors]:
         return _joined(self.by_entry.get((gpu, backend), []))
 
 
-def _joined(parts: list[Part]) -> list[Part]:
+def _joined(parts: list[LogErrors]) -> list[LogErrors]:
     """As one part, so that every row weighs the same."""
     log_us, errors = ([part[column] for part in parts] for column in range(2))
     return [(np.concatenate(log_us), np.concatenate(errors))] if parts else []
 
 
-def _score(trial: KernelModel, scored: Sample, asked: Asked, errors: _Errors) -> None:
-    def part(gpu: str, backend: str, at: Positions) -> Part:
+def _score(trial: KernelModel, scored: Sample, asked: Asked, errors: _HeldOutErrors) -> None:
+    def part(gpu: str, backend: str, at: Positions) -> LogErrors:
         level, forests = trial.key(gpu_key(gpu), backend), trial.own_forests(gpu, backend)
         return _part(*_errors(trial, scored[at], level, forests))
 
-    for gpu, mine in groups(scored.gpu, np.arange(len(scored))):
-        entries = dict(groups(scored.backend, mine)) if gpu in trial.gpus else {}
+    for gpu, mine in by_label(scored.gpu, np.arange(len(scored))):
+        entries = dict(by_label(scored.backend, mine)) if gpu in trial.gpus else {}
         for backend, at in entries.items():
             if asked and (gpu, backend) not in asked:
                 continue
@@ -179,43 +178,41 @@ def _bench_backends(rows: pd.DataFrame) -> dict[str, str]:
     return {gpu: backend for gpu, backend in sorted(cold.index[~cold], reverse=True) if gpu in both}
 
 
-def _trial_entries(
-    kernel_model: KernelModel, asked: Asked, sources: list[tuple[str, str]]
-) -> Asked:
-    """The entries whose errors the intervals of what is `asked` are sized from."""
-    families = {resolve_gpu(gpu).family for gpu, _ in asked if gpu not in kernel_model.gpus}
-    siblings = [gpu for gpu, spec in kernel_model.specs.items() if spec.family in families]
+def _trial_entries(model: KernelModel, asked: Asked, sources: list[tuple[str, str]]) -> Asked:
+    """Each GPU and backend whose errors size the intervals of what is `asked`."""
+    families = {resolve_gpu(gpu).family for gpu, _ in asked if gpu not in model.gpus}
+    siblings = [gpu for gpu, spec in model.specs.items() if spec.family in families]
     entries = {(gpu, backend) for _, backend in asked for gpu in siblings}
     for gpu, backend in [*asked, *entries]:
-        alone = gpu in kernel_model.gpus and len(kernel_model.gpus[gpu].backends) < 2
+        alone = gpu in model.gpus and len(model.gpus[gpu].backends) < 2
         entries.add((gpu, ALL_BACKENDS if alone else backend))
     if any(backend == ALL_BACKENDS for _, backend in asked):
         entries.update(sources)
-    return tuple(sorted(entry for entry in entries if entry[0] in kernel_model.gpus))
+    return tuple(sorted(entry for entry in entries if entry[0] in model.gpus))
 
 
-def _scored(kernel_group: KernelGroup, rows: pd.DataFrame) -> Mask:
+def _scored(group: KernelGroup, rows: pd.DataFrame) -> Mask:
     """The op's own rows and, on a GPU where those are too few, its nearest neighbours'."""
     scored = pd.Series(False, rows.index)
-    for op in kernel_group.models:
+    for op in group.cost_models:
         too_few = scored.groupby(rows["gpu"], observed=True).transform("sum") < _ENOUGH_OWN_ROWS
         scored |= too_few & (rows["op"] == op)
     mask: Mask = scored.to_numpy()
     return mask
 
 
-def _older_library_errors(trial: KernelModel, older: Sample) -> list[Part]:
+def _older_library_errors(trial: KernelModel, older: Sample) -> list[LogErrors]:
     """For each GPU, those of the default answer on rows that no level learns from."""
     return [
         _part(*_errors(trial, older[at], gpu_key(gpu), trial.own_forests(gpu, ALL_BACKENDS)))
-        for gpu, at in groups(older.gpu, np.flatnonzero(~older.unaligned))
+        for gpu, at in by_label(older.gpu, np.flatnonzero(~older.unaligned))
         if gpu in trial.gpus
     ]
 
 
 def size_seen_spreads(
-    kernel_model: KernelModel,
-    kernel_group: KernelGroup,
+    model: KernelModel,
+    group: KernelGroup,
     rows: pd.DataFrame,
     outdated: pd.DataFrame,
     settings: Settings,
@@ -225,26 +222,24 @@ def size_seen_spreads(
     Users run older libraries too, so the default's interval also spans those of the `outdated`
     rows that were timed inside a model.
     """
-    errors, older = _Errors(_bench_backends(rows)), outdated[outdated["cache"] == "cold"]
+    errors, older = _HeldOutErrors(_bench_backends(rows)), outdated[outdated["cache"] == "cold"]
     sources = [*errors.bench_backends.items(), *((gpu, ALL_BACKENDS) for gpu in set(older["gpu"]))]
-    asked = settings.asked and _trial_entries(kernel_model, settings.asked, sources)
+    asked = settings.asked and _trial_entries(model, settings.asked, sources)
     trial_settings = dataclasses.replace(settings.scaled(rows=0.5, trees=0.75), asked=asked)
-    own, scored = (rows["op"] == kernel_model.op).to_numpy(), _scored(kernel_group, rows)
-    for held in _held_out(kernel_group, rows, settings.seed + 1):
+    own, scored = (rows["op"] == model.op).to_numpy(), _scored(group, rows)
+    for held in _held_out(group, rows, settings.seed + 1):
         if (held & scored).any() and own[~held].any():
-            fit = LevelFit(kernel_group, rows[~held], trial_settings)
+            fit = LevelFit(group, rows[~held], trial_settings)
             trial = fit.fit_forests()
-            _score(
-                trial, draw(kernel_group, rows[held & scored], _SCORED_ROWS, fit.rng), asked, errors
-            )
+            _score(trial, draw(group, rows[held & scored], _SCORED_ROWS, fit.rng), asked, errors)
             if len(older):
-                some = draw(kernel_group, older, _SCORED_ROWS, fit.rng)
+                some = draw(group, older, _SCORED_ROWS, fit.rng)
                 errors.across_sources += _older_library_errors(trial, some)
-    kernel_model.unaligned_spread = _spread(_joined(errors.unaligned))
+    model.unaligned_spread = _spread(_joined(errors.unaligned))
     other_source = (_spread(errors.across_sources) or _OTHER_SOURCE).widest(_OTHER_SOURCE)
-    for gpu, seen in kernel_model.gpus.items():
+    for gpu, seen in model.gpus.items():
         # A GPU with too few rows to test on is little better known than an unseen one.
-        spread = _spread(errors.of(gpu, ALL_BACKENDS)) or kernel_model.unseen_spread
+        spread = _spread(errors.of(gpu, ALL_BACKENDS)) or model.unseen_spread
         for backend in seen.backends:
             if named := _spread(errors.of(gpu, backend)) or spread:
                 seen.named_spreads[backend] = named

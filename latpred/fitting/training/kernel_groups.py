@@ -1,18 +1,19 @@
-"""Which rows each head learns from."""
+"""Which rows each kernel model learns from."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from latpred.core.backends import OLD_LIBRARY_ORIGINS
 from latpred.core.catalog import resolve_gpu
-from latpred.fitting.training.sample import KernelGroup, without_host_time
+from latpred.fitting.launch_overhead import without_host_time
 from latpred.measurements import features, schema
 from latpred.ops import OPS
-from latpred.ops.base import Op
+from latpred.ops.base import CostModel, Op
 from latpred.predicting.model.kernel_model import kernels_of, tagged
 
 _FEW_ROWS = 1_000  # of one GPU and backend, below which an op's neighbours lend theirs
@@ -20,9 +21,27 @@ _MOST_LENT_ROWS = 3_000
 _ENOUGH_CURRENT_ROWS = 100  # of one GPU, to replace those of an old library
 
 
+class KernelGroup(NamedTuple):
+    """Calls of one op that run the same kernels. Each group gets a kernel model of its name."""
+
+    op: Op
+    kernels: str
+    # By op: the group's own cost model, and those of the ops that lend it rows.
+    cost_models: dict[str, CostModel]
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}.{self.kernels}"
+
+    @property
+    def cost_model(self) -> CostModel:
+        return self.cost_models[self.op.name]
+
+
 def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, pd.DataFrame]]:
-    """One op's rows by head, each with the backend that its call was dispatched to."""
+    """One op's rows by group, each with the backend that its call was dispatched to."""
     variant = op.variant(features.shape_columns(op, rows))
+    # Rows of one kind are in one group, so each kind is worked out once.
     kinds = rows[["gpu", "dtype", "backend"]].assign(variant=variant)
     kind_of_row = kinds.groupby(list(kinds), observed=True, dropna=False).ngroup().to_numpy()
     groups, backends = [], []
@@ -34,35 +53,34 @@ def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, p
         groups.append(KernelGroup(op, kernels, {op.name: model}))
         backends.append(backend)
     rows = rows.assign(backend=pd.Categorical(backends).take(kind_of_row))
-    for kernels, kernel_group in sorted(
-        {kernel_group.kernels: kernel_group for kernel_group in groups}.items()
-    ):
-        yield kernel_group, rows[np.array([s.kernels == kernels for s in groups])[kind_of_row]]
+    for kernels, group in sorted({each.kernels: each for each in groups}.items()):
+        yield group, rows[np.array([each.kernels == kernels for each in groups])[kind_of_row]]
 
 
 def _is_current(rows: pd.DataFrame) -> pd.Series:
     return ~rows["origin"].isin(OLD_LIBRARY_ORIGINS)
 
 
+def _runs_like_kernels(a: KernelGroup, b: KernelGroup) -> bool:
+    """Whether they have the same dtypes and backend, and cost models with the same constants."""
+    same_constants = a.cost_model.constants.keys() == b.cost_model.constants.keys()
+    return same_constants and a.kernels.partition(".")[0] == b.kernels.partition(".")[0]
+
+
 def with_lent_rows(
-    kernel_group: KernelGroup, own: pd.DataFrame, rows: Mapping[str, pd.DataFrame]
+    group: KernelGroup, own: pd.DataFrame, rows: Mapping[str, pd.DataFrame]
 ) -> tuple[KernelGroup, pd.DataFrame]:
     """Where a GPU and backend have few current rows, add those of ops that run like kernels."""
     counts = own[_is_current(own)].groupby(["gpu", "backend"], observed=True).size()
-    group, lent, models = kernel_group.kernels.partition(".")[0], [], dict(kernel_group.models)
+    lent, cost_models = [], dict(group.cost_models)
     for gpu, backend in counts.index[counts < _FEW_ROWS]:
-        for name in filter(rows.__contains__, kernel_group.op.neighbours):
+        for name in filter(rows.__contains__, group.op.neighbours):
             theirs = rows[name][(rows[name]["gpu"] == gpu) & (rows[name]["backend"] == backend)]
             for other, part in by_kernel_group(OPS[name], theirs[_is_current(theirs)]):
-                alike = other.model.constants.keys() == kernel_group.model.constants.keys()
-                if (
-                    alike
-                    and other.kernels.partition(".")[0] == group
-                    and len(part) <= _MOST_LENT_ROWS
-                ):
-                    models[name] = other.model
+                if _runs_like_kernels(group, other) and len(part) <= _MOST_LENT_ROWS:
+                    cost_models[name] = other.cost_model
                     lent.append(without_host_time(part))
-    return kernel_group._replace(models=models), schema.concat([own, *lent]) if lent else own
+    return group._replace(cost_models=cost_models), schema.concat([own, *lent]) if lent else own
 
 
 def split_outdated(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:

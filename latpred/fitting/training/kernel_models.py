@@ -1,4 +1,4 @@
-"""Fit every head that a set of rows has data for, side by side."""
+"""Fit every kernel model that a set of rows has data for, side by side."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import pandas as pd
 
 from latpred.core.progress import Report, silent
 from latpred.errors import DataError
+from latpred.fitting.launch_overhead import without_host_time
 from latpred.fitting.training import intervals, kernel_groups
+from latpred.fitting.training.kernel_groups import KernelGroup
 from latpred.fitting.training.levels import LevelFit
-from latpred.fitting.training.sample import KernelGroup, without_host_time
 from latpred.fitting.training.settings import Settings
 from latpred.ops import OPS
 from latpred.ops.base import CostModel, Op
@@ -24,7 +25,7 @@ from latpred.predicting.model.model_folder import Model
 # Most users ask about 16-bit GEMMs and attention, so those get most of the time and the size.
 _MAIN_MODELS = ("gemm.16bit", "attention.16bit")
 _MINOR_ROWS, _MINOR_TREES = 0.3, 0.375
-_LEAST_EFFORT = 10_000  # in rows
+_LEAST_EFFORT = 10_000  # what fitting any kernel model costs, in rows; for the progress bar
 _MAX_JOBS = 4  # each job holds a copy of its rows
 
 
@@ -38,33 +39,30 @@ def _cost_model_like(op: Op, other: CostModel) -> CostModel | None:
     return next((model for model in own if model.constants.keys() == other.constants.keys()), None)
 
 
-def train_kernel_model(
-    kernel_group: KernelGroup, rows: pd.DataFrame, settings: Settings
-) -> KernelModel:
-    """A fitted head with its intervals and its formulas."""
+def train_kernel_model(group: KernelGroup, rows: pd.DataFrame, settings: Settings) -> KernelModel:
+    """A fitted kernel model with its intervals and its formulas."""
     rows, outdated = kernel_groups.split_outdated(rows)
-    fit = LevelFit(kernel_group, rows, settings)
+    fit = LevelFit(group, rows, settings)
     if settings.intervals and fit.asks_unseen_gpu:
         intervals.hold_out_families(fit)
     kernel_model = fit.fit_forests()
     del fit
     if settings.intervals and settings.own_levels:
-        intervals.size_seen_spreads(kernel_model, kernel_group, rows, outdated, settings)
+        intervals.size_seen_spreads(kernel_model, group, rows, outdated, settings)
     kernel_model.parsed.clear()
-    askers = {kernel_model.op: kernel_group.model} | {
-        name: model
-        for name, op in OPS.items()
-        if kernel_model.op in op.neighbours and (model := _cost_model_like(op, kernel_group.model))
-    }
-    for name, model in askers.items():
-        kernel_model.formulas[name] = functools.partial(
-            str, trace(OPS[name], model, kernel_group.op).to_json()
-        )
+    # A formula for the op itself, and for each op that may borrow this model.
+    cost_models = {group.op.name: group.cost_model}
+    for name, op in OPS.items():
+        if group.op.name in op.neighbours and (like := _cost_model_like(op, group.cost_model)):
+            cost_models[name] = like
+    for name, cost_model in cost_models.items():
+        formula_json = trace(OPS[name], cost_model, group.op).to_json()
+        kernel_model.formulas[name] = functools.partial(str, formula_json)
     return kernel_model
 
 
 def ops_of(names: Collection[str]) -> list[str]:
-    """The ops among the names of ops and of heads, such as `gemm.fp8`."""
+    """The ops among the names of ops and of kernel models, such as `gemm.fp8`."""
     return list(dict.fromkeys(name.partition(".")[0] for name in names))
 
 
@@ -75,26 +73,26 @@ def fit_model(
     jobs: int = 0,
     only: Collection[str] = (),
 ) -> Model:
-    """`rows` holds each op's audited rows, and `only` names any ops or heads to fit alone.
+    """`rows` holds each op's audited rows, and `only` names any ops or kernel models to fit alone.
 
     `jobs=0` uses the cores that there are.
     """
     work = []
     overhead: Counter[str] = Counter()
     for name in filter(rows.__contains__, ops_of(only) or rows):
-        for kernel_group, timed in kernel_groups.by_kernel_group(OPS[name], rows[name]):
-            if only and name not in only and kernel_group.name not in only:
+        for group, timed in kernel_groups.by_kernel_group(OPS[name], rows[name]):
+            if only and name not in only and group.name not in only:
                 continue
             part = without_host_time(timed)
             shortened = part["gpu_time_ms"] < timed["gpu_time_ms"].loc[part.index]
             overhead.update(subtracted=int(shortened.sum()), left_out=len(timed) - len(part))
             if part.empty:
                 continue
-            kernel_group, part = kernel_groups.with_lent_rows(kernel_group, part, rows)
-            main = kernel_group.name in _MAIN_MODELS
+            group, part = kernel_groups.with_lent_rows(group, part, rows)
+            main = group.name in _MAIN_MODELS
             own = settings if main else settings.scaled(_MINOR_ROWS, _MINOR_TREES)
             effort = min(len(part), own.gpu.rows * part["gpu"].nunique()) * (1 + main)
-            work.append((effort + _LEAST_EFFORT, (kernel_group, part, own)))
+            work.append((effort + _LEAST_EFFORT, (group, part, own)))
     if not work and not overhead:
         raise DataError(f"No rows belong to {' or '.join(only)}.")
     if not work:

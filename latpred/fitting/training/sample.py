@@ -1,4 +1,4 @@
-"""A head's training rows as arrays, subsampled so that no one grid drowns the rest."""
+"""A kernel model's training rows as arrays, subsampled so that no one grid drowns the rest."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -16,55 +16,33 @@ import pandas as pd
 from latpred.core.catalog import resolve_gpu
 from latpred.core.hardware import Hardware
 from latpred.fitting.training import gradient
+from latpred.fitting.training.kernel_groups import KernelGroup
 from latpred.measurements import features
 from latpred.measurements.features import Array
 from latpred.ops import OPS
-from latpred.ops.base import Cost, CostModel, Op
+from latpred.ops.base import Cost
+from latpred.predicting.model.forest import Positions
 
-Positions = npt.NDArray[np.intp]
-
+# Each level is fitted once for all backends together, and again for each backend by its name.
 ALL_BACKENDS = ""
 
-# These timers start before the host has launched the kernel.
-_HOST_TIMERS = ("events", "host")
-_KERNEL_FLOOR_MS = 0.003  # of the least time of a table, what is the kernel's own
-_HOST_FLOOR_RANGE_MS = (0.01, 0.1)  # a least time outside this is not the host's
-_TIMES_THE_FLOOR = 2.5  # a shorter row is mostly the host's, and is left out
-_MOST_WORK_AT_FLOOR = 0.4  # the share of the least time that the roofline may explain
 _DURATION_STEP = 1.5  # in log time
 
 
 _traced = functools.lru_cache(maxsize=16)(gradient.trace_time)
 
 
-class KernelGroup(NamedTuple):
-    """What one head is about."""
-
-    op: Op
-    kernels: str
-    # By op: the head's own cost model, and those of the neighbours that lend it rows.
-    models: dict[str, CostModel]
-
-    @property
-    def name(self) -> str:
-        return f"{self.op.name}.{self.kernels}"
-
-    @property
-    def model(self) -> CostModel:
-        return self.models[self.op.name]
-
-
 @dataclasses.dataclass
 class Sample:
-    kernel_group: KernelGroup
+    group: KernelGroup
     shape: SimpleNamespace  # a field that a row's op lacks is zero
     hw: Hardware
     log_us: Array
     op: npt.NDArray[Any]
     gpu: npt.NDArray[Any]
     family: npt.NDArray[Any]
-    backend: npt.NDArray[Any]  # whose entry the row trains: ALL_BACKENDS, or a backend's name
-    in_model: npt.NDArray[np.bool_]
+    backend: npt.NDArray[Any]  # which fit the row is for: ALL_BACKENDS, or a backend's name
+    in_model: npt.NDArray[np.bool_]  # timed with a cold cache, as inside a network
     unaligned: npt.NDArray[np.bool_]
 
     def __len__(self) -> int:
@@ -84,7 +62,7 @@ class Sample:
     @functools.cached_property
     def _by_op(self) -> list[tuple[str, Positions, SimpleNamespace, Hardware]]:
         parts = []
-        for name in self.kernel_group.models:
+        for name in self.group.cost_models:
             if len(at := np.flatnonzero(self.op == name)):
                 own = self[at]
                 # One GPU's figures as scalars spare the formula most of its powers.
@@ -93,10 +71,10 @@ class Sample:
         return parts
 
     def cost(self, constants: Mapping[str, float]) -> Cost:
-        """With the time and the features alone."""
+        """Each row's analytic time and features. The tile and the waves are left at 0."""
         time_us, columns = np.empty(len(self)), defaultdict[str, Array](lambda: np.empty(len(self)))
         for op, at, shape, hw in self._by_op:
-            cost = self.kernel_group.models[op].cost(np, shape, hw, SimpleNamespace(**constants))
+            cost = self.group.cost_models[op].cost(np, shape, hw, SimpleNamespace(**constants))
             time_us[at] = cost.time_us
             for name, values in cost.features.items():
                 columns[name][at] = values
@@ -112,7 +90,7 @@ class Sample:
         for op, at, shape, hw in self._by_op:
             groups = {"shape": vars(shape), "hw": hw._asdict(), "k": constants}
             inputs = {f"{g}.{name}": v for g, group in groups.items() for name, v in group.items()}
-            graph = _traced(OPS[op], self.kernel_group.models[op])
+            graph = _traced(OPS[op], self.group.cost_models[op])
             for name, column in gradient.log_time_gradient(graph, inputs).items():
                 columns[name][at] = column
         return columns
@@ -132,15 +110,15 @@ class Sample:
         return self[balanced(at, [*self._strata, duration], count, rng)]
 
     @classmethod
-    def of(cls, kernel_group: KernelGroup, rows: pd.DataFrame, backend: npt.NDArray[Any]) -> Sample:
+    def of(cls, group: KernelGroup, rows: pd.DataFrame, backend: npt.NDArray[Any]) -> Sample:
         gpus = pd.Categorical(rows["gpu"])
         specs = [resolve_gpu(name) for name in gpus.categories]
-        columns = {name: np.zeros(len(rows)) for name in kernel_group.op.field_names}
+        columns = {name: np.zeros(len(rows)) for name in group.op.field_names}
         for op, at in features.by_op(rows):
             for name, values in vars(features.shape_columns(op, rows.iloc[at])).items():
                 columns.setdefault(name, np.zeros(len(rows)))[at] = values
         return cls(
-            kernel_group=kernel_group,
+            group=group,
             shape=SimpleNamespace(**columns),
             hw=features.hardware_columns(rows),
             log_us=np.log(rows["gpu_time_ms"].to_numpy() * 1e3),
@@ -151,30 +129,6 @@ class Sample:
             in_model=(rows["cache"] == "cold").to_numpy(),
             unaligned=features.unaligned(rows),
         )
-
-
-def without_host_time(rows: pd.DataFrame) -> pd.DataFrame:
-    """Take the launch overhead out of rows that include it, and drop those that it dominates.
-
-    The overhead is the least time that a source shows for the op on that GPU, if those rows do
-    next to no work. A table with only long kernels shows none, and takes the other GPUs' median.
-    """
-    hosted = rows[rows["timer"].isin(_HOST_TIMERS) & (rows["cache"] != "cold")]
-    if hosted.empty:
-        return rows
-    tables = hosted.groupby(["op", "gpu", "origin"], observed=True, dropna=False)
-    least_ms = tables["gpu_time_ms"]
-    floor_ms = least_ms.transform("quantile", 0.02).where(least_ms.transform("size") >= 200)
-    work_ms = pd.Series(features.baseline_ms(hosted) - _KERNEL_FLOOR_MS, hosted.index)
-    work_ms = work_ms.where(hosted["gpu_time_ms"] <= floor_ms).groupby(tables.ngroup())
-    floor_ms = floor_ms.where(work_ms.transform("median") <= _MOST_WORK_AT_FLOOR * floor_ms)
-    floor_ms = floor_ms.mask(floor_ms < _HOST_FLOOR_RANGE_MS[0], _KERNEL_FLOOR_MS)
-    floor_ms = floor_ms.where(floor_ms <= _HOST_FLOOR_RANGE_MS[1])
-    sources = [hosted["op"], hosted["origin"]]
-    usual_ms = floor_ms.groupby(sources, observed=True, dropna=False).transform("median")
-    host_ms = (floor_ms.fillna(usual_ms) - _KERNEL_FLOOR_MS).reindex(rows.index).fillna(0)
-    clear = rows["gpu_time_ms"] >= _TIMES_THE_FLOOR * host_ms
-    return rows.assign(gpu_time_ms=rows["gpu_time_ms"] - host_ms)[clear]
 
 
 def _share_out(sizes: list[int], total: int) -> list[int]:
@@ -199,20 +153,17 @@ def balanced(at: Positions, levels: list[Any], total: int, rng: np.random.Genera
     return np.concatenate([balanced(group, levels[1:], share, rng) for group, share in parts])
 
 
-def draw(
-    kernel_group: KernelGroup, rows: pd.DataFrame, each: int, rng: np.random.Generator
-) -> Sample:
-    """Up to `each` rows for each of a head's entries for each GPU.
+def draw(group: KernelGroup, rows: pd.DataFrame, each: int, rng: np.random.Generator) -> Sample:
+    """Up to `each` rows of each GPU for ALL_BACKENDS, taken evenly from its sources and backends.
 
-    Every GPU has an entry for ALL_BACKENDS, which takes its sources and backends evenly. One that
-    was measured on several backends has an entry for each of them too.
+    A GPU that was measured on several backends gives as many again for each of them.
     """
     names = sorted(rows["backend"].dropna().unique())
     code = pd.Categorical(rows["backend"]).set_categories(names).codes
     levels = [pd.factorize(rows["origin"].astype(object), sort=True)[0], code]
-    shape = features.shape_columns(kernel_group.op, rows)
+    shape = features.shape_columns(group.op, rows)
     atypical = np.broadcast_to(
-        kernel_group.op.fit_hints.only_when_named(shape, rows["backend"].array), len(rows)
+        group.op.fit_hints.only_when_named(shape, rows["backend"].array), len(rows)
     )
     parts: list[tuple[str, Positions]] = []
     for _, at in sorted(rows.groupby("gpu", observed=True).indices.items()):
@@ -224,4 +175,4 @@ def draw(
                 (names[c], balanced(at[code[at] == c], levels, each, rng)) for c in own if c >= 0
             ]
     backend = np.concatenate([np.full(len(at), name, object) for name, at in parts])
-    return Sample.of(kernel_group, rows.iloc[np.concatenate([at for _, at in parts])], backend)
+    return Sample.of(group, rows.iloc[np.concatenate([at for _, at in parts])], backend)

@@ -1,4 +1,4 @@
-"""How much data and how many trees each stage of a head gets."""
+"""How much data and how many trees each forest of a kernel model gets."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ class ForestSettings(NamedTuple):
     random_thresholds: bool = False
 
 
-# Fewer rows than this get the stage `sparse`, whatever their level.
+# Fewer rows than this get the settings `sparse`, whatever their level.
 SPARSE_ROWS = 5_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """A stage's figures hold for each backend, and for all of them together."""
+    """A level's settings hold for each backend, and for all of them together."""
 
     seed: int = 0
     shared: ForestSettings = ForestSettings(
@@ -63,15 +63,17 @@ class Settings:
     # that none of them reads are then left out, which changes no answer and saves most of the time.
     asked: tuple[tuple[str, str], ...] = ()
 
-    def stages(self) -> dict[str, ForestSettings]:
+    def forests(self) -> dict[str, ForestSettings]:
         return {
-            name: stage for name, stage in vars(self).items() if isinstance(stage, ForestSettings)
+            name: forest
+            for name, forest in vars(self).items()
+            if isinstance(forest, ForestSettings)
         }
 
     def scaled(self, rows: float, trees: float) -> Settings:
-        stages = {
-            name: stage._replace(rows=int(stage.rows * rows), trees=int(stage.trees * trees))
-            for name, stage in self.stages().items()
+        forests = {
+            name: forest._replace(rows=int(forest.rows * rows), trees=int(forest.trees * trees))
+            for name, forest in self.forests().items()
             if name != "sparse"
         }
-        return dataclasses.replace(self, **stages)  # type: ignore[arg-type]
+        return dataclasses.replace(self, **forests)  # type: ignore[arg-type]

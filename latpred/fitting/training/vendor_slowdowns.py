@@ -1,8 +1,8 @@
 """What one vendor's few measured kernels say about its other ones.
 
-A head that has only NVIDIA's rows takes an AMD card for faster than it is: AMD's libraries reach
-less of the datasheet's rates. Where an op has a head for each vendor, that gap can be measured, and
-it is carried to the heads that lack the vendor.
+A kernel model that has only NVIDIA's rows takes an AMD card for faster than it is, because AMD's
+libraries achieve less of the datasheet's rates. Where an op has a kernel model for each vendor,
+that gap can be measured. It is then applied in the kernel models that lack the vendor.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import pandas as pd
 
 from latpred.core.catalog import resolve_gpu
 from latpred.fitting import scoring
+from latpred.fitting.launch_overhead import without_host_time
 from latpred.fitting.training.kernel_groups import by_kernel_group
-from latpred.fitting.training.sample import without_host_time
 from latpred.ops import OPS
 from latpred.predicting.model.kernel_model import FEWEST_LIBRARY_ROWS, without_backend
 from latpred.predicting.model.model_folder import Model
@@ -28,10 +28,10 @@ def _is_library_kernel(op: str) -> bool:
 
 
 def _ratios(model: Model, op: str, rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """Measured over predicted times, where the op's typical head has not learned the vendor."""
-    for kernel_group, part in by_kernel_group(OPS[op], rows):
-        typical = model.kernel_models.get(without_backend(kernel_group.name))
-        if typical is None or kernel_group.name == typical.name:
+    """Measured over predicted times, where the op's typical kernel model lacks the vendor."""
+    for group, part in by_kernel_group(OPS[op], rows):
+        typical = model.kernel_models.get(without_backend(group.name))
+        if typical is None or group.name == typical.name:
             continue
         foreign = [g for g in part["gpu"].unique() if resolve_gpu(g).vendor not in typical.vendors]
         if len(part := without_host_time(part[part["gpu"].isin(foreign)])):
@@ -61,7 +61,7 @@ def measure(model: Model, rows: Mapping[str, pd.DataFrame]) -> dict[str, dict[st
 
 
 def carry_to_other_models(model: Model, rows: Mapping[str, pd.DataFrame]) -> None:
-    """Give each head of a library's kernels the slowdowns of vendors that it has not learned."""
+    """Give each model of a library's kernels the slowdowns of the vendors that it lacks."""
     slowdowns = measure(model, rows)
     for kernel_model in model.kernel_models.values():
         if _is_library_kernel(kernel_model.op):

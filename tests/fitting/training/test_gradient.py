@@ -20,7 +20,7 @@ def test_the_gradient_is_the_slope(op):
     )
     sample = Sample.of(kernel_group, rows, np.zeros(len(rows)))
     # Starting values that sit on a bound of the formula have no one slope.
-    constants = {name: 0.987 * c.start for name, c in kernel_group.model.constants.items()}
+    constants = {name: 0.987 * c.start for name, c in kernel_group.cost_model.constants.items()}
     gradient, base = sample.gradient(constants), sample.log_analytic_us(constants)
     for name, value in constants.items():
         moved = sample.log_analytic_us(constants | {name: value * np.exp(STEP)})

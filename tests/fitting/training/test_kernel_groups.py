@@ -1,4 +1,4 @@
-"""Which rows each head learns from."""
+"""Which rows each kernel model learns from."""
 
 import pandas as pd
 import pytest
@@ -15,7 +15,7 @@ HEADS = {"op": "attention", "bs": 1, "seq": 64, "n_heads": 8, "head_dim": 64, "g
 
 
 @pytest.mark.parametrize(
-    ("labels", "head"),
+    ("labels", "name"),
     [
         ({"gpu": "H100", "backend": "vllm"}, "attention.16bit"),
         ({"gpu": "H100", "backend": "torch"}, "attention.16bit+cudnn"),
@@ -28,12 +28,12 @@ HEADS = {"op": "attention", "bs": 1, "seq": 64, "n_heads": 8, "head_dim": 64, "g
         ({"gpu": "H100", "backend": "flash", "backward": True}, "attention.16bit+flash.backward"),
     ],
 )
-def test_attention_rows_go_to_the_kernel_that_torch_would_pick(labels, head):
+def test_attention_rows_go_to_the_kernel_that_torch_would_pick(labels, name):
     rows = schema.check_measurements(pd.DataFrame([HEADS | labels]))
     assert [
         kernel_group.name
         for kernel_group, _ in kernel_groups.by_kernel_group(OPS["attention"], rows)
-    ] == [head]
+    ] == [name]
 
 
 def test_a_current_library_wins_over_an_old_one_on_the_same_gpu():
@@ -53,5 +53,5 @@ def test_an_op_with_few_rows_learns_from_its_neighbours_on_the_same_gpu_alone():
     bmm = schema.check_measurements(gemms(backend="torch")[:3].assign(op="bmm", bs=2))
     [(kernel_group, own)] = kernel_groups.by_kernel_group(OPS["bmm"], bmm)
     kernel_group, rows = kernel_groups.with_lent_rows(kernel_group, own, {"gemm": gemm, "bmm": bmm})
-    assert list(kernel_group.models) == ["bmm", "gemm"] and set(rows["gpu"]) == {"A40"}
+    assert list(kernel_group.cost_models) == ["bmm", "gemm"] and set(rows["gpu"]) == {"A40"}
     assert rows["op"].value_counts().to_dict() == {"gemm": 50, "bmm": 3}

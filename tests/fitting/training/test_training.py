@@ -11,6 +11,7 @@ import latpred
 from latpred.core.catalog import resolve_gpu
 from latpred.errors import ModelError
 from latpred.fitting.training import command as training
+from latpred.fitting.training.holdouts import HoldOut
 from latpred.measurements import schema
 from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
@@ -58,7 +59,7 @@ def contents(folder):
 
 def held(rows, **names):
     checked = schema.check_measurements(rows.reset_index(drop=True))
-    return training.HoldOut.named(**names).mask(checked["op"][0], checked).tolist()
+    return HoldOut.named(**names).mask(checked["op"][0], checked).tolist()
 
 
 @pytest.mark.parametrize(("count", "error"), [(1, 1.0), (5, 0.6), (50, 0.2)])

@@ -10,6 +10,7 @@ import latpred
 from latpred.core.catalog import resolve_gpu
 from latpred.fitting.training import command as training
 from latpred.fitting.training import vendor_slowdowns
+from latpred.fitting.training.holdouts import HoldOut
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.measurements.sources import corpus
@@ -34,7 +35,7 @@ def nvidia():
 
 def train(*tables):
     gathered = corpus.gather([Rows(checked(*tables), Counter())])
-    return training.train(gathered, training.HoldOut(), Settings(intervals=False)).model
+    return training.train(gathered, HoldOut(), Settings(intervals=False)).model
 
 
 @pytest.fixture(scope="module")

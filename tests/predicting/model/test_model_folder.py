@@ -10,6 +10,7 @@ import pytest
 import latpred
 from latpred.errors import ModelError
 from latpred.fitting.training import command as training
+from latpred.fitting.training.holdouts import HoldOut
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
 from latpred.measurements.sources import corpus
@@ -24,7 +25,7 @@ COMMAND = ["predict", "gemm", "M=8", "N=2048", "K=2048", "--gpu", "A40"]
 @pytest.fixture(scope="module")
 def model():
     rows = corpus.gather([Rows(schema.check_measurements(gemms()[::7]), Counter())])
-    return training.train(rows, training.HoldOut(), Settings()).model
+    return training.train(rows, HoldOut(), Settings()).model
 
 
 @pytest.fixture
