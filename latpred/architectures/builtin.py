@@ -23,7 +23,7 @@ _MAX_CONFIG_BYTES = 4 << 20
 _SIDECAR = "hf_quant_config.json"  # ModelOpt writes its settings here, beside the config
 
 # Words for a tuning, a release or a number format, none of which changes a shape.
-_VARIANT = re.compile(
+_NAME_SUFFIXES = re.compile(
     r"^meta[-_ ]|(?<!deepseek)[-_ ]v\d[\d.]*(?=$|[-_ ])"
     r"|[-_ ](instruct|chat|base|it|hf|thinking|uncased|cased|config|[02]\d{3}|dynamic|block"
     r"|fp8|nvfp4|mxfp4|fp4|bf16|fp16|awq|gptq|int4|int8|w4a16|w8a8)(?=$|[-_ ])"
@@ -42,9 +42,9 @@ _BLOCK_SCALED = ("qwen3", "deepseek", "glm", "minimax")
 
 
 def name_key(name: str) -> str:
-    """What is left of a model's name without its owner, its variant, case and punctuation."""
+    """What is left of a model's name without its owner, its suffixes, case and punctuation."""
     last = re.split(r"/|--", name.strip().rstrip("/").lower())[-1]
-    return re.sub("[^a-z0-9]", "", _VARIANT.sub("", last))
+    return re.sub("[^a-z0-9]", "", _NAME_SUFFIXES.sub("", last))
 
 
 @functools.lru_cache(maxsize=256)
@@ -66,8 +66,8 @@ def builtin_architecture(name: str, spelling: str = "") -> Architecture:
     model = replace(model, notes=())
     if stated is None:
         return model
-    by_others = "dynamic" in words or spelling.lower().startswith("nvidia")
-    if "block" in words or (name.startswith(_BLOCK_SCALED) and not by_others):
+    by_third_party = "dynamic" in words or spelling.lower().startswith("nvidia")
+    if "block" in words or (name.startswith(_BLOCK_SCALED) and not by_third_party):
         stated = stated | {"weight_block_size": [128, 128]} if stated else stated
     named = read_checkpoint([Config(stated, name)], "", len(model.layers))
     own = model.checkpoint
@@ -88,7 +88,7 @@ def load_architecture(config: object) -> Architecture:
     if not isinstance(config, str | os.PathLike):
         raise QueryError(f"A model is a name, a config.json's path or a dict, not {config!r:.60}.")
     text = str(config)
-    # A file or a folder outranks a built-in name. This much spares most names the rest.
+    # A file or a folder of that name wins. Most names have none, and can skip the checks below.
     if text in SPELLINGS and not os.access(text, os.F_OK):
         return builtin_architecture(text, text)
     path = expanded(text)

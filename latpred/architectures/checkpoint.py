@@ -38,7 +38,7 @@ class Format(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    main: Format  # that of the bulk of the weights
+    main: Format  # the format of the bulk of the weights
     layers: tuple[Mapping[Part, Format], ...]  # for each layer, the parts that are quantised
     lm_head: Format | None = None
     kv_dtype: str | None = None  # None where it declares no format for the cache

@@ -14,7 +14,7 @@ from latpred.architectures.values import Config
 from latpred.ops.base import MAX_SIZE
 
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
-# Keys that are understood, but go unread where a list says the same of each layer.
+# Keys that are understood, though they go unread where the config lists a value for each layer.
 _OVERRULED = ("intermediate_size", "sliding_window", "use_sliding_window", "sliding_window_pattern")
 _ENCODERS = ("vision_config", "audio_config")
 _MOST_KEYS_NAMED = 8  # in one refusal
@@ -81,7 +81,7 @@ def _language_config(outer: Config) -> tuple[Config, str]:
 
 
 def _encoder_parameters(encoder: Config) -> int:
-    """Those of its transformer blocks, where it states their sizes as whole numbers."""
+    """The parameters of an encoder's transformer blocks; 0 unless it states their sizes."""
 
     def size(*keys: str) -> int:
         value = encoder.get(*keys)
@@ -113,7 +113,7 @@ def _check_understood(config: Config, family: str, layers: list[Layer]) -> None:
         for key, value in config.values.items()
         if key not in config.asked
         and value not in (None, [], {})
-        and not families.SHAPES_NOTHING.fullmatch(str(key)[:100])
+        and not families.HARMLESS_KEYS.fullmatch(str(key)[:100])
     ]
     what = f"model_type {family!r:.40} is unknown" if family else "the config has no model_type"
     if unread:

@@ -81,7 +81,7 @@ MISLEADING = {"jetmoe": "attention that is itself a mixture of experts (kv_chann
 
 # Keys that change no weight's shape and no kernel: bookkeeping, training and sampling settings,
 # and constants of the arithmetic.
-SHAPES_NOTHING = re.compile(
+HARMLESS_KEYS = re.compile(
     r"_.*|.*(_token_id|_token_index|dropout|dropout_prob|_pdrop|_eps|_epsilon|_penalty|_version"
     r"|_multiplier|_scaling|_scaling_factor|_scale|_coef|_loss_alpha|jitter_noise|ngram_size|dtype)"
     r"|(rope|rotary|return|init|tokenizer|forced|unsloth)_.*|.*initializer_range|layer_rope_theta"

@@ -73,7 +73,7 @@ def method_format(settings: Config, method: str) -> Format:
 
 
 def group_format(group: Config) -> Format:
-    """That of one of compressed-tensors' `config_groups`."""
+    """The format of one of compressed-tensors' `config_groups`."""
     kind = _group_weights(group)
     is_weights_only = group.values.get("input_activations", True) is None
     return _with_16_bit_inputs(kind) if is_weights_only else kind
@@ -179,7 +179,7 @@ def _torchao(settings: Config) -> Format:
 
 
 def quark_format(scheme: Config) -> Format:
-    """That of Quark's `global_quant_config`, or of one of its `layer_quant_config`."""
+    """The format of Quark's `global_quant_config`, or of one of its `layer_quant_config`."""
     if not isinstance(scheme.get("weight"), dict):  # there is a list for two stages
         return Format("quark", None)
     weights = scheme.part("weight")

@@ -61,7 +61,7 @@ def module_names(family: str, layer: int) -> dict[Part, list[str]]:
     return {part: [f"layers.{layer}.{name}" for name in each] for part, each in names.items()}
 
 
-class Selection:
+class ModuleSelector:
     """A list of modules, as names, ends of names, shell wildcards or `re:` expressions."""
 
     def __init__(self, config: Config, key: str, entries: Iterable[object]) -> None:

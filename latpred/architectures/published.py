@@ -73,7 +73,7 @@ _INT4_EXPERTS = {
     "config_groups": {"experts": {"weights": {"num_bits": 4, "type": "int", "group_size": 32}}},
     "ignore": ["self_attn", "shared_experts", "layers.0"],
 }
-_DRAFTS = {"num_nextn_predict_layers": 1}
+_MTP_LAYER = {"num_nextn_predict_layers": 1}
 
 
 def _experts(count: int, top_k: int, inter: int, shared: int = 0) -> dict[str, Any]:
@@ -86,23 +86,23 @@ def _experts(count: int, top_k: int, inter: int, shared: int = 0) -> dict[str, A
 
 
 _KIMI = _experts(384, 8, 2048, shared=2048) | {"first_k_dense_replace": 1}
-_QWEN3_5 = _DRAFTS | {"linear_num_value_heads": 64}
+_QWEN3_5 = _MTP_LAYER | {"linear_num_value_heads": 64}
 # What differs from the defaults of each family, which are mostly those of its flagship.
 _EXTRAS: dict[str, dict[str, Any]] = {
     "qwen3-4b": {"tie_word_embeddings": True},
     "qwen3-30b-a3b": _experts(128, 8, 768),
     "qwen3-235b-a22b": _experts(128, 8, 1536),
     "mixtral-8x7b": _experts(8, 2, 14336),
-    "minimax-m2.5": _experts(256, 8, 1536) | _BLOCK_FP8 | _DRAFTS,
+    "minimax-m2.5": _experts(256, 8, 1536) | _BLOCK_FP8 | _MTP_LAYER,
     "gpt-oss-120b": _experts(128, 4, 2880) | {"quantization_config": _MXFP4_EXPERTS},
     "gpt-oss-20b": _experts(32, 4, 2880) | {"quantization_config": _MXFP4_EXPERTS},
-    "deepseek-v3": _BLOCK_FP8 | _DRAFTS,
-    "deepseek-v3.2": _BLOCK_FP8 | _DRAFTS,
+    "deepseek-v3": _BLOCK_FP8 | _MTP_LAYER,
+    "deepseek-v3.2": _BLOCK_FP8 | _MTP_LAYER,
     "kimi-k2": _KIMI | _BLOCK_FP8,
     "kimi-k2.5": _KIMI | {"quantization_config": _INT4_EXPERTS},
-    "glm-5": _DRAFTS,
-    "qwen3.5-27b": _DRAFTS | {"linear_num_value_heads": 48},
-    "qwen3.5-35b-a3b": _experts(256, 8, 512, shared=512) | _DRAFTS,
+    "glm-5": _MTP_LAYER,
+    "qwen3.5-27b": _MTP_LAYER | {"linear_num_value_heads": 48},
+    "qwen3.5-35b-a3b": _experts(256, 8, 512, shared=512) | _MTP_LAYER,
     "qwen3.5-122b-a10b": _experts(256, 8, 1024, shared=1024) | _QWEN3_5,
     "qwen3.5-397b-a17b": _experts(512, 10, 1024, shared=1024) | _QWEN3_5,
 }

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from latpred.architectures import formats
 from latpred.architectures.checkpoint import Checkpoint, Format, Part
-from latpred.architectures.modules import Selection, module_names
+from latpred.architectures.modules import ModuleSelector, module_names
 from latpred.architectures.values import Config
 
 _LEFT_OUT = (
@@ -18,11 +18,11 @@ _LEFT_OUT = (
 )
 
 # A format, and the modules that have it; None for every linear that is not left out.
-_Rule = tuple[Format, Selection | None]
+_Rule = tuple[Format, ModuleSelector | None]
 
 
 def read_checkpoint(stated: Sequence[Config], family: str, layers: int) -> Checkpoint | None:
-    """What the first of these settings to say anything says, with the cache's type from any."""
+    """The formats that the first non-empty settings state. Any of them may give the cache's."""
     stated = [
         each.part("quantization") if "quantization" in each.values else each for each in stated
     ]
@@ -35,7 +35,9 @@ def read_checkpoint(stated: Sequence[Config], family: str, layers: int) -> Check
     # GPTQModel's `dynamic` leaves out the modules whose expression starts with "-:".
     dynamic = map(str, _by_module(settings, "dynamic").values)
     entries += [f"re:{key[2:]}" for key in dynamic if key.startswith("-:")]
-    left_out = Selection(settings, "the list of modules left out", dict.fromkeys(map(str, entries)))
+    left_out = ModuleSelector(
+        settings, "the list of modules left out", dict.fromkeys(map(str, entries))
+    )
     kv_dtype = next(filter(None, map(_kv_dtype, stated)), None)
     if all(kind == formats.UNQUANTISED for kind, _ in rules):
         return Checkpoint(Format("16-bit", None), ({},) * layers, kv_dtype=kv_dtype)
@@ -43,16 +45,18 @@ def read_checkpoint(stated: Sequence[Config], family: str, layers: int) -> Check
     def format_of(names: list[str]) -> Format | None:
         if left_out.has_any(names):
             return None
-        kind = next((kind for kind, among in rules if not among or among.has_any(names)), None)
+        kind = next(
+            (kind for kind, selector in rules if not selector or selector.has_any(names)), None
+        )
         return None if kind == formats.UNQUANTISED else kind
 
     def parts_of(layer: int) -> dict[Part, Format]:
         found = {part: format_of(names) for part, names in module_names(family, layer).items()}
         return {part: kind for part, kind in found.items() if kind}
 
-    selective = entries or any(among for _, among in rules)
+    selective = entries or any(selector for _, selector in rules)
     parts = tuple(map(parts_of, range(layers))) if selective else (parts_of(0),) * layers
-    names_head = any(among and among.has_any(["lm_head"]) for _, among in rules)
+    names_head = any(selector and selector.has_any(["lm_head"]) for _, selector in rules)
     if _by_module(settings, "dynamic").values:  # these only change modules that are quantised
         names_head = False
     checkpoint = Checkpoint(
@@ -66,7 +70,7 @@ def read_checkpoint(stated: Sequence[Config], family: str, layers: int) -> Check
 
 
 def _main_format(layers: Iterable[dict[Part, Format]], rules: list[_Rule]) -> Format:
-    """That of the experts, or else of the MLPs, which hold most of the weights."""
+    """The format of the experts, or else of the MLPs, which hold most of the weights."""
     found = (layer[part] for part in ("experts", "up") for layer in layers if part in layer)
     return next(found, next(kind for kind, _ in rules if kind != formats.UNQUANTISED))
 
@@ -111,7 +115,7 @@ def _exceptions(settings: Config, method: str) -> list[_Rule]:
                 kind = formats.method_format(merged, method)
             is_expression = key == "dynamic" or (key == "extra_config" and ".*" in str(name))
             modules[kind].append(f"re:{str(name).removeprefix('+:')}" if is_expression else name)
-    select = functools.partial(Selection, settings, "the settings for single modules")
+    select = functools.partial(ModuleSelector, settings, "the settings for single modules")
     return [(kind, select(names)) for kind, names in modules.items()]
 
 
@@ -121,15 +125,15 @@ def _module_rules(by_module: Config) -> list[_Rule]:
     for name in by_module.values:
         own = by_module.part(name)
         modules[formats.method_format(own, str(own.get("quant_algo")).lower()[:40])].append(name)
-    select = functools.partial(Selection, by_module, "quantized_layers")
+    select = functools.partial(ModuleSelector, by_module, "quantized_layers")
     return [(kind, select(names)) for kind, names in modules.items()]
 
 
 def _group_rule(group: Config) -> _Rule:
     """One of compressed-tensors' `config_groups`."""
     targets = group.per_layer("targets", count=0) or ["Linear"]
-    among = None if "Linear" in targets else Selection(group, "targets", targets)
-    return formats.group_format(group), among
+    selector = None if "Linear" in targets else ModuleSelector(group, "targets", targets)
+    return formats.group_format(group), selector
 
 
 def _kv_dtype(settings: Config) -> str | None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 import signal
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,6 +20,11 @@ from latpred.core.catalog import CPU, resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 
+if TYPE_CHECKING:
+    from latpred.collectors.sweeps import Grid
+    from latpred.collectors.sweeps.planning import SweepOptions, SweepPlan
+
+_MAX_LOCAL_WORKERS = 64
 _STAND_IN = "H100-SXM"  # what a dry run plans for on a machine without a GPU
 _INTERRUPTED = 130  # the exit status that shells give after Ctrl-C
 
@@ -75,7 +81,8 @@ def collect(
         collect_output.show_supported(as_json)
         return
     from latpred.cli import collect_summary as summary
-    from latpred.collectors import session, sweeps
+    from latpred.collectors import misses as queue
+    from latpred.collectors import sweeps
     from latpred.collectors.sweeps import planning
     from latpred.collectors.workers import backlog, runner
     from latpred.ops.query import check_cache
@@ -90,40 +97,43 @@ def collect(
     ):
         if clash:
             raise QueryError(message)
-    ordinals = session.parse_index("0" if index is None else index)
-    selection = planning.SweepOptions(
+    ordinals = _parse_index("0" if index is None else index)
+    options = planning.SweepOptions(
         shard=planning.Shard() if shard is None else planning.parse_shard(shard),
         budget_s=math.inf if budget is None else planning.parse_duration_s(budget, "--budget"),
         again=again,
         retry_failed=retry_failed,
         batched=batch,
     )
-    team = None
+    process_count = None
     if processes is not None:
-        team = session.parse_whole(processes, "--processes", 1, backlog.MAX_PROCESSES)
+        process_count = _parse_whole(processes, "--processes", 1, backlog.MAX_PROCESSES)
     timeout_s = runner.DEFAULT_TIMEOUT_S
     if timeout is not None:
         timeout_s = planning.parse_duration_s(timeout, "--timeout")
     state = check_cache(cache)
     grids = None if misses else sweeps.load("default" if sweep is None else sweep)
     if grids and seed is not None:
-        grids = sweeps.reseeded(grids, session.parse_whole(seed, "--seed", 0, sweeps.MAX_SEED))
+        grids = sweeps.reseeded(grids, _parse_whole(seed, "--seed", 0, sweeps.MAX_SEED))
 
     if dry_run:
         if ray is not None:
             warn("A dry run does not join the cluster, so this plan is for this machine.")
         devices = _dry_devices(kind, ordinals, like)
-        plans = session.plans(grids, devices, state, selection)
-        collect_output.show_dry_run(plans, selection.budget_s, as_json)
+        plans = _plans(grids, devices, state, options)
+        collect_output.show_dry_run(plans, options.budget_s, as_json)
         return
     if grids:  # a mistake in the file should not have to wait for torch to load
         sweeps.expand(grids, None if kind == CPU else resolve_gpu(_STAND_IN))
 
     # Ray prints its own notices to standard output, which with --json is for the JSON alone.
     chatter = contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)
-    with _terminable(), chatter, session.workers(kind, ordinals, ray, warn) as groups:
-        devices = {session.spec_of(name): len(workers) for name, workers in groups.items()}
-        plans = session.plans(grids, devices, state, selection)
+    with _stopped_by_sigterm(), chatter, runner.started_on(kind, ordinals, ray, warn) as groups:
+        devices = {
+            None if gpu_id == CPU else resolve_gpu(gpu_id): len(workers)
+            for gpu_id, workers in groups.items()
+        }
+        plans = _plans(grids, devices, state, options)
         for line in (line for plan in plans for line in collect_output.describe(plan)):
             say(line)
         queries = {query: model for plan in plans for query, model in plan.queries.items()}
@@ -132,13 +142,13 @@ def collect(
             outcome = runner.run(
                 groups,
                 queries,
-                budget_s=selection.budget_s,
+                budget_s=options.budget_s,
                 timeout_s=timeout_s,
-                batching=backlog.Batching(seconds, team) if batch else None,
+                batching=backlog.Batching(seconds, process_count) if batch else None,
                 report=report,
             )
     if misses:
-        session.settle_queue()
+        queue.remove_measured()
     facts = summary.summarise(outcome.rows)
     facts |= {"left": len(outcome.left), "seconds": outcome.seconds, "lost": outcome.lost}
     facts |= {"interrupted": outcome.interrupted}
@@ -152,6 +162,22 @@ def collect(
         raise typer.Exit(1)
 
 
+def _parse_index(text: str) -> list[int] | None:
+    """The ordinals that --index names; None for all."""
+    if text.strip().lower() == "all":
+        return None
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) > _MAX_LOCAL_WORKERS or not all(re.fullmatch("[0-9]{1,4}", p) for p in parts):
+        raise QueryError(f"--index {text!r} must be a device's number, a list such as 0,2, or all.")
+    return list(dict.fromkeys(map(int, parts)))
+
+
+def _parse_whole(text: str, option: str, least: int, most: int) -> int:
+    if not re.fullmatch("[0-9]{1,20}", text.strip()) or not least <= int(text) <= most:
+        raise QueryError(f"{option} {text!r} must be a whole number from {least} to {most:,}.")
+    return int(text)
+
+
 def _kind(gpu: bool, device: str | None) -> str:
     kind = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}.get((device or "").strip().lower())
     if device is None and gpu:
@@ -162,7 +188,7 @@ def _kind(gpu: bool, device: str | None) -> str:
 
 
 @contextlib.contextmanager
-def _terminable() -> Iterator[None]:
+def _stopped_by_sigterm() -> Iterator[None]:
     """Schedulers stop a job with SIGTERM; it should end as cleanly as on Ctrl-C."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -172,6 +198,22 @@ def _terminable() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _plans(
+    grids: list[Grid] | None, devices: dict[GpuSpec | None, int], cache: str, options: SweepOptions
+) -> list[SweepPlan]:
+    """A plan for each kind of device, given its number of workers. No `grids` means the queue."""
+    from latpred.collectors import misses, recorder, sweeps
+    from latpred.collectors.sweeps import planning
+
+    stored = recorder.stored()
+    in_use = {spec.id if spec else CPU for spec in devices}
+    plans = []
+    for spec, workers in devices.items():
+        shapes = sweeps.expand(grids, spec, cache) if grids else misses.queued_for(spec, in_use)
+        plans.append(planning.plan(shapes, spec, workers, stored, options))
+    return plans
 
 
 def _dry_devices(

@@ -10,17 +10,20 @@ import functools
 import hashlib
 import json
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from latpred.collectors import recorder
 from latpred.collectors.benchmarks import why_not, with_backend
 from latpred.collectors.messages import CUDA, Device, DeviceError
-from latpred.collectors.sweeps import fingerprint
+from latpred.collectors.sweeps import Expansion, fingerprint
 from latpred.collectors.workers import identity, local, process, runner
 from latpred.core import paths, privacy
 from latpred.core.backends import backend_name
 from latpred.core.catalog import CPU
 from latpred.core.dtypes import resolve_dtype
+from latpred.core.gpu_spec import GpuSpec
 from latpred.core.progress import Report, silent
 from latpred.errors import DataError
 from latpred.ops import resolve_op
@@ -75,6 +78,31 @@ def queued() -> dict[Path, Query]:
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise DataError(f"Cannot read the queued query {path} ({error}). Delete it.") from error
     return found
+
+
+def queued_for(spec: GpuSpec | None, gpus_in_use: set[str]) -> Expansion:
+    """The queue as a sweep for one GPU, or for None the CPU."""
+    expansion = Expansion({}, Counter())
+    gpu = spec.id if spec else CPU
+    for query in queued().values():
+        if query.gpu == gpu:
+            if why := why_not(query, spec):
+                expansion.skipped[why] += 1
+            else:
+                expansion.queries[with_backend(query)] = None
+        # One device's plan counts these, so that they are reported once.
+        elif query.gpu not in gpus_in_use and gpu == min(gpus_in_use):
+            expansion.skipped[f"queued for {query.gpu}, which is not in use here"] += 1
+    return expansion
+
+
+def remove_measured() -> None:
+    """Take what has been measured off the queue. What failed stays, for --retry-failed."""
+    if waiting := queued():
+        stored = recorder.stored()
+        for path, query in waiting.items():
+            if stored.get(with_backend(query)):
+                path.unlink(missing_ok=True)
 
 
 @functools.cache

@@ -1,4 +1,9 @@
-"""The registry of ops."""
+"""Each op's fields and formulas, and the registry of ops.
+
+`base` says what an op declares, and `query` checks a question against it. The pieces that several
+ops' formulas share are in `physics`, `tiling`, `streaming`, `fused` and `masks`. `aten/` is the one
+map from torch's operators to these ops.
+"""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ from latpred.ops.base import (
 )
 
 _TILE_KEYS = 64
-_NARROWEST_HEAD = 64.0  # that engines were measured on
+_NARROWEST_HEAD = 64.0  # the least head_dim that serving engines were measured at
 _MIN_SPLIT_KEYS = 256
 # Torch runs fp32 as three TF32 products, and TF32's rate is at most 15.2 times fp32's.
 _EMULATED_FP32_GAIN = 5.1
@@ -42,7 +42,7 @@ _VARIANTS = (
     "the backward pass",
     "the backward pass with a mask",
 )
-# Serving engines have kernels for those before _DROPOUT, and torch alone for the rest.
+# Serving engines have kernels for the first five variants. Only torch has the others.
 _DECODE, _NON_CAUSAL, _PREFILL, _CHUNKED, _DRAFT = range(5)
 _DROPOUT, _MASK, _BACKWARD, _MASK_BACKWARD = range(5, len(_VARIANTS))
 
@@ -271,7 +271,7 @@ class Attention(Op):
         )
 
     def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
-        """What serving engines have no kernel for is torch's too. Other backends stand as named."""
+        """Torch's SDPA also runs whatever serving engines have no kernel for."""
         served = variant < _DROPOUT and DTYPES[dtype].element_bytes <= 2
         to_torch = backend == "torch" or (backend in (None, *TUNED) and not served)
         if not to_torch or DTYPES[dtype].quantised:

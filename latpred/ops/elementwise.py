@@ -138,7 +138,7 @@ _PATTERNS = {
     "group_norm_backward": _Pattern(floors=7.0, value_clocks=1.8, passes=1.7),
 }
 PATTERNS = ("contiguous", *_PATTERNS)
-# The sizes turn a cast, and a scatter, into these.
+# No query names these two: `Indexed.cost` picks them for a cast or a scatter by its sizes.
 _CASES = _PATTERNS | {
     "narrowing_cast": _Pattern(floors=1.1, value_clocks=0.1, passes=1.0),
     "sorted_scatter": _Pattern(floors=45.0, value_clocks=0.1, passes=1.3),

@@ -25,6 +25,7 @@ class LeastTimes(NamedTuple):
 
 
 def limits(xp: Any, op: Op, s: Shape, hw: Hardware) -> LeastTimes:
+    """The least time by each of the three bounds."""
     flops, moved = op.least_work(xp, s, hw.element_bytes)
     # However it was timed, as much as L2 holds may have been there already, or not yet written.
     dram_us = xp.maximum(moved - hw.l2_bytes, 0.0) / (hw.dram_bytes_per_us * DRAM_MARGIN)

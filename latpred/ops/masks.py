@@ -7,7 +7,7 @@ from typing import Any
 from latpred.core.hardware import Value
 from latpred.ops.base import Shape
 
-BACKWARD_PRODUCTS = 2.5  # five, for the forward pass's two
+BACKWARD_PRODUCTS = 2.5  # the backward pass has five matrix products, and the forward two
 MOST_DRAFT_TOKENS = 8  # up to this many queries on a cache are speculative decoding
 
 

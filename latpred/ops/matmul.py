@@ -41,6 +41,7 @@ def activation_bytes(xp: Any, element_bytes: Value) -> Value:
 
 
 def _laid_out(xp: Any, batch: Value, s: Shape) -> Product:
+    """The product, with the length of each operand's rows in the shape's layout."""
     left_row, right_row = xp.where(s.layout == _TN, s.M, s.K), xp.where(s.layout == _NT, s.K, s.N)
     return Product(batch, s.M, s.N, s.K, left_row, right_row, output_row=s.N)
 

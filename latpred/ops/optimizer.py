@@ -11,12 +11,12 @@ from latpred.ops.base import MAX_NUMEL, Constant, Constants, Cost, Field, Op, Sh
 from latpred.ops.streaming import StreamingKernel
 
 # A block takes one chunk of one tensor. A launch's arguments hold only so many of each.
-_CHUNK_VALUES = 65536
-_CHUNKS_PER_LAUNCH = 320
-_TENSORS_PER_LAUNCH = 48
+CHUNK_VALUES = 65536
+CHUNKS_PER_LAUNCH = 320
+TENSORS_PER_LAUNCH = 48
 # Tensors of the parameters' size that a step reads or writes, fused and as foreach's kernels.
 _ADAMW_FUSED, _ADAMW_FOREACH, _SGD_FUSED, _SGD_FOREACH = 7.0, 20.0, 5.0, 8.0
-_ADAMW_KERNELS, _SGD_KERNELS = 8.0, 3.0  # of foreach
+FOREACH_PASSES = {"adamw": 8, "sgd": 3}  # the foreach operators that one step calls
 
 
 class OptimizerStep(Op):
@@ -51,12 +51,11 @@ class OptimizerStep(Op):
         return Work(flops, self._passes(xp, s) * s.numel * element_bytes)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        chunk = xp.minimum(s.numel / s.tensors, _CHUNK_VALUES)
+        chunk = xp.minimum(s.numel / s.tensors, CHUNK_VALUES)
         chunks = s.numel / chunk
-        rounds = xp.ceil(xp.maximum(chunks / _CHUNKS_PER_LAUNCH, s.tensors / _TENSORS_PER_LAUNCH))
-        kernels = xp.where(
-            s.fused > 0, 1.0, xp.where(s.algorithm > 0, _SGD_KERNELS, _ADAMW_KERNELS)
-        )
+        rounds = xp.ceil(xp.maximum(chunks / CHUNKS_PER_LAUNCH, s.tensors / TENSORS_PER_LAUNCH))
+        sgd, adamw = FOREACH_PASSES["sgd"], FOREACH_PASSES["adamw"]
+        kernels = xp.where(s.fused > 0, 1.0, xp.where(s.algorithm > 0, sgd, adamw))
         gain = xp.where((s.fused > 0) & (s.algorithm < 1), k.fused_adamw_gain, 1.0)
         kernel = StreamingKernel(
             blocks=chunks,

@@ -35,7 +35,7 @@ Case = TypeVar("Case", bound=NamedTuple)
 
 
 def slowness(hw: Hardware) -> Value:
-    """What stretches a latency that is a number of clocks."""
+    """How much longer a fixed number of clocks takes on this GPU than at the usual clock rate."""
     return _USUAL_CLOCK_GHZ / hw.clock_ghz
 
 
@@ -72,7 +72,7 @@ def l2_share(xp: Any, footprint_bytes: Value, hw: Hardware, k: Constants) -> Val
 
 
 def weight_copies(xp: Any, hw: Hardware, k: Constants) -> Value:
-    """Rows that state no cache condition get the fitted one."""
+    """How many copies of the weights compete for L2. Rows that do not say get a fitted number."""
     return xp.where(hw.copies > 0, hw.copies, k.unstated_copies)
 
 

@@ -56,7 +56,7 @@ class Query(NamedTuple):
 
 
 class Context(NamedTuple):
-    """A query on a GPU, without its sizes."""
+    """All of a query but its sizes. Queries with one context are answered by one model."""
 
     op: Op
     spec: GpuSpec
@@ -64,7 +64,7 @@ class Context(NamedTuple):
     backend: str | None
     cache: str
     variant: int = 0
-    copies: float = 0.0  # sets of weights that take turns in L2, where a measured row states it
+    copies: float = 0.0  # how many copies of the weights a measured row cycled through; 0 if unsaid
     ignored_fields: tuple[str, ...] = ()  # those that the query sets and the model predates
     other_link: bool = False  # whether a collective names a kind of link that the card lacks
 

@@ -22,7 +22,7 @@ _LOAD_BYTES = 16
 
 
 def _latency(clocks: float, meaning: str) -> Constant:
-    """Rows timed with the host's overhead say little of a latency, so it is held near its start."""
+    """A latency stays near its starting value, as rows with host overhead say little of it."""
     return Constant(clocks, clocks / 1.5, clocks * 1.5, meaning)
 
 

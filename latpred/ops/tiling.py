@@ -134,7 +134,7 @@ def best_tiling(xp: Any, p: Product, most_splits: Value, hw: Hardware, k: Consta
 
 
 def features(xp: Any, p: Product, tiling: Tiling, hw: Hardware) -> dict[str, Value]:
-    """How the product falls into tiles. None tells one source's grid of M from another's."""
+    """How the product falls into tiles. None may reveal which source measured a row."""
     square_waves = p.batch * xp.ceil(p.M / 128) * xp.ceil(p.N / 128) / hw.sms
     wide_waves = p.batch * xp.ceil(p.M / 128) * xp.ceil(p.N / 256) / hw.sms
     return {

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from collect_fakes import write_sweep
-from latpred.collectors import misses, session, sweeps
+from latpred.collectors import misses, sweeps
 from latpred.collectors.benchmarks import with_backend
 from latpred.collectors.sweeps import fingerprint, planning
 from latpred.collectors.workers import runner
@@ -88,8 +88,8 @@ def test_an_entry_that_0_1_queued_leaves_when_it_is_measured(monkeypatch, how):
         )
         assert misses.measure(waiting[:2]) == {}
     else:
-        monkeypatch.setattr(session.recorder, "stored", lambda: dict.fromkeys(measured, True))
-        session.settle_queue()
+        monkeypatch.setattr(misses.recorder, "stored", lambda: dict.fromkeys(measured, True))
+        misses.remove_measured()
     assert list(misses.queued().values()) == waiting[2:]
 
 

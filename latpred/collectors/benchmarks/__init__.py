@@ -1,4 +1,8 @@
-"""Which module benchmarks each op, and what cannot be collected. This file needs no torch."""
+"""The call that stands for each op, and the check of its output.
+
+Each module here builds the benchmarks of a few ops, and is imported only by a worker subprocess.
+This file and `entries/` need no torch: they say which module runs each op, and what none can run.
+"""
 
 from __future__ import annotations
 

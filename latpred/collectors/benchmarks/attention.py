@@ -1,4 +1,7 @@
-"""`attention` for inference, on the SDPA backend that torch would choose or on Triton."""
+"""`attention` for inference, on the SDPA backend that torch would choose or on Triton.
+
+Its operands are contiguous. `sdpa` builds every other attention, laid out as a model has it.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +15,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from latpred.collectors.benchmarks import base
-from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Unsupported, Variant, exact
+from latpred.collectors.benchmarks import base, sdpa
+from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Unsupported, Variant
 from latpred.collectors.benchmarks.entries.attention import TRAINING_FIELDS
 from latpred.collectors.benchmarks.failures import is_refusal
 from latpred.collectors.benchmarks.sdpa import FUSED
-from latpred.collectors.benchmarks.sdpa import build as build_sdpa
 from latpred.ops.query import Query
-
-_CHECKED_QUERIES = 8
 
 
 def build(query: Query, inputs: RandomInputs) -> Benchmark:
     shape = query.shape
     if query.backend in FUSED or any(shape[name] for name in TRAINING_FIELDS):
-        return build_sdpa(query, inputs)
+        return sdpa.build(query, inputs)
     bs, seq, head_dim, causal = (shape[name] for name in ("bs", "seq", "head_dim", "causal"))
     window = min(shape["window"] or shape["kv_len"], shape["kv_len"])
     # A server keeps no key that has left every query's window.
@@ -35,7 +35,8 @@ def build(query: Query, inputs: RandomInputs) -> Benchmark:
     k, v = (inputs.normal(bs, shape["kv_heads"], keys, head_dim) for _ in "kv")
     # Keys written by this very step are activations; a cache from earlier steps is cold.
     activations = [q, k, v] if shape["kv_len"] <= seq else [q]
-    check = functools.partial(_check, q, k, v, causal, window)
+    operands = sdpa.Operands(q, k, v, mask=None, causal=causal, dropout=False, window=window)
+    check = functools.partial(sdpa.check_output, operands)
 
     if query.backend == "triton":
         from latpred.collectors.benchmarks.triton_kernels import attention
@@ -47,28 +48,6 @@ def build(query: Query, inputs: RandomInputs) -> Benchmark:
     return Benchmark([variant], activations, check, lambda: sdpa_kernel(backend))
 
 
-def _visible(positions: Tensor, seq: int, keys: int, window: int) -> Tensor:
-    """Which keys the queries at `positions` see under a mask aligned bottom-right."""
-    age = (positions + keys - seq)[:, None] - torch.arange(keys)
-    return (age >= 0) & (age < window)
-
-
-def _check(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int, output: Tensor) -> None:
-    bs, heads, seq, head_dim = q.shape
-    output = output.reshape(q.shape)
-    at = base.spread(seq, _CHECKED_QUERIES)
-    for batch, head in {(0, 0), (bs // 2, heads // 3), (bs - 1, heads - 1)}:
-        kv_head = head * k.shape[1] // heads
-        scores = exact(q[batch, head][at]) @ exact(k[batch, kv_head]).T / head_dim**0.5
-        if causal:
-            scores[~_visible(torch.tensor(at), seq, k.shape[2], window)] = -torch.inf
-        expected = scores.softmax(-1) @ exact(v[batch, kv_head])
-        # Each query is judged alone: early ones average few keys, and so are far larger.
-        for got, wanted in zip(output[batch, head][at], expected, strict=True):
-            base.compare(got, got, wanted)
-    base.require_finite(output)
-
-
 def _mask_arguments(q: Tensor, keys: int, causal: bool, window: int) -> dict[str, Any]:
     seq = q.shape[2]
     # `is_causal` aligns top-left, which would show a decoding query one key instead of all.
@@ -77,7 +56,7 @@ def _mask_arguments(q: Tensor, keys: int, causal: bool, window: int) -> dict[str
     if seq == keys <= window:
         return {"is_causal": True}
     if q.device.type == "cpu":
-        return {"attn_mask": _visible(torch.arange(seq), seq, keys, window)}
+        return {"attn_mask": sdpa.visible(torch.arange(seq), seq, keys, window)}
     from torch.nn.attention.bias import causal_lower_right
 
     return {"attn_mask": causal_lower_right(seq, keys)}
@@ -95,14 +74,14 @@ def _attempts(
     else:
         chosen = torch._fused_sdp_choice(q, k, v, **arguments)
         backends = sorted(FUSED.values(), key=lambda backend: backend.value != chosen)
-    sdpa = F.scaled_dot_product_attention
+    attend = F.scaled_dot_product_attention
     for backend in backends:
-        yield backend, "native", functools.partial(sdpa, q, k, v, **arguments)
+        yield backend, "native", functools.partial(attend, q, k, v, **arguments)
         if group > 1:
             # For a backend without grouped heads: each KV head is a batch, broadcast by stride 0.
             keys, values = (kv.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for kv in (k, v))
             grouped = q.view(-1, group, *q.shape[2:])
-            yield backend, "broadcast", functools.partial(sdpa, grouped, keys, values, **mask)
+            yield backend, "broadcast", functools.partial(attend, grouped, keys, values, **mask)
 
 
 def _pin(q: Tensor, k: Tensor, v: Tensor, mask: dict[str, Any]) -> tuple[SDPBackend, Variant]:

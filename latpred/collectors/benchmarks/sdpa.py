@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -38,7 +39,13 @@ _DROPOUT_QUERIES = 32  # whose noise is measured, in each checked head
 _NOISE_ALLOWANCE = 0.1  # of dropout's noise, for rounding
 
 
-class _Operands(NamedTuple):
+def visible(positions: Tensor, seq: int, keys: int, window: float) -> Tensor:
+    """Which keys the queries at `positions` see under a causal mask aligned bottom-right."""
+    age = (positions + keys - seq)[:, None] - torch.arange(keys)
+    return (age >= 0) & (age < window)
+
+
+class Operands(NamedTuple):
     """Each is batch x head x position x value."""
 
     q: Tensor
@@ -47,12 +54,17 @@ class _Operands(NamedTuple):
     mask: Tensor | None  # additive, and shared by the heads
     causal: bool
     dropout: bool
+    window: float = math.inf  # the most keys that a causal query sees
 
-    def checked_heads(self) -> Iterator[tuple[int, int, int]]:
-        """The batch, head and KV head of a few heads, no two of which share their keys."""
+    def sampled_heads(self) -> list[tuple[int, int, int]]:
+        """The batch, head and KV head of a few heads, from the first to the last."""
         bs, heads, kv_heads = len(self.q), self.q.shape[1], self.k.shape[1]
-        chosen = ((0, 0), (bs // 2, heads // 3), (bs - 1, heads - 1))
-        by_keys = {(batch, head * kv_heads // heads): head for batch, head in chosen}
+        chosen = dict.fromkeys([(0, 0), (bs // 2, heads // 3), (bs - 1, heads - 1)])
+        return [(batch, head, head * kv_heads // heads) for batch, head in chosen]
+
+    def independent_heads(self) -> Iterator[tuple[int, int, int]]:
+        """Those of `sampled_heads` of which no two share their keys."""
+        by_keys = {(batch, kv_head): head for batch, head, kv_head in self.sampled_heads()}
         return ((batch, head, kv_head) for (batch, kv_head), head in by_keys.items())
 
     def weights(self, batch: int, at: list[int], q: Tensor, k: Tensor) -> Tensor:
@@ -61,12 +73,12 @@ class _Operands(NamedTuple):
         if self.mask is not None:
             scores = scores + exact(self.mask[batch, 0][at])
         if self.causal:
-            last_seen = torch.tensor(at)[:, None] + len(k) - self.q.shape[2]
-            scores = scores.masked_fill(torch.arange(len(k)) > last_seen, -torch.inf)
+            seen = visible(torch.tensor(at), self.q.shape[2], len(k), self.window)
+            scores = scores.masked_fill(~seen, -torch.inf)
         return scores.softmax(-1)
 
 
-def _operands(query: Query, inputs: RandomInputs) -> _Operands:
+def _operands(query: Query, inputs: RandomInputs) -> Operands:
     """Laid out as in a model: a projection's heads are side by side, and a cache's are apart."""
     shape = query.shape
     bs, seq, head_dim, kv_heads = (shape[name] for name in ("bs", "seq", "head_dim", "kv_heads"))
@@ -81,14 +93,14 @@ def _operands(query: Query, inputs: RandomInputs) -> _Operands:
     if shape["mask"]:
         mask = inputs.normal(bs, 1, seq, keys + -keys % _MASK_ALIGNMENT)[..., :keys]
     # `is_causal` aligns top-left, which would show a decoding query one key instead of all.
-    return _Operands(q, k, v, mask, shape["causal"] and seq > 1, shape["dropout"])
+    return Operands(q, k, v, mask, shape["causal"] and seq > 1, shape["dropout"])
 
 
 def _is_cached(query: Query) -> bool:
     return bool(query.shape["causal"] and query.shape["kv_len"] > query.shape["seq"])
 
 
-def _options(operands: _Operands) -> dict[str, Any]:
+def _options(operands: Operands) -> dict[str, Any]:
     (_, heads, seq, _), (_, kv_heads, keys, _) = operands.q.shape, operands.k.shape
     options = {"enable_gqa": heads != kv_heads, "dropout_p": DROPOUT * operands.dropout}
     if operands.causal and keys > seq:
@@ -98,12 +110,12 @@ def _options(operands: _Operands) -> dict[str, Any]:
     return options | {"attn_mask": operands.mask, "is_causal": operands.causal}
 
 
-def _backends(query: Query, operands: _Operands, options: dict[str, Any]) -> list[SDPBackend]:
+def _backends(query: Query, operands: Operands, options: dict[str, Any]) -> list[SDPBackend]:
     """The named backend; for `torch`, each that may do, starting with the one it would choose."""
     if query.backend in FUSED:
         return [FUSED[query.backend]]
     if operands.causal and "is_causal" not in options:
-        return [FUSED["flash"], FUSED["efficient"]]  # which apply a lower-right mask unbuilt
+        return [FUSED["flash"], FUSED["efficient"]]  # only these need not build the mask
     with torch.set_grad_enabled(query.shape["backward"]):
         chosen = torch._fused_sdp_choice(operands.q, operands.k, operands.v, **options)
     return sorted(FUSED.values(), key=lambda backend: backend.value != chosen)
@@ -124,7 +136,7 @@ def build(query: Query, inputs: RandomInputs) -> Benchmark:
         forward(q, k, v)  # to see whether the backend takes it
         # Keys written by this very step are activations; a cache from earlier steps is cold.
         activations = [q] if _is_cached(query) else [q, k, v]
-        check = functools.partial(_check_dropped if operands.dropout else _check_output, operands)
+        check = functools.partial(_check_dropped if operands.dropout else check_output, operands)
         variant = Variant(functools.partial(forward, q, k, v), {})
         return Benchmark([variant], activations, check)
 
@@ -142,10 +154,11 @@ def build(query: Query, inputs: RandomInputs) -> Benchmark:
     raise Unsupported(f"{who} this attention on this device")
 
 
-def _check_output(operands: _Operands, output: Tensor) -> None:
+def check_output(operands: Operands, output: Tensor) -> None:
+    output = output.reshape(operands.q.shape)  # a call with broadcast heads has other axes
     at = base.spread(output.shape[2], _CHECKED_QUERIES)
     base.require_finite(output)
-    for batch, head, kv_head in operands.checked_heads():
+    for batch, head, kv_head in operands.sampled_heads():
         q, k, v = _one_head(operands, batch, head, kv_head, at)
         expected = operands.weights(batch, at, exact(q), exact(k)) @ exact(v)
         # Each query is judged alone: early ones average few keys, and so are far larger.
@@ -154,13 +167,13 @@ def _check_output(operands: _Operands, output: Tensor) -> None:
 
 
 def _one_head(
-    operands: _Operands, batch: int, head: int, kv_head: int, at: list[int]
+    operands: Operands, batch: int, head: int, kv_head: int, at: list[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A head's queries at the positions `at`, and all of its keys and values."""
     return operands.q[batch, head][at], operands.k[batch, kv_head], operands.v[batch, kv_head]
 
 
-def _check_dropped(operands: _Operands, output: Tensor) -> None:
+def _check_dropped(operands: Operands, output: Tensor) -> None:
     """Which weights were dropped is unknown, but how far that moves the output is not.
 
     A query's squared distance from the output without dropout has the mean p / (1 - p) times the
@@ -170,7 +183,7 @@ def _check_dropped(operands: _Operands, output: Tensor) -> None:
     base.require_finite(output)
     odds = DROPOUT / (1 - DROPOUT)
     ratios, variances = [], []
-    for batch, head, kv_head in operands.checked_heads():
+    for batch, head, kv_head in operands.independent_heads():
         q, k, v = map(exact, _one_head(operands, batch, head, kv_head, at))
         weights = operands.weights(batch, at, q, k)
         energies = weights.square() * v.square().sum(-1)
@@ -186,7 +199,7 @@ def _check_dropped(operands: _Operands, output: Tensor) -> None:
 
 
 def _kept(
-    operands: _Operands, backward: gradients.Backward, at: list[int]
+    operands: Operands, backward: gradients.Backward, at: list[int]
 ) -> dict[tuple[int, int], Tensor]:
     """Which keys dropout kept for the queries `at` of each checked head, by its batch and head.
 
@@ -194,24 +207,24 @@ def _kept(
     are the queries' weights after dropout.
     """
     incoming = torch.zeros_like(backward.incoming)
-    for batch, head, _ in operands.checked_heads():
+    for batch, head, _ in operands.independent_heads():
         incoming[batch, head, at, list(range(len(at)))] = 1
     dv = backward.run(incoming)[2]
     return {
         (batch, head): exact(dv[batch, kv_head, :, : len(at)]).T != 0
-        for batch, head, kv_head in operands.checked_heads()
+        for batch, head, kv_head in operands.independent_heads()
     }
 
 
 def _check_gradients(
-    operands: _Operands, backward: gradients.Backward, found: gradients.Gradients
+    operands: Operands, backward: gradients.Backward, found: gradients.Gradients
 ) -> None:
     _, _, seq, head_dim = operands.q.shape
     keys = operands.k.shape[2]
     # Not the first queries: their few keys give gradients whose rounding would drown the others'.
     count = max(min(_CHECKED_QUERIES, head_dim), 2)
     at = [seq // 8 + step for step in base.spread(seq - seq // 8, count)][:head_dim]
-    heads = list(operands.checked_heads())
+    heads = list(operands.independent_heads())
     batches, query_heads = (torch.tensor([[each[axis]] for each in heads]) for axis in (0, 1))
     partial = backward.run_on_part((batches, query_heads, torch.tensor(at)))
     kept = _kept(operands, backward, at) if operands.dropout else {}
@@ -228,7 +241,7 @@ def _check_gradients(
 
 
 def _attended(
-    operands: _Operands,
+    operands: Operands,
     batch: int,
     at: list[int],
     kept: Tensor | None,

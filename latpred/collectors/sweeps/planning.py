@@ -167,19 +167,19 @@ def plan(
     spec: GpuSpec | None,
     workers: int,
     stored: Mapping[Query, bool],
-    selection: SweepOptions,
+    options: SweepOptions,
 ) -> SweepPlan:
     # Ordered before what is stored is left out, so that a resumed sweep carries on the same path.
-    ordered = covering_order(filter(selection.shard.holds, expansion.queries))
+    ordered = covering_order(filter(options.shard.holds, expansion.queries))
     done = {
         query: stored[query]
         for query in ordered
-        if query in stored and not selection.again and (stored[query] or not selection.retry_failed)
+        if query in stored and not options.again and (stored[query] or not options.retry_failed)
     }
-    cost_s = batched_kernel_s if selection.batched else measuring_s
+    cost_s = batched_kernel_s if options.batched else measuring_s
     seconds = {query: cost_s(query, spec) for query in ordered if query not in done}
     typical_s = statistics.median(seconds.values()) if seconds else 0.0
-    long_s = max(selection.budget_s * _BUDGET_SHARE, 2 * typical_s)
+    long_s = max(options.budget_s * _BUDGET_SHARE, 2 * typical_s)
     todo = sorted(seconds, key=lambda query: seconds[query] > long_s)
     return SweepPlan(
         spec=spec,
@@ -189,5 +189,5 @@ def plan(
         skipped=expansion.skipped,
         measured_before=sum(done.values()),
         failed_before=len(done) - sum(done.values()),
-        batched=selection.batched,
+        batched=options.batched,
     )

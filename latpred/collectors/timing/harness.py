@@ -42,7 +42,7 @@ def build(query: Query, device: torch.device, architecture: str = "") -> Benchma
     return benchmark
 
 
-def _checked_variants(benchmark: Benchmark) -> list[Variant]:
+def checked_variants(benchmark: Benchmark) -> list[Variant]:
     """The variants that fit this device. A wrong output from any of them is an error."""
     fitting = []
     for variant in benchmark.variants:
@@ -95,7 +95,7 @@ class Harness:
         benchmark = self.build(query)
         prepare = self.preparation(query, benchmark)
         with benchmark.context():
-            variants = _checked_variants(benchmark)
+            variants = checked_variants(benchmark)
             calls = [TimedCall(prepare, variant.run, self.target.clock) for variant in variants]
             for timer in self.target.timers:
                 try:
@@ -128,7 +128,7 @@ class Harness:
             if len(benchmark.variants) != 1:
                 return False
             with benchmark.context():
-                _checked_variants(benchmark)
+                checked_variants(benchmark)
             return True
         finally:
             # A library may report a fault as a refusal. The next shape must not get the blame.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from latpred.collectors.messages import Device, Worker
 from latpred.core import catalog, device_properties
@@ -11,19 +11,20 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 
 
+def _has_name(spec: GpuSpec, device: Device) -> bool:
+    return device.name.casefold() in map(str.casefold, (spec.id, *spec.device_names))
+
+
 def _by_figures(device: Device) -> GpuSpec | None:
+    """The listed GPU with the device's architecture, SMs and memory, unless its name is unknown."""
     memory_bytes = round(device.mem_gb * 2**30)
     figures = DeviceProperties(device.name, device.compute_capability, device.sms, memory_bytes)
     try:
         spec = device_properties.identify(figures)
     except QueryError:
         return None
-    exact = figures.is_nameless or any(map(_names(device), catalog.listed_gpus().values()))
-    return spec if exact else None
-
-
-def _names(device: Device) -> Callable[[GpuSpec], bool]:
-    return lambda spec: device.name.casefold() in map(str.casefold, (spec.id, *spec.device_names))
+    is_listed = any(_has_name(listed, device) for listed in catalog.listed_gpus().values())
+    return spec if figures.is_nameless or is_listed else None
 
 
 def known_spec(device: Device) -> GpuSpec | None:
@@ -34,7 +35,7 @@ def known_spec(device: Device) -> GpuSpec | None:
     """
 
     def first(specs: Iterable[GpuSpec]) -> GpuSpec | None:
-        return next((x for x in filter(_names(device), specs) if x.sms == device.sms), None)
+        return next((x for x in specs if _has_name(x, device) and x.sms == device.sms), None)
 
     if listed := first(catalog.listed_gpus().values()):
         return _by_figures(device) or listed

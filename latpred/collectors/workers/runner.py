@@ -10,9 +10,9 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 from latpred.collectors.benchmarks import REGISTRY
-from latpred.collectors.messages import DeviceError, Result, Retry, TimingJob, Worker
+from latpred.collectors.messages import CUDA, DeviceError, Result, Retry, TimingJob, Worker
 from latpred.collectors.recorder import RowWriter
-from latpred.collectors.workers import identity
+from latpred.collectors.workers import cluster, identity, local, process
 from latpred.collectors.workers.backlog import Assignment, Backlog, Batching
 from latpred.core import privacy
 from latpred.core.catalog import CPU
@@ -54,6 +54,21 @@ def started(workers: Iterable[Worker], warn: Warn) -> Iterator[dict[str, list[Wo
             raise errors[0]
         for failed in errors:
             warn(f"Going on without one device. {failed}")
+        yield groups
+
+
+@contextlib.contextmanager
+def started_on(
+    kind: str, ordinals: list[int] | None, ray_address: str | None, warn: Warn
+) -> Iterator[dict[str, list[Worker]]]:
+    """As `started`, on a Ray cluster's devices, or on those of this machine (None for all)."""
+    if ray_address is not None:
+        with cluster.connected(ray_address, kind) as remote, started(remote, warn) as groups:
+            yield groups
+        return
+    if ordinals is None:
+        ordinals = [device.ordinal for device in process.visible_gpus()] if kind == CUDA else [0]
+    with started((local.LocalWorker(kind, at) for at in ordinals), warn) as groups:
         yield groups
 
 
@@ -100,7 +115,7 @@ def run(
     waiting = {gpu: Backlog([q for q in queries if q.gpu == gpu], batching) for gpu in groups}
     idle = {gpu: list(workers) for gpu, workers in groups.items()}
     running: dict[futures.Future[Sequence[Result | Retry]], tuple[str, Worker, Assignment]] = {}
-    recorder = RowWriter()
+    writer = RowWriter()
     pool = futures.ThreadPoolExecutor(max(len(devices), 1))
     lost: list[tuple[str, str]] = []
     finished = 0
@@ -116,7 +131,7 @@ def run(
                 report("Measuring", finished, len(queries))
             if not running:
                 break
-            recorder.flush_if_due()
+            writer.flush_if_due()
             for future in futures.wait(running, _POLL_S, futures.FIRST_COMPLETED).done:
                 gpu, worker, work = running.pop(future)
                 try:
@@ -130,15 +145,15 @@ def run(
                 waiting[gpu].put_back({q: a for q, a in answers.items() if isinstance(a, Retry)})
                 for query, answer in answers.items():
                     if isinstance(answer, Result):
-                        recorder.add(query, answer, queries[query])
+                        writer.add(query, answer, queries[query])
                         finished += 1
     except KeyboardInterrupt:
         interrupted = True
     finally:
         # Threads that still wait on a worker end when `started` closes it.
         pool.shutdown(wait=False)
-        recorder.flush()
-    left = [query for query in queries if query not in recorder.rows]
+        writer.flush()
+    left = [query for query in queries if query not in writer.rows]
     hosts = [host for host, _ in lost]
     sentences = [privacy.anonymous(sentence, hosts) for _, sentence in lost]
-    return RunResult(recorder.rows, left, time.monotonic() - began, interrupted, sentences, hosts)
+    return RunResult(writer.rows, left, time.monotonic() - began, interrupted, sentences, hosts)

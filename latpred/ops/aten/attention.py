@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from latpred.core.backends import SDPA
 from latpred.ops.aten.registry import AtenCall, Match, Unusable, rule
 
 _RAGGED = "attention with ragged sequences, which are not recorded"
-_BACKENDS = ("flash", "cudnn", "efficient")
 _FORWARD_LAUNCHES, _BACKWARD_LAUNCHES = 2, 4  # with the kernels that prepare and finish
 
 
@@ -69,7 +69,7 @@ def _attention(call: AtenCall, *, top_left: bool, heads_first: bool = True) -> M
         call.dtype("q", "k", "v"),
         {**shape, **{name: True for name, value in flags.items() if value}},
         stands_for,
-        sdpa=next((name for name in _BACKENDS if name in call.name), None),
+        sdpa=next((name for name in SDPA if name in call.name), None),
         launches=_BACKWARD_LAUNCHES if call.has("grad") else _FORWARD_LAUNCHES,
     )
 

@@ -28,20 +28,20 @@ class _Geometry(NamedTuple):
     dilation: tuple[int, ...]
 
     @property
-    def reach(self) -> list[int]:
+    def shrinkage(self) -> list[int]:
         """What a dimension loses to the kernel, less what it gains by padding."""
         sides = zip(self.kernel, self.dilation, self.padding, strict=True)
         return [dilation * (kernel - 1) + 1 - 2 * padding for kernel, dilation, padding in sides]
 
     @property
     def output_space(self) -> tuple[int, ...]:
-        sides = zip(self.space, self.reach, self.stride, strict=True)
-        return tuple((size - reach) // stride + 1 for size, reach, stride in sides)
+        sides = zip(self.space, self.shrinkage, self.stride, strict=True)
+        return tuple((size - shrinkage) // stride + 1 for size, shrinkage, stride in sides)
 
     def transposed(self) -> _Geometry:
         """The plain convolution whose output has this one's input size."""
-        sides = zip(self.space, self.reach, self.stride, strict=True)
-        space = tuple(size * stride + reach - 1 for size, reach, stride in sides)
+        sides = zip(self.space, self.shrinkage, self.stride, strict=True)
+        space = tuple(size * stride + shrinkage - 1 for size, shrinkage, stride in sides)
         return self._replace(c_in=self.c_out, c_out=self.c_in, space=space)
 
     @property

@@ -1,4 +1,7 @@
-"""The two general ops, which price a kernel by the bytes that it moves and how it walks them."""
+"""The two general ops, which price a kernel by the bytes that it moves and how it walks them.
+
+These are `elementwise` and `reduction`. Each function here describes one such kernel to a rule.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,8 @@ def priced_dtype(tensor: Tensor) -> str:
     return "fp32" if tensor.element_bytes >= 4 else "fp16"
 
 
-def unnamed(call: AtenCall) -> str:
+def no_named_op(call: AtenCall) -> str:
+    """Why a call that a general op prices cannot be stored as a measurement."""
     return f"{call.operator} is not an op that latpred models"
 
 
@@ -31,7 +35,7 @@ def moving(
     """An `elementwise` kernel over `numel` values, in the dtype of `like`."""
     shape = {"numel": numel, "bytes_in": bytes_in, "bytes_out": bytes_out}
     return Match(
-        "elementwise", priced_dtype(like), {**shape, "pattern": pattern}, general=unnamed(call)
+        "elementwise", priced_dtype(like), {**shape, "pattern": pattern}, general=no_named_op(call)
     )
 
 
@@ -85,7 +89,7 @@ def reducing(call: AtenCall, x: Tensor, dims: Sequence[int]) -> Match:
         "reduction",
         priced_dtype(x),
         {**shape, "over": "hidden" if along_rows else "rows"},
-        general=unnamed(call),
+        general=no_named_op(call),
         # Blocks that share an output first clear a semaphore.
         launches=1 if along_rows and parts == 1 else 2,
     )

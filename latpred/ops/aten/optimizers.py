@@ -6,14 +6,14 @@ import math
 import re
 
 from latpred.core.dtypes import DTYPES
-from latpred.ops.aten.general import moving, priced_dtype, unnamed
+from latpred.ops.aten.general import moving, no_named_op, priced_dtype
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, is_list, rule
-
-# One launch of torch's multi_tensor_apply takes this many chunks of this many values, from at most
-# this many tensors (fewer, the more lists it walks).
-_CHUNK_NUMEL, _CHUNKS_PER_LAUNCH, _TENSORS_PER_LAUNCH = 65536, 320, 48
-# The foreach operators that one step calls.
-FOREACH_PASSES = {"adamw": 8, "sgd": 3}
+from latpred.ops.optimizer import (
+    CHUNK_VALUES,
+    CHUNKS_PER_LAUNCH,
+    FOREACH_PASSES,
+    TENSORS_PER_LAUNCH,
+)
 
 _FOREACH = """abs add addcdiv addcmul clamp_max clamp_min div exp lerp maximum minimum mul neg pow
     reciprocal sign sqrt sub"""
@@ -31,8 +31,8 @@ def _listed(call: AtenCall, name: str) -> list[Tensor]:
 
 
 def _launches(tensors: list[Tensor]) -> int:
-    chunks = sum(math.ceil(tensor.numel / _CHUNK_NUMEL) for tensor in tensors)
-    return math.ceil(max(chunks / _CHUNKS_PER_LAUNCH, len(tensors) / _TENSORS_PER_LAUNCH))
+    chunks = sum(math.ceil(tensor.numel / CHUNK_VALUES) for tensor in tensors)
+    return math.ceil(max(chunks / CHUNKS_PER_LAUNCH, len(tensors) / TENSORS_PER_LAUNCH))
 
 
 def optimizer_step(parameters: list[Tensor], algorithm: str, *, fused: bool) -> Match:
@@ -51,7 +51,7 @@ def optimizer_step(parameters: list[Tensor], algorithm: str, *, fused: bool) -> 
 def fused_optimizer(call: AtenCall) -> Match:
     algorithm = "sgd" if call.name.endswith("sgd") else "adamw"
     step = optimizer_step(_listed(call, "parameters"), algorithm, fused=True)
-    return step._replace(general=unnamed(call))
+    return step._replace(general=no_named_op(call))
 
 
 @rule(*(f"aten::_foreach_{name}(a, b, c)" for name in _FOREACH.split()))

@@ -1,6 +1,6 @@
 """Each op's collector entry: what it runs on, what it refuses, and what its random shapes are.
 
-Nothing here needs torch. The calls themselves are in `latpred.collectors.benchmarks`.
+Nothing here needs torch, so planning a sweep stays quick. The calls themselves are one folder up.
 """
 
 from latpred.collectors.benchmarks.entries import attention, images, matmul, vector

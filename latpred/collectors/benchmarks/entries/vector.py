@@ -1,4 +1,4 @@
-"""The entries of the ops that memory bounds: norms, softmax, activations and the general ops."""
+"""The entries of the memory-bound ops: norms, softmax, activations and the general ops."""
 
 from __future__ import annotations
 
@@ -68,10 +68,6 @@ def _elementwise_limit(query: Query) -> str | None:
     if all(pattern != known for known, _, _ in _elementwise_calls(query.dtype).values()):
         return f"a {pattern} kernel's time depends on sizes that elementwise does not give"
     return None if elementwise_call(query) else f"no {pattern} call moves exactly those bytes"
-
-
-def _optimizer_limit(query: Query) -> str | None:
-    return "a tensor would be empty" if query.shape["tensors"] > query.shape["numel"] else None
 
 
 def _draw_rows(rng: SizeRandom, vocabulary_share: float = 0.0) -> Drawn:
@@ -160,7 +156,6 @@ COLLECTORS = {
     "optimizer": Collector(
         f"{base.BENCHMARKS}.optimizer",
         {"torch": ("fp32", "bf16")},  # Adam's second moment underflows in fp16
-        _optimizer_limit,
         honours=("tensors", "algorithm", "fused"),
         draw=_draw_optimizer,
     ),
