@@ -48,9 +48,7 @@ def tcp_addresses(roots):
     """Every address that these processes and their descendants listen on or talk to."""
     psutil = pytest.importorskip("psutil")
     family = [
-        p
-        for pid in roots
-        for p in (psutil.WorkerProcess(pid), *psutil.WorkerProcess(pid).children(True))
+        p for pid in roots for p in (psutil.Process(pid), *psutil.Process(pid).children(True))
     ]
     sockets = [each for process in family for each in process.net_connections("inet")]
     return {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}
