@@ -148,12 +148,18 @@ def _on_streams(trace: Trace, events: Iterable[KernelEvent]) -> Iterator[_Ran]:
                 called_us = max(called_us, min(call.at_us, start_us))
             elif was_idle:  # the trace lacks its launch, which is the likeliest cause of the gap
                 called_us = start_us
-            prompt = not call or start_us - call.end_us <= _PROMPT_START_US
+            waited_for_host = was_idle and (not call or _was_late(call, event, start_us, free_us))
             # A kernel may start before the last has ended, and then adds only the rest of its time.
-            yield _Ran(
-                event, stream, called_us, max(start_us, free_us), end_us, was_idle and prompt
-            )
+            yield _Ran(event, stream, called_us, max(start_us, free_us), end_us, waited_for_host)
             free_us = end_us
+
+
+def _was_late(call: ApiCall, event: KernelEvent, start_us: float, free_us: float) -> bool:
+    """Whether a stream that was free from `free_us` started as soon as this call let it."""
+    blocks = _BLOCKS_HOST.search(call.name) or _UNPINNED_COPY.search(event.name)
+    if blocks and call.at_us < free_us:  # the host waited for the stream, not the other way round
+        return False
+    return start_us - call.end_us <= _PROMPT_START_US
 
 
 def _blocking_calls(trace: Trace, ran: list[_Ran]) -> Iterator[ApiCall]:

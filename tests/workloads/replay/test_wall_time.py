@@ -45,6 +45,7 @@ class Program:
 
     def read_back(self):
         """The call itself lasts until the copy has ended."""
+        self.free_us[7] = self.free_us.get(7, 0) + 9  # a copy follows a kernel after a longer gap
         self.launch(2, "Memcpy DtoH (Device -> Pageable)", 7, "gpu_memcpy", "cudaMemcpyAsync")
         self.host_us = self.free_us[7] + 2
         self.events[-2]["dur"] = self.host_us - self.events[-2]["ts"]
@@ -109,11 +110,11 @@ def test_a_faster_gpu_does_not_help_a_slow_host_and_a_slower_one_closes_the_gaps
     assert not slower.host_bound
 
 
-@pytest.mark.parametrize("wait", [Program.synchronize, Program.read_back])
+@pytest.mark.parametrize(("wait", "wait_us"), [(Program.synchronize, 2), (Program.read_back, 14)])
 @pytest.mark.parametrize("gpu", [FASTER, SLOWER])
-def test_the_hosts_waiting_is_not_taken_for_its_work(replay, wait, gpu):
+def test_the_hosts_waiting_is_not_taken_for_its_work(replay, wait, wait_us, gpu):
     r = replay(repeat(5, lambda p: wait(p.launch(10_000)).work(3000)), gpu)
-    assert r.wall_ms == pytest.approx(r.gpu_time_ms + 4 * 3, abs=0.1)
+    assert r.wall_ms == pytest.approx(r.gpu_time_ms + 4 * 3 + 5 * (7 + wait_us) / 1e3, abs=0.003)
 
 
 def test_nor_is_its_waiting_for_room_in_the_queue(replay):
