@@ -111,13 +111,31 @@ def across_gpus(own, folder, predictor):
     return table([*headers, "Without shapes", "Scaled by bandwidth"], rows)
 
 
+def wall_times(own):
+    """The baseline is the sum of the kernels' times."""
+    rows = []
+    for name, result in own.items():
+        true_ms, steps = result.measured_wall_ms, result.steps
+        step_errors = (steps["wall_ms"] / steps["measured_wall_ms"] - 1).abs()
+        worst = f"{step_errors.max():.2%}" if len(steps) else ""
+        errors = [
+            f"{abs(result.wall_ms / true_ms - 1):.2%}",
+            f"{result.gpu_time_ms / true_ms - 1:+.0%}",
+        ]
+        rows.append([*TRACES[name], f"{true_ms:.3f}", *errors, str(len(steps)), worst])
+    return table(
+        ["Trace", "GPU", "Traced ms", "`wall_ms`", "Baseline", "Steps", "Worst step"], rows
+    )
+
+
 def accuracy(folder):
     predictor = latpred.load(use_measurements=False)
     own = {
         name: latpred.replay(folder / f"{name}.json.gz", gpu, recorded_on=gpu, predictor=predictor)
         for name, (_, gpu) in TRACES.items()
     }
-    return {"shapes": from_shapes(own), "pairs": across_gpus(own, folder, predictor)}
+    pairs = across_gpus(own, folder, predictor)
+    return {"shapes": from_shapes(own), "pairs": pairs, "wall": wall_times(own)}
 
 
 def speed(folder):
