@@ -17,6 +17,7 @@ from latpred.core.catalog import listed_gpus
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, UNSTATED_COPIES, Value, hardware
+from latpred.core.memory import TORCH_RESERVE, usable_bytes
 from latpred.ops.base import Field
 from latpred.ops.collectives import link_class, names_other_link
 from latpred.ops.query import Context, default_number
@@ -55,6 +56,7 @@ class Estimator:
     support: Literal["seen", "calibrated", "unseen"]
     notes: tuple[str, ...]  # those that hold for every shape
     newer_fields: tuple[Field, ...]  # the op's fields that the stored formula predates
+    usable_bytes: float  # of the GPU's memory, for a kernel's operands; infinite if unknown
     calibration: Calibration | None = None  # set on a copy that describes corrected answers
 
     def one(self, shape: Sequence[float]) -> Answer:
@@ -254,6 +256,7 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
         warnings.append(f"{asked.backend} has no kernel of its own for this; {c.backend} runs it.")
     graph = runnable_graph(formula_json, tuple(model.inputs), one_card=trees_hw == hw)
     fields = [f"shape.{name}" for name in c.op.field_names]
+    memory_bytes = usable_bytes(c.spec, TORCH_RESERVE)
     return Estimator(
         context=asked,
         kernel_model=model,
@@ -262,4 +265,5 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
         support="seen" if is_seen else "unseen",
         notes=(*warnings, *notes.assumptions(model, c)),
         newer_fields=tuple(field for field in c.op.fields if field.name not in formula.fields),
+        usable_bytes=math.inf if memory_bytes is None else memory_bytes,
     )

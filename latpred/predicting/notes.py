@@ -10,7 +10,6 @@ from latpred.core.backends import KNOWN
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
-from latpred.core.memory import TORCH_RESERVE, Live, count_memory, usable_bytes
 from latpred.ops import FIELDS
 from latpred.ops.query import Context
 from latpred.predicting.model.formula import Answer, Parameters
@@ -157,12 +156,9 @@ def _alignment(estimator: Estimator, shape: list[float], answer: Answer) -> str:
     return note
 
 
-def most_bytes_without_a_note(c: Context) -> float:
+def most_bytes_without_a_note(estimator: Estimator) -> float:
     """An aligned shape in range that moves no more than this gets none from `of_shape`."""
-    if c.op.kind == "collective":
-        return -math.inf
-    most_bytes = usable_bytes(c.spec, TORCH_RESERVE)
-    return math.inf if most_bytes is None else most_bytes
+    return -math.inf if estimator.context.op.kind == "collective" else estimator.usable_bytes
 
 
 def of_shape(estimator: Estimator, shape: list[float], answer: Answer) -> Iterator[str]:
@@ -172,7 +168,7 @@ def of_shape(estimator: Estimator, shape: list[float], answer: Answer) -> Iterat
         yield _outside(estimator.parameters, vars(c.op.named(shape)) | answer._asdict())
     if answer.slow_path or answer.unaligned:
         yield Note(_alignment(estimator, shape, answer), ALIGNMENT)
-    if count_memory(c.spec, TORCH_RESERVE, [Live(activation_bytes=answer.bytes)]).fits is False:
+    if answer.bytes > estimator.usable_bytes:
         yield (
             f"It does not fit: its operands take {answer.bytes / 1e9:,.0f} GB, and {c.spec.id} has "
             f"{c.spec.mem_gb:g} less the driver's and CUDA's share."

@@ -189,11 +189,11 @@ def _predicting(estimator: Estimator) -> FromNumbers:
     op, gpu, dtype = context.op.name, context.spec.id, context.dtype
     support, usual_notes = estimator.support, estimator.notes
     bytes_per_us, flops_per_us = hw.dram_bytes_per_us, hw.flops_per_us
-    most_bytes = notes.most_bytes_without_a_note(context)
+    most_bytes = notes.most_bytes_without_a_note(estimator)
 
     def predict(numbers: Sequence[float], answer: Sequence[float] = ()) -> Prediction:
         answer = answer or evaluator.one(*numbers)
-        # The fields of an `Answer`, which would take a twentieth of the whole call to build.
+        # The fields of an `Answer`, since building one would add 4% to the whole call.
         time_us, low_us, high_us, beyond, unaligned, flops, moved, _, tile_m, tile_n, _, slow = (
             answer
         )
