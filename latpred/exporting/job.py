@@ -91,7 +91,7 @@ class Job:
     def kernels(self, tp: int, batch: Batch, ep: int = 1) -> Counter[Kernel]:
         """One rank's calls in a step."""
         deployment = replace(self.deployment, layout=Layout(tp=tp, ep=ep))
-        return count_kernels(Step(deployment, batch).schedule)
+        return Counter(count_kernels(Step(deployment, batch).schedule))
 
     def collective(self, op: str, backend: str = "") -> Kernel:
         """One over the deployment's link, whose `numel` and `gpus` are still to be given."""

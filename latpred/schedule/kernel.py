@@ -52,9 +52,7 @@ def as_op(
     dtype: str,
     shape: Mapping[str, ShapeValue],
     stands_for: str = "",
-    *,
     remark: str = "",
-    like: str = "",
 ) -> Kernel:
     """A kernel that is priced as `op`.
 
@@ -63,7 +61,7 @@ def as_op(
     if stands_for and not remark:
         remark = f"{stands_for[0].upper()}{stands_for[1:]}, priced as {op}."
     pricing: Literal["modelled", "nearest op"] = "nearest op" if stands_for else "modelled"
-    return Kernel(name, op, dtype, tuple(shape.items()), pricing, remark, 0.0, 0.0, like)
+    return Kernel(name, op, dtype, tuple(shape.items()), pricing, remark)
 
 
 def with_shape(kernel: Kernel, **fields: ShapeValue) -> Kernel:

@@ -11,7 +11,6 @@ side unless a launch says what it comes `after`. One layer of a model on two str
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -72,9 +71,9 @@ def counted(schedule: Schedule[K], times: int = 1) -> Iterator[tuple[Launch[K], 
             yield from counted(item.body, times * item.times)
 
 
-def count_kernels(schedule: Schedule[Kernel]) -> Counter[Kernel]:
+def count_kernels(schedule: Schedule[Kernel]) -> dict[Kernel, int]:
     """How often each distinct kernel runs, in the order of their first launch."""
-    counts: Counter[Kernel] = Counter()
+    counts: dict[Kernel, int] = {}
     for launch, times in counted(schedule):
         counts[launch.kernel] = counts.get(launch.kernel, 0) + times
     return counts

@@ -7,7 +7,7 @@ import functools
 import operator
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
@@ -100,20 +100,23 @@ class Pricer:
             return _roofline(kernel, self.gpu)
         if kernel.widened:
             return self._widened(kernel)
-        key = kernel.op, kernel.dtype, kernel.shape, kernel.backend, kernel.like
-        if (answer := self._known.get(key)) is None:
-            answer = self._known[key] = self._ask(kernel, kernel.backend or self._backend)
+        try:
+            answer = self._ask(
+                kernel.op, kernel.dtype, kernel.backend or self._backend, kernel.shape
+            )
             # The user's own measurement is right for the backend, whatever its tables hold.
             if kernel.like and answer.source != "measured":
                 like = None if kernel.like == TYPICAL else kernel.like
-                answer = self._known[key] = self._ask(kernel, like)
-        return answer
-
-    def _ask(self, kernel: Kernel, backend: str | None) -> Prediction:
-        try:
-            return self._predict(kernel.op, kernel.dtype, backend, dict(kernel.shape))
+                return self._ask(kernel.op, kernel.dtype, like, kernel.shape)
         except QueryError as error:
             raise QueryError(f"{kernel.name or kernel.op}: {error}") from error
+        return answer
+
+    def _ask(self, *query: Any) -> Prediction:
+        if (answer := self._known.get(query)) is None:
+            op, dtype, backend, shape = query
+            answer = self._known[query] = self._predict(op, dtype, backend, dict(shape))
+        return answer
 
     def _widened(self, kernel: Kernel) -> Prediction:
         *narrow, wide = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
@@ -122,7 +123,7 @@ class Deployment:
         return list(dict.fromkeys(zip(self.model.layers, self.precision.layers, strict=True)))
 
     @cached_property
-    def stages(self) -> list[list[int]]:
+    def _stages(self) -> list[list[int]]:
         """Each stage's layers, as places in `kinds`. The last, with lm_head, gets no spare one."""
         pairs = zip(self.model.layers, self.precision.layers, strict=True)
         layers = list(map(self.kinds.index, pairs))
@@ -131,8 +132,12 @@ class Deployment:
         return [layers[ends[stage] : ends[stage + 1]] for stage in range(pp)]
 
     @cached_property
-    def folded_stages(self) -> list[list[Fold]]:
-        return list(map(find_folds, self.stages))
+    def layer_counts(self) -> list[Counter[int]]:
+        return list(map(Counter, self._stages))
+
+    @cached_property
+    def layer_folds(self) -> list[list[Fold]]:
+        return list(map(find_folds, self._stages))
 
     @property
     def stage_link_gbs(self) -> float:

@@ -75,7 +75,9 @@ def _bytes_per_token(deployment: Deployment) -> list[float]:
     """Of activations, in each stage."""
     element_bytes = DTYPES[deployment.precision.activations].element_bytes
     widths = [_layer_width(deployment, layer) for layer, _ in deployment.kinds]
-    return [element_bytes * max(widths[kind] for kind in set(stage)) for stage in deployment.stages]
+    return [
+        element_bytes * max(widths[kind] for kind in stage) for stage in deployment.layer_counts
+    ]
 
 
 @functools.lru_cache(maxsize=256)

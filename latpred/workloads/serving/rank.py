@@ -9,7 +9,6 @@ from typing import NamedTuple
 from latpred.architectures.checkpoint import Part
 from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
-from latpred.ops import OPS
 from latpred.ops.query import ShapeValue
 from latpred.schedule.kernel import TYPICAL, Kernel, as_op
 from latpred.schedule.launches import COMMUNICATION, COMPUTE, After, Launch, Stream
@@ -17,6 +16,7 @@ from latpred.workloads.serving.deployment import Batch, Deployment
 from latpred.workloads.serving.precision import LayerWeights, Weights, plain
 
 SIDE = Stream("side")  # for work that runs beside the main kernels
+_HOST_COST = 1.0  # of every launch, in units of the engine's `launch_ms`
 _MOST_OVERLAPPED_TOKENS = 256  # with more, one kernel fills the GPU, and engines stop overlapping
 
 
@@ -71,23 +71,31 @@ class Rank:
         **shape: ShapeValue,
     ) -> None:
         """One call, in the activations' dtype unless `dtype` is given."""
-        dtype, like = dtype or self.precision.activations, ""
-        if stand_in := _TIMED_OTHERWISE.get((self.engine.backend, op, dtype)):
-            like, remark = stand_in.like, f"{remark} {stand_in.remark}".lstrip()
-        kernel = as_op(name, op, dtype, shape, stands_for, remark=remark, like=like)
-        if OPS[op].kind == "collective":
-            self.launches.append(Launch(kernel, COMMUNICATION, (COMPUTE,), host_cost=1))
-        else:
-            self.launches.append(Launch(kernel, self._stream, self._after, host_cost=1))
+        self._add(name, op, dtype or self.precision.activations, shape, stands_for, remark)
 
     def multiply(
         self, name: str, op: str, weights: Weights, remark: str = "", **shape: ShapeValue
     ) -> None:
         """One call of a kernel that reads `weights`."""
-        self.launch(name, op, dtype=weights.dtype, stands_for="", remark=remark, **shape)
-        if weights.widened:
-            last = self.launches.pop()
-            self.launches.append(last._replace(kernel=last.kernel._replace(widened=True)))
+        self._add(name, op, weights.dtype, shape, "", remark, weights.widened)
+
+    def _add(
+        self,
+        name: str,
+        op: str,
+        dtype: str,
+        shape: dict[str, ShapeValue],
+        stands_for: str,
+        remark: str,
+        widened: bool = False,
+    ) -> None:
+        kernel = as_op(name, op, dtype, shape, stands_for, remark)
+        if widened:
+            kernel = kernel._replace(widened=True)
+        if other := _TIMED_OTHERWISE.get((self.engine.backend, op, dtype)):
+            remark = f"{remark} {other.remark}".lstrip()
+            kernel = kernel._replace(like=other.like, remark=remark)
+        self.launches.append(Launch(kernel, self._stream, self._after, _HOST_COST))
 
     @property
     def has_room_to_overlap(self) -> bool:
@@ -134,7 +142,8 @@ class Rank:
 
     def collective(self, name: str, op: str, *, numel: int, gpus: int) -> None:
         if gpus > 1:
-            self.launch(name, op, numel=numel, gpus=gpus, link_gbs=self.engine.link_gbs)
+            with self.on(COMMUNICATION, after=(COMPUTE,)):
+                self.launch(name, op, numel=numel, gpus=gpus, link_gbs=self.engine.link_gbs)
 
     def all_reduce(self, name: str = "all_reduce", numel: int = 0) -> None:
         """A sum over the GPUs that share this rank's sequences."""

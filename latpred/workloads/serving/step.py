@@ -65,20 +65,18 @@ def _on_later_stage(launch: Launch[Kernel], rank: int) -> Launch[Kernel]:
 
 def _stages(deployment: Deployment, batch: Batch) -> list[Stage]:
     kinds = [_layer(Rank(deployment, batch, weights), layer) for layer, weights in deployment.kinds]
+    layers = [kind.launches for kind in kinds]
     stages = []
-    for number, layers in enumerate(deployment.stages):
+    for number, counts in enumerate(deployment.layer_counts):
         is_last = number == deployment.layout.pp - 1
-        before = [] if number else [_embedding(Rank(deployment, batch))]
-        after = _ending(deployment, batch) if is_last else [_send(Rank(deployment, batch))]
-        schedule = [
-            *(launch for piece in before for launch in piece.launches),
-            *repeat_folds(deployment.folded_stages[number], [kind.launches for kind in kinds]),
-            *(launch for piece in after for launch in piece.launches),
-        ]
-        pieces = [(1, piece) for piece in before + after]
-        pieces += [(layers.count(kind), piece) for kind, piece in enumerate(kinds)]
-        weight_bytes = sum(times * piece.weight_bytes for times, piece in pieces)
-        cache_bytes = sum(times * piece.cache_bytes for times, piece in pieces)
+        first = Rank(deployment, batch) if number else _embedding(Rank(deployment, batch))
+        last = _ending(deployment, batch) if is_last else _send(Rank(deployment, batch))
+        weight_bytes, cache_bytes = first.weight_bytes + last.weight_bytes, last.cache_bytes
+        for kind, count in counts.items():
+            weight_bytes += count * kinds[kind].weight_bytes
+            cache_bytes += count * kinds[kind].cache_bytes
+        middle = repeat_folds(deployment.layer_folds[number], layers)
+        schedule = [*first.launches, *middle, *last.launches]
         stages.append(Stage(schedule, Live(weight_bytes, cache_bytes)))
     return stages
 
@@ -131,14 +129,15 @@ def _after_block(rank: Rank, block: str) -> None:
 
 def _send(rank: Rank) -> Rank:
     """The hidden state and the residual go to the next stage."""
-    rank.launch(
-        "pipeline_send",
-        "all_reduce",
-        stands_for="A send, which moves as many bytes each way as a sum over two ranks",
-        numel=2 * rank.numel,
-        gpus=2,
-        link_gbs=rank.deployment.stage_link_gbs,
-    )
+    with rank.on(COMMUNICATION, after=(COMPUTE,)):
+        rank.launch(
+            "pipeline_send",
+            "all_reduce",
+            stands_for="A send, which moves as many bytes each way as a sum over two ranks",
+            numel=2 * rank.numel,
+            gpus=2,
+            link_gbs=rank.deployment.stage_link_gbs,
+        )
     return rank
 
 
@@ -164,16 +163,18 @@ def _head(rank: Rank) -> Rank:
     return rank
 
 
-def _ending(deployment: Deployment, batch: Batch) -> list[Rank]:
+def _ending(deployment: Deployment, batch: Batch) -> Rank:
     """The head, and then the MTP layer: on the step's tokens, and for each further draft token."""
-    pieces = [_head(Rank(deployment, batch))]
+    rank = _head(Rank(deployment, batch))
     if batch.draft_tokens and deployment.model.drafts:
-        pieces.append(_drafting_pass(deployment, batch))
+        first = _drafting_pass(deployment, batch)
+        rank.launches += first.launches
+        rank.weight_bytes += first.weight_bytes
+        rank.cache_bytes += first.cache_bytes
         if batch.decodes and batch.draft_tokens > 1:
             further = _drafting_pass(deployment, replace(batch, draft_tokens=0, prefills=0))
-            further.weight_bytes = further.cache_bytes = 0.0
-            pieces += [further] * (batch.draft_tokens - 1)
-    return pieces
+            rank.launches += further.launches * (batch.draft_tokens - 1)
+    return rank
 
 
 def _drafting_pass(deployment: Deployment, batch: Batch) -> Rank:

@@ -1,6 +1,6 @@
 """Operators that choose their kernels by device, as they choose on CUDA.
 
-Each function takes a `Context`, and then the operator's own arguments.
+Each function takes a `CallContext`, and then the operator's own arguments.
 """
 
 from __future__ import annotations
@@ -21,21 +21,21 @@ _ALIGNMENT_BYTES = 16  # of a head, in the memory-efficient kernel
 _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-class Context(NamedTuple):
+class CallContext(NamedTuple):
     on_meta: Callable[..., Any]  # the operator, as the meta device runs it
     # Whether attention is one tuned kernel whatever its arguments, and not what torch would pick.
     tuned_attention: bool
     note: Callable[[str], None]
 
 
-def dropout(context: Context, x: Tensor, p: float, train: bool) -> Any:
+def dropout(context: CallContext, x: Tensor, p: float, train: bool) -> Any:
     if train and 0 < p < 1 and x.numel():
         return aten.native_dropout(x, p, train)[0]
     return context.on_meta(x, p, train)
 
 
 def rms_norm(
-    context: Context, x: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None
+    context: CallContext, x: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None
 ) -> Any:
     if not hasattr(aten, "_fused_rms_norm") or (weight is not None and weight.dtype != x.dtype):
         return context.on_meta(x, shape, weight, eps)
@@ -45,7 +45,7 @@ def rms_norm(
 
 
 def _softmax(fused: Any) -> Callable[..., Any]:
-    def softmax(context: Context, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    def softmax(context: CallContext, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
         if (x.dtype, dtype) == (torch.float16, torch.float32):  # bf16 is cast first
             return fused(x, dim, True)
         return context.on_meta(x, dim, dtype)
@@ -53,14 +53,14 @@ def _softmax(fused: Any) -> Callable[..., Any]:
     return softmax
 
 
-def one_hot(context: Context, x: Tensor, classes: int = -1) -> Any:
+def one_hot(context: CallContext, x: Tensor, classes: int = -1) -> Any:
     """Without the range checks, which CUDA leaves to its kernel."""
     if classes < 0:
         return context.on_meta(x, classes)
     return x.new_zeros(*x.shape, classes).scatter_(-1, x.unsqueeze(-1), 1)
 
 
-def recurrent(context: Context, *args: Any) -> Any:
+def recurrent(context: CallContext, *args: Any) -> Any:
     context.note("Recurrent layers are priced as unfused cells. cuDNN's own kernels are faster.")
     return context.on_meta(*args)
 
@@ -82,7 +82,7 @@ def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> b
 
 
 def attention(
-    context: Context,
+    context: CallContext,
     q: Tensor,
     k: Tensor,
     v: Tensor,

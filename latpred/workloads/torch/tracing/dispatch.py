@@ -17,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from latpred.workloads.torch.tracing.autocast import POLICIES, Autocast
-from latpred.workloads.torch.tracing.composites import COMPOSITES, Context
+from latpred.workloads.torch.tracing.composites import COMPOSITES, CallContext
 
 # It ranks with the other autocast keys, and torch itself registers nothing for it.
 _KEY_NAME = "AutocastIPU"
@@ -39,7 +39,7 @@ def _kernel(name: str, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     session = _sessions[-1]
     call = functools.partial(op.redispatch, keys.remove(_KEY))
     if name in COMPOSITES:
-        context = Context(call, session.tuned_attention, session.note)
+        context = CallContext(call, session.tuned_attention, session.note)
         call = functools.partial(COMPOSITES[name], context)
     return session.autocast.run(name, op, call, args, kwargs)
 
