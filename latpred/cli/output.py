@@ -103,7 +103,7 @@ def save_timeline(path: Path | None, results: Sequence[Result]) -> None:
     if path:
         from latpred.schedule.timeline import write_timeline
 
-        write_timeline(path, [result._timeline for result in results])
+        write_timeline(path, [vars(result)["timeline"] for result in results])
         warn(f"Wrote {path}, which Perfetto opens.")
 
 

@@ -71,9 +71,10 @@ class Hardware(NamedTuple):
 
 def has_inline_ecc(spec: GpuSpec) -> bool:
     """Whether check bits take a share of the memory and of its bandwidth, as the card is sold."""
+    if spec.family not in _INLINE_ECC_FAMILIES:
+        return False
     names = " ".join(spec.device_names)
-    desktop = "GeForce" in names or "RTX" in names or "RTX" in spec.id
-    return spec.family in _INLINE_ECC_FAMILIES and not desktop
+    return not ("GeForce" in names or "RTX" in names or "RTX" in spec.id)  # desktop cards lack it
 
 
 def hardware(spec: GpuSpec, dtype: str, copies: float, *, fp16_apart: bool = True) -> Hardware:

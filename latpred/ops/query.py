@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from latpred.ops.base import Field, Op, Shape, Work
 ShapeValue = int | float | bool | str
 
 CACHE_STATES = ("cold", "warm")
+_PLAIN_TYPES = {"size": int, "count": int, "real": float}  # of values that need no conversion
 _FLAG_WORDS = {"true": True, "yes": True, "1": True, "1.0": True}
 _FLAG_WORDS |= {"false": False, "no": False, "0": False, "0.0": False}
 
@@ -102,6 +103,10 @@ def is_typical(query: Query, backend: object) -> bool:
 
 def check_value(field: Field, value: Any) -> ShapeValue:
     """`value` as the field's own type. Numbers may come as text, and whole floats are integers."""
+    lowest = 1 if field.kind == "size" else 0
+    is_plain = type(value) is _PLAIN_TYPES.get(field.kind)
+    if is_plain and lowest <= value <= field.maximum:
+        return cast(ShapeValue, value)
     if field.kind == "dtype":
         return resolve_dtype(value)
     if field.kind == "choice":
@@ -113,7 +118,6 @@ def check_value(field: Field, value: Any) -> ShapeValue:
         if flag is None:
             raise QueryError(f"{field.name}={value!r} must be true or false.")
         return flag
-    lowest = 1 if field.kind == "size" else 0
     wanted = "a number" if field.kind == "real" else "a whole number"
     try:
         number = float("nan") if type(value).__name__.startswith("bool") else float(value)

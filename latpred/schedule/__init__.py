@@ -1,9 +1,11 @@
 """What every workload is lowered to, and what is done with it.
 
-    launches.py     a schedule: kernels launched on streams, with repeats folded
-    pricing.py      the time of each distinct kernel, and their sum
+    launches.py     a schedule: kernels (kernel.py) on streams, with repeats (folding.py)
+    pricing.py      each distinct kernel's time and their sum, with its interval (interval.py)
     simulate.py     when each launch starts and ends, and so the wall time
     timeline.py     that, as a file for Perfetto
+    ops_table.py    the prices as a DataFrame
+    own_data.py     how much of them rests on the user's measurements
 
 Whether a workload fits is decided by `core.memory.count_memory`, which single kernels use too.
 """

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from latpred.schedule.launches import K, Repeat, Schedule
 
+_LONGEST = 32  # pattern that is looked for
+
 
 class Fold(NamedTuple):
     """A pattern that repeats in a list of numbers, such as the kinds of a model's layers."""
@@ -20,7 +22,9 @@ def find_folds(kinds: Sequence[int]) -> list[Fold]:
     folds, start = [], 0
     while start < len(kinds):
         rest = kinds[start:]
-        repeats = {size: _repeats(rest, size) for size in range(1, len(rest) // 2 + 1)}
+        repeats = {
+            size: _repeats(rest, size) for size in range(1, min(len(rest) // 2, _LONGEST) + 1)
+        }
         # The shortest of the patterns that cover the most.
         size = max(repeats, key=lambda size: size * repeats[size] * (repeats[size] > 1), default=1)
         times = repeats.get(size, 1)

@@ -11,7 +11,7 @@ side unless a launch says what it comes `after`. One layer of a model on two str
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from latpred.schedule.kernel import Kernel
@@ -62,13 +62,15 @@ class Repeat(NamedTuple, Generic[K]):
 Schedule = Sequence[Launch[K] | Wait | Repeat[K]]
 
 
-def counted(schedule: Schedule[K], times: int = 1) -> Iterator[tuple[Launch[K], int]]:
+def counted(schedule: Schedule[K], times: int = 1) -> list[tuple[Launch[K], int]]:
     """Each launch as it is written, with how often it runs."""
+    found = []
     for item in schedule:
         if isinstance(item, Launch):
-            yield item, times
+            found.append((item, times))
         elif isinstance(item, Repeat) and item.times:
-            yield from counted(item.body, times * item.times)
+            found += counted(item.body, times * item.times)
+    return found
 
 
 def count_kernels(schedule: Schedule[Kernel]) -> dict[Kernel, int]:

@@ -23,7 +23,7 @@ class OwnShares(NamedTuple):
             total_ms += time_ms
             if answer and answer.source == "measured":
                 measured_ms += time_ms
-            elif answer and _is_calibrated(answer):
+            elif answer and (answer.support == "calibrated" or (answer.notes and _partly(answer))):
                 calibrated_ms += time_ms
         return cls(measured_ms / total_ms, calibrated_ms / total_ms) if total_ms else cls()
 
@@ -40,9 +40,8 @@ class OwnShares(NamedTuple):
         ]
 
 
-def _is_calibrated(answer: Prediction) -> bool:
-    partly = answer.notes and any(has_code(note, PARTLY_CALIBRATED) for note in answer.notes)
-    return bool(partly) or answer.support == "calibrated"
+def _partly(answer: Prediction) -> bool:
+    return any(has_code(note, PARTLY_CALIBRATED) for note in answer.notes)
 
 
 def percent(share: float) -> str:

@@ -47,22 +47,31 @@ class PricedKernel(NamedTuple):
 class Prices:
     """Distinct kernels with their times, in the order of their first launch."""
 
-    def __init__(self, rows: list[PricedKernel]) -> None:
-        self.rows = rows
-        time_ms = low_ms = high_ms = 0.0
+    def __init__(self, calls: dict[Kernel, int], answers: list[Prediction]) -> None:
+        self._calls, self.answers = calls, answers
+        time_ms = low_ms = high_ms = rough_ms = 0.0
         by_support: dict[str, float] = {}
-        for _, calls, answer in rows:
-            own_ms = calls * answer.gpu_time_ms
+        timed = []
+        for (kernel, count), answer in zip(calls.items(), answers, strict=True):
+            own_ms = count * answer.gpu_time_ms
             time_ms += own_ms
-            low_ms += calls * answer.low_ms
-            high_ms += calls * answer.high_ms
+            low_ms += count * answer.low_ms
+            high_ms += count * answer.high_ms
+            if kernel.pricing == "bandwidth":
+                rough_ms += own_ms
             by_support[answer.support] = by_support.get(answer.support, 0.0) + own_ms
+            timed.append((answer, own_ms))
         # The sum of kernel times, whether they overlap or not. The ends add up too, as if all the
         # kernels' errors went the same way.
         self.total = Interval(time_ms, low_ms, high_ms)
         # That of the kernels which take most of the time.
         self.support = max(sorted(by_support), key=by_support.__getitem__, default="unseen")
-        self.own_shares = OwnShares.of([(x, calls * x.gpu_time_ms) for _, calls, x in rows])
+        self.own_shares = OwnShares.of(timed)
+        self.bandwidth_share = rough_ms and rough_ms / time_ms
+
+    @functools.cached_property
+    def rows(self) -> list[PricedKernel]:
+        return list(map(PricedKernel, self._calls, self._calls.values(), self.answers))
 
     @functools.cached_property
     def per_call(self) -> dict[Kernel, Interval]:
@@ -89,10 +98,8 @@ class Pricer:
         self._known: dict[tuple[object, ...], Prediction] = {}
 
     def price(self, schedule: Schedule[Kernel]) -> Prices:
-        counts = count_kernels(schedule).items()
-        return Prices(
-            [PricedKernel(kernel, calls, self.answer(kernel)) for kernel, calls in counts]
-        )
+        calls = count_kernels(schedule)
+        return Prices(calls, list(map(self.answer, calls)))
 
     def answer(self, kernel: Kernel) -> Prediction:
         """For one call."""

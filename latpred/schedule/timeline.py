@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gzip
 import itertools
 import json
@@ -10,7 +9,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, Generic, Literal, Protocol, TypeVar
+from typing import IO, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from latpred.core import paths
 from latpred.core.version import PREDICTED_MARK, VERSION
@@ -35,8 +34,7 @@ class Shown(Protocol):
 S = TypeVar("S", bound=Shown)
 
 
-@dataclasses.dataclass(frozen=True)
-class Timeline(Generic[S]):
+class Timeline(NamedTuple, Generic[S]):
     """All that it takes to play a result's schedule again."""
 
     gpu: str
@@ -50,10 +48,10 @@ NO_TIMELINE: Timeline[Any] = Timeline("", (), float)  # of a result that was mad
 
 def check_target(path: str | os.PathLike[str]) -> Path:
     """Real traces and configs have such names too, so only another timeline is ever replaced."""
-    target = paths.expanded(path)
+    target = paths.expanded(path).resolve()
     if target.is_dir():
         raise QueryError(f"{target} is a folder. Give the timeline a file's name, such as a.json.")
-    if target.exists() and target.stat().st_size and not _is_timeline(target):
+    if target.exists() and not (target.is_file() and _is_empty_or_timeline(target)):
         raise QueryError(f"{target} exists, and is no timeline of latpred's. Give another name.")
     return target
 
@@ -78,10 +76,10 @@ def _open(path: Path, mode: Literal["rt", "wt"], *, named: Path) -> IO[str]:
     return gzip.open(path, mode) if named.suffix.lower() == ".gz" else path.open(mode)
 
 
-def _is_timeline(path: Path) -> bool:
+def _is_empty_or_timeline(path: Path) -> bool:
     try:
         with _open(path, "rt", named=path) as file:
-            return file.read(len(_OPENING)) == _OPENING
+            return file.read(len(_OPENING)) in ("", _OPENING)
     except (OSError, EOFError, ValueError, zlib.error):
         return False
 

@@ -53,7 +53,11 @@ class ModelPrediction:
     kv_cache_tokens: int | None = None  # that the replica's cache holds, in requests of this length
     measured_share: float = 0.0  # of the time, which the user's stored rows gave
     calibrated_share: float = 0.0  # and which the user's calibration moved
-    _timeline: Timeline[Kernel] = dataclasses.field(default=NO_TIMELINE, repr=False)
+    # Not a field, so that `dataclasses.asdict` and a DataFrame of results leave it out.
+    timeline: dataclasses.InitVar[Timeline[Kernel]] = NO_TIMELINE
+
+    def __post_init__(self, timeline: Timeline[Kernel]) -> None:
+        vars(self)["timeline"] = timeline
 
     def __float__(self) -> float:
         return self.gpu_time_ms
@@ -74,7 +78,7 @@ class ModelPrediction:
 
     def write_timeline(self, path: str | os.PathLike[str]) -> None:
         """Write when each kernel runs as a Chrome trace, for Perfetto. A .gz file is compressed."""
-        write_timeline(path, [self._timeline])
+        write_timeline(path, [vars(self)["timeline"]])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, with a record for each op."""
@@ -82,7 +86,7 @@ class ModelPrediction:
             {key: value for key, value in row.items() if not pd.isna(value)}
             for row in self.ops.to_dict("records")
         ]
-        return {name: x for name, x in vars(self).items() if name != "_timeline"} | {"ops": ops}
+        return {name: x for name, x in vars(self).items() if name != "timeline"} | {"ops": ops}
 
 
 class _BuiltOnFirstUse:
@@ -110,7 +114,6 @@ def describe_settings(settings: dict[str, Any]) -> list[str]:
 def fields_of(prices: Prices, gpu: GpuSpec, tokens: float | None) -> dict[str, Any]:
     """The fields of a `ModelPrediction` that follow from its kernels, for a pass over `tokens`."""
     time_ms, low_ms, high_ms = prices.total
-    rough = [row for row in prices.rows if row.kernel.pricing == "bandwidth"]
     return {
         "gpu": gpu.id,
         "gpu_time_ms": time_ms,
@@ -119,6 +122,7 @@ def fields_of(prices: Prices, gpu: GpuSpec, tokens: float | None) -> dict[str, A
         "tokens_per_s": tokens / time_ms * 1e3 if tokens and time_ms else None,
         "gpu_memory_gb": device_gb(gpu),
         "support": prices.support,
-        "bandwidth_share": prices.share(rough) if rough else 0.0,
-        **prices.own_shares._asdict(),
+        "bandwidth_share": prices.bandwidth_share,
+        "measured_share": prices.own_shares.measured_share,
+        "calibrated_share": prices.own_shares.calibrated_share,
     }

@@ -1,8 +1,10 @@
 """`--timeline`: what the file holds, and that nothing takes it for a measurement."""
 
+import dataclasses
 import gzip
 import itertools
 import json
+import os
 import pickle
 
 import pytest
@@ -118,6 +120,23 @@ def test_only_another_timeline_is_replaced(tmp_path, cli, name):
     for gpu in ("L4", "T4"):
         assert cli("replay", trace, "--gpu", gpu, "--timeline", tmp_path / f"new-{name}")[0] == 0
     assert [process for process, _ in tracks(tmp_path / f"new-{name}")] == ["T4 (predicted)"]
+
+
+def test_a_pipe_is_not_replaced_and_a_link_is_followed(tmp_path):
+    result = latpred.predict_model(TINY, "H100")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(LatpredError, match="no timeline"):
+        result.write_timeline(tmp_path / "pipe")
+    (tmp_path / "link.json").symlink_to(tmp_path / "a.json")
+    result.write_timeline(tmp_path / "link.json")
+    assert (tmp_path / "link.json").is_symlink() and tracks(tmp_path / "a.json")
+
+
+def test_a_timeline_is_no_field_of_a_result_but_survives_a_change_to_one(tmp_path):
+    result = dataclasses.replace(latpred.predict_model(TINY, "H100"), model="mine")
+    assert json.dumps(dataclasses.asdict(result) | {"ops": None})
+    result.write_timeline(tmp_path / "a.json")
+    assert len(every(tracks(tmp_path / "a.json"))) == result.ops["count"].sum()
 
 
 def test_too_many_launches_are_refused_before_anything_is_written(tmp_path, monkeypatch):

@@ -94,6 +94,7 @@ class Trace:
         self.devices: dict[int | None, DeviceProperties] = {}
         self.threads: dict[str, list[Operator]] = {}  # each in order of start, once finished
         self.api_calls: dict[int | None, ApiCall] = {}  # by correlation
+        self.launching_processes: set[str] = set()
         self.steps: list[ProfilerStep] = []
         self._by_id: dict[int | None, Operator] = {}
         self._inputs: dict[str, Inputs] = {}
@@ -114,6 +115,7 @@ class Trace:
             return
         thread = self.threads.setdefault(f"{raw.get('pid')}/{raw.get('tid')}", [])
         if kind == "launch":
+            self.launching_processes.add(str(raw.get("pid")))
             call = ApiCall(name, thread, start_us, end_us)
             self.api_calls[events.whole(args.get("correlation"))] = call
             return

@@ -25,6 +25,7 @@ def replay_notes(
     yield from _unknown_shapes_note(recording, ops)
     if recording.gpus != [target]:
         yield from _scaling_notes(recording, ops, target)
+        yield from recording.lowered.doubts
         if host_bound:
             yield _HOST_BOUND
 

@@ -26,7 +26,6 @@ from latpred.workloads.replay.lowering import (
     LAUNCH_MS,
     RecordedKernel,
     ReplaySchedule,
-    step_times_ms,
 )
 from latpred.workloads.replay.notes import replay_notes
 from latpred.workloads.replay.ratios import (
@@ -89,7 +88,7 @@ class Replay:
     slow: pd.DataFrame = dataclasses.field(repr=False)  # on the trace's own GPU
     notes: list[str]
     _source: tuple[Recording, Predictor] = dataclasses.field(repr=False)
-    _timeline: Timeline[RecordedKernel] = dataclasses.field(repr=False)
+    timeline: Timeline[RecordedKernel] = dataclasses.field(repr=False)
 
     def __float__(self) -> float:
         return self.gpu_time_ms
@@ -100,11 +99,13 @@ class Replay:
 
     def write_timeline(self, path: str | os.PathLike[str]) -> None:
         """Write when each kernel runs as a Chrome trace, for Perfetto. A .gz file is compressed."""
-        write_timeline(path, [self._timeline])
+        write_timeline(path, [self.timeline])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, with a record for each row of `ops`, `slow` and `steps`."""
-        fields = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        fields = {
+            name: value for name, value in vars(self).items() if name not in ("_source", "timeline")
+        }
         return fields | {name: fields[name].to_dict("records") for name in ("ops", "slow", "steps")}
 
 
@@ -197,14 +198,14 @@ def _play(lowered: ReplaySchedule, factors: dict[Hashable, Interval], gpu: GpuSp
     steps["measured_wall_ms"] = lowered.steps_ms
     for name, time_ms in (("wall_ms", estimate), ("wall_low_ms", low), ("wall_high_ms", high)):
         fields[name], clocks = simulate(lowered.schedule, time_ms, LAUNCH_MS)
-        steps[name] = step_times_ms(lowered.steps, clocks)
+        steps[name] = [step.time_ms(clocks) for step in lowered.steps]
     table = pd.DataFrame(steps)
     # A step is a difference of times, which need not grow with them.
     ends = table[["wall_ms", "wall_low_ms", "wall_high_ms"]]
     return fields | {
         "steps": table.assign(wall_low_ms=ends.min(axis=1), wall_high_ms=ends.max(axis=1)),
         "host_bound": is_host_bound(lowered.schedule, estimate, fields["wall_ms"]),
-        "_timeline": Timeline(gpu.id, lowered.schedule, estimate, LAUNCH_MS),
+        "timeline": Timeline(gpu.id, lowered.schedule, estimate, LAUNCH_MS),
     }
 
 

@@ -197,7 +197,7 @@ def layout_notes(deployment: Deployment, gpu: GpuSpec) -> list[str]:
         notes.append(f"tp={layout.tp} may span nodes: if so, give the network's link_gbs.")
     if layout.pp > 1 and layout.gpus > NODE_GPUS and not given:
         notes.append(f"Stages are taken to be in different nodes, joined at {NETWORK_GBS:g} GB/s.")
-    layers = [layer.heads for layer in deployment.model.layers if layer.heads]
+    layers = [layer.heads for layer, _ in deployment.kinds if layer.heads]
     fewest = min((getattr(heads, "kv_heads", 1) for heads in layers), default=layout.tp)
     if fewest < layout.attention_tp:
         copies = layout.attention_tp // fewest

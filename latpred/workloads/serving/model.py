@@ -134,15 +134,15 @@ def predict_model(
         phase="mixed" if batch.decodes and batch.prefills else phase,
         bs=bs,
         seq=seq,
-        _timeline=Timeline(spec.id, schedule, prices.time_ms),
+        timeline=Timeline(spec.id, schedule, prices.time_ms),
     )
 
 
 def _kernel_notes(prices: Prices) -> list[str]:
     """The kernels' notes that touch the most time. The rest stay in the `notes` column of `ops`."""
     rows_of_note: dict[str, list[int]] = {}
-    for at, row in enumerate(prices.rows):
-        for note in row.answer.notes:
+    for at, answer in enumerate(prices.answers):
+        for note in answer.notes:
             if not has_code(note, INTERCONNECT):  # the step itself names the link
                 rows_of_note.setdefault(note, []).append(at)
     notes_of_rows: dict[tuple[int, ...], list[str]] = {}

@@ -142,8 +142,11 @@ class Rank:
 
     def collective(self, name: str, op: str, *, numel: int, gpus: int) -> None:
         if gpus > 1:
-            with self.on(COMMUNICATION, after=(COMPUTE,)):
-                self.launch(name, op, numel=numel, gpus=gpus, link_gbs=self.engine.link_gbs)
+            self.communicate(name, op, numel=numel, gpus=gpus, link_gbs=self.engine.link_gbs)
+
+    def communicate(self, name: str, op: str, stands_for: str = "", **shape: ShapeValue) -> None:
+        kernel = as_op(name, op, self.precision.activations, shape, stands_for)
+        self.launches.append(Launch(kernel, COMMUNICATION, (COMPUTE,), _HOST_COST))
 
     def all_reduce(self, name: str = "all_reduce", numel: int = 0) -> None:
         """A sum over the GPUs that share this rank's sequences."""

@@ -129,15 +129,14 @@ def _after_block(rank: Rank, block: str) -> None:
 
 def _send(rank: Rank) -> Rank:
     """The hidden state and the residual go to the next stage."""
-    with rank.on(COMMUNICATION, after=(COMPUTE,)):
-        rank.launch(
-            "pipeline_send",
-            "all_reduce",
-            stands_for="A send, which moves as many bytes each way as a sum over two ranks",
-            numel=2 * rank.numel,
-            gpus=2,
-            link_gbs=rank.deployment.stage_link_gbs,
-        )
+    rank.communicate(
+        "pipeline_send",
+        "all_reduce",
+        stands_for="A send, which moves as many bytes each way as a sum over two ranks",
+        numel=2 * rank.numel,
+        gpus=2,
+        link_gbs=rank.deployment.stage_link_gbs,
+    )
     return rank
 
 

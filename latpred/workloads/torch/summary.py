@@ -55,7 +55,7 @@ def summarise(step: TorchStep, choices: Choices, pricer: Pricer) -> StepPredicti
             *doubts(ops, gpu.id),
             *graph.notes,
         ],
-        _timeline=Timeline(gpu.id, schedule, prices.time_ms, launch_ms),
+        timeline=Timeline(gpu.id, schedule, prices.time_ms, launch_ms),
     )
 
 

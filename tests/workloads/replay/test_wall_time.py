@@ -190,6 +190,104 @@ def test_a_trace_without_the_hosts_launches_keeps_its_gaps(replay):
     assert own.on(FASTER).wall_ms == pytest.approx(9, abs=0.2)
 
 
+def on_gpu(program):
+    return [event for event in program.events if event["cat"] in ("kernel", "gpu_memcpy")]
+
+
+def host_bound(between=lambda p: p):
+    """Ten steps of 2 ms on the host, whose 0.3 ms of kernels take over 2 on the slower GPU."""
+    return repeat(10, lambda p: between(p.launch(100).launch(100).launch(100)).work(1988))
+
+
+def assert_never_idle(result):
+    assert result.gpu_time_ms > 20
+    assert result.wall_ms == pytest.approx(result.gpu_time_ms, rel=0.01)
+
+
+@pytest.mark.parametrize("ahead_us", [-1000, 25, 50, 2000])
+def test_a_gpu_whose_clock_is_off_gets_the_same_wall_time(replay, ahead_us):
+    program = host_bound()
+    expected = [replay(program, gpu).wall_ms for gpu in ("H100", SLOWER)]
+    for event in on_gpu(program):
+        event["ts"] += ahead_us
+    assert [replay(program, gpu).wall_ms for gpu in ("H100", SLOWER)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("memory", ["Pinned", "Host", "Pageable"])
+def test_a_small_upload_does_not_stop_the_host(replay, memory):
+    upload = (2, f"Memcpy HtoD ({memory} -> Device)", 7, "gpu_memcpy", "cudaMemcpyAsync")
+    assert_never_idle(replay(host_bound(lambda p: p.work(400).launch(*upload)), SLOWER))
+
+
+def test_waiting_for_a_side_stream_is_not_waiting_for_the_main_one(replay):
+    def fetch(program):
+        program.work(400).launch(5, "Memcpy DtoH (Device -> Pinned)", 9, "gpu_memcpy")
+        program._call("cudaStreamSynchronize", program.free_us[9] + 2)
+        return program
+
+    assert_never_idle(replay(host_bound(fetch), SLOWER))
+
+
+def test_a_stream_may_be_told_to_wait_by_another_thread_than_launches_on_it(replay):
+    program = Program().launch(900, NCCL, stream=9).launch(1000).wait_stream(7, 9)
+    program.events[-1]["tid"] = 2
+    r = replay(program.launch(1000), "H200")
+    assert r.wall_ms == pytest.approx(0.9 + ratio(r), abs=0.02)
+
+
+def test_a_queue_that_fills_only_on_the_slower_gpu_holds_the_host_up(replay):
+    program = repeat(3000, lambda p: p.launch(50).work(56)).work(1e6).launch(50)
+    r = replay(program, SLOWER)
+    each_ms = r.gpu_time_ms / 3001 + 0.0015
+    assert r.wall_ms == pytest.approx((3000 - 1024) * each_ms + 1000, rel=0.01)
+
+
+def test_blocking_launches_are_waiting_too(replay):
+    program = Program()
+    for _ in range(10):
+        program.launch(1000)
+        program.host_us = program.free_us[7] + 2
+        program.events[-2]["dur"] = program.host_us - program.events[-2]["ts"]
+    r = replay(program, FASTER)
+    assert r.wall_ms == pytest.approx(r.gpu_time_ms + 10 * 0.009, abs=0.003)
+
+
+def test_a_step_that_is_marked_twice_is_one_step(replay):
+    program = Program().step(lambda p: p.launch(3000)).step(lambda p: p.launch(1000))
+    program.events += [e | {"pid": 2} for e in program.events if "Step" in e["name"]]
+    assert replay(program, "H100").steps["wall_ms"].tolist() == pytest.approx([3.007, 1.001])
+
+
+def test_what_was_queued_before_the_trace_is_in_no_step(replay):
+    program = Program().launch(5000).work(100).step(lambda p: p.launch(1000))
+    del program.events[0]
+    assert replay(program, "H100").steps["wall_ms"].tolist() == pytest.approx([1.001])
+
+
+@pytest.mark.parametrize("lost", [0, 1], ids=["the launch's", "the kernel's"])
+def test_a_lost_time_stamp_is_not_the_start_of_the_trace(replay, lost):
+    program = repeat(5, lambda p: p.launch(1000))
+    program.events[lost]["ts"] = 0
+    assert replay(program, "H100").wall_ms == pytest.approx(5, rel=0.01)
+
+
+def test_what_a_trace_leaves_open_is_noted(replay):
+    def notes(program):
+        return " ".join(replay(program, SLOWER).notes)
+
+    graph = Program().launch(100).launch(100, stream=9)
+    graph.events[-1]["args"]["correlation"] = graph.events[0]["args"]["correlation"]
+    assert "graph ran on several streams" in notes(graph)
+    assert "1 launches have no timed kernel" in notes(graph)
+    ranks = Program().launch(100).launch(100)
+    assert "wall time" not in notes(ranks).lower()
+    ranks.events[0]["pid"] = 2
+    ranks._call("cudaEventSynchronize")
+    assert "several processes" in notes(ranks) and "which events" in notes(ranks)
+    ranks.events = on_gpu(ranks)
+    assert "launches are not in the trace" in notes(ranks)
+
+
 ACTIONS = st.one_of(
     st.tuples(st.just("launch"), st.sampled_from([2, 30, 900]), st.just(FUSED), st.integers(7, 9)),
     st.tuples(st.just("work"), st.sampled_from([1, 50, 2000])),
