@@ -73,6 +73,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plotting":
+        return importlib.import_module("latpred.plotting")
     if name not in _LAZY:
         raise AttributeError(f"module 'latpred' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"latpred.{_LAZY[name]}"), name)

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from latpred.cli import options
-from latpred.cli.output import JsonFlag, print_json, print_table, say
-from latpred.core.catalog import other_variants
+from latpred.cli.output import JsonFlag, print_json, print_table, print_variants, say
 from latpred.errors import QueryError
 
 if TYPE_CHECKING:
@@ -74,8 +73,7 @@ def export(
         print_json(result.to_dict())
         return
     _print_export(result, out)
-    if other_variants(gpu[0]):
-        say(f"- {gpu[0]} is taken as {result.gpu['id']}; `latpred gpus` lists its other variants.")
+    print_variants(gpu)
     say()
     say(result.usage)
 

@@ -14,10 +14,10 @@ from latpred.cli.output import (
     print_json,
     print_notes,
     print_table,
+    print_variants,
     save_timeline,
     say,
 )
-from latpred.core.catalog import other_variants
 from latpred.workloads.serving.engine import (
     USUAL_ACCEPTANCE,
     USUAL_BATCH_TOKENS,
@@ -95,9 +95,7 @@ def model(
     _print_totals(results)
     say()
     _print_notes(results, detailed)
-    for name, result in zip(gpu, results, strict=True):
-        if other_variants(name):
-            say(f"- {name} is taken as {result.gpu}; `latpred gpus` lists its other variants.")
+    print_variants(gpu)
 
 
 def _print_notes(results: list[ModelPrediction], detailed: bool) -> None:

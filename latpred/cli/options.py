@@ -1,4 +1,4 @@
-"""The flags that several commands about whole models take."""
+"""The flags that several commands take."""
 
 from __future__ import annotations
 
@@ -62,6 +62,11 @@ MaxBatchTokens = Annotated[
 ]
 Trained = Annotated[
     Path | None, typer.Option("--model", help="A trained folder, in place of the bundled model.")
+]
+
+
+NoMeasurements = Annotated[
+    bool, typer.Option("--no-measurements", help="Ignore your stored rows and calibrations.")
 ]
 
 

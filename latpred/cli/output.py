@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from latpred.core.catalog import other_variants, resolve_gpu
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -97,6 +99,14 @@ def print_notes(results: Sequence[Result], but: Container[str] = ()) -> None:
         clear = len(gpus) == len(results) or all(gpu in text for gpu in gpus)
         if text not in but:
             say(f"- {text}" if clear else f"- {', '.join(gpus)}: {text}")
+
+
+def print_variants(names: Iterable[str]) -> None:
+    """Which card each short name such as A100 was taken for, where it fits several."""
+    for name in filter(other_variants, names):
+        say(
+            f"- {name} is taken as {resolve_gpu(name).id}; `latpred gpus` lists its other variants."
+        )
 
 
 def save_timeline(path: Path | None, results: Sequence[Result]) -> None:

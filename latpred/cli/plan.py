@@ -8,8 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from latpred.cli import options
-from latpred.cli.output import JsonFlag, format_count, print_json, print_table, say, warn
-from latpred.core.catalog import other_variants, resolve_gpu
+from latpred.cli.output import (
+    JsonFlag,
+    format_count,
+    print_json,
+    print_table,
+    print_variants,
+    say,
+    warn,
+)
 from latpred.errors import QueryError
 from latpred.workloads.serving.engine import (
     USUAL_ACCEPTANCE,
@@ -100,9 +107,7 @@ def plan(
         print_json(result.to_dict())
     else:
         _print_plan(result)
-        for name in filter(other_variants, prices):
-            taken = resolve_gpu(name).id
-            say(f"- {name} is taken as {taken}; `latpred gpus` lists its other variants.")
+        print_variants(prices)
     _write(result, out, plot)
 
 

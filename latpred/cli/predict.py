@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from latpred.cli import output
+from latpred.cli.options import NoMeasurements, Trained
 from latpred.cli.output import JsonFlag, format_ms, print_json, print_table, say, warn
 from latpred.core.catalog import other_variants, resolve_gpu
 from latpred.errors import LatpredError, QueryError
@@ -158,16 +159,14 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(help="With --file: write a .csv, .jsonl or .parquet.")
     ] = None,
-    model: Annotated[Path | None, typer.Option(help="A folder from `latpred train`.")] = None,
+    model: Trained = None,
     measure: Annotated[
         bool, typer.Option("--measure", help="On a miss, time it here, or queue it for its GPU.")
     ] = False,
     tolerance: Annotated[
         float | None, typer.Option(help="Also a miss: an interval past this fraction of the time.")
     ] = None,
-    no_measurements: Annotated[
-        bool, typer.Option("--no-measurements", help="Ignore your stored rows and calibrations.")
-    ] = False,
+    no_measurements: NoMeasurements = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Predict a kernel's time, as in: latpred predict gemm M=1 N=28672 K=8192 --gpu A100"""

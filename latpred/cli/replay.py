@@ -132,17 +132,15 @@ def _show_wall_times(replays: list[Replay]) -> None:
 
 def replay(
     trace: Annotated[Path, typer.Argument(help="A PyTorch profiler trace, gzipped or not.")],
-    gpu: Annotated[list[str], typer.Option(help="A name or a spec file. Repeat it to compare.")],
+    gpu: options.Gpus,
     slow: Annotated[
         bool, typer.Option("--slow", help="List the calls that ran much slower than predicted.")
     ] = False,
     recorded_on: Annotated[
         str | None, typer.Option(help="The trace's GPU, if it names none or an unlisted one.")
     ] = None,
-    model: Annotated[Path | None, typer.Option(help="A folder from `latpred train`.")] = None,
-    no_measurements: Annotated[
-        bool, typer.Option("--no-measurements", help="Ignore your stored rows and calibrations.")
-    ] = False,
+    model: options.Trained = None,
+    no_measurements: options.NoMeasurements = False,
     timeline: options.TimelineFile = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -15,6 +15,7 @@ from latpred.cli.output import (
     print_json,
     print_notes,
     print_table,
+    print_variants,
     save_timeline,
     say,
 )
@@ -144,6 +145,7 @@ def step(
         print_json(records if len(records) > 1 else records[0])
         return
     _print(results, by, top)
+    print_variants(gpu)
     if plot:
         from latpred.plotting import plot_step, save
 

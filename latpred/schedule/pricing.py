@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
 import os
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
+from latpred.core.locks import cached_property
 from latpred.errors import QueryError
 from latpred.predicting.prediction import Prediction
 from latpred.predicting.predictor import Predictor, asker, default_predictor, load
@@ -69,11 +69,11 @@ class Prices:
         self.own_shares = OwnShares.of(timed)
         self.bandwidth_share = rough_ms and rough_ms / time_ms
 
-    @functools.cached_property
+    @cached_property
     def rows(self) -> list[PricedKernel]:
         return list(map(PricedKernel, self._calls, self._calls.values(), self.answers))
 
-    @functools.cached_property
+    @cached_property
     def per_call(self) -> dict[Kernel, Interval]:
         return {row.kernel: Interval.of(row.answer) for row in self.rows}
 

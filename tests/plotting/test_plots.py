@@ -1,5 +1,6 @@
 """What the pictures hold, read back from their axes. The timings here are made up."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -151,3 +152,8 @@ def test_without_matplotlib_the_extra_is_named(cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "latpred.plotting")
     code, _, err = cli("plot", "model", "llama8b", "--gpu", "H100")
     assert code == 1 and "latpred[plot]" in err
+
+
+def test_plotting_needs_no_import_of_its_own():
+    code = "import latpred, sys; assert 'matplotlib' not in sys.modules; latpred.plotting.plot_step"
+    subprocess.run([sys.executable, "-c", code], check=True)

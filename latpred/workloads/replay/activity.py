@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import bisect
 import enum
-import functools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from latpred.core.locks import cached_property
 from latpred.measurements.profiler.events import KernelEvent
 from latpred.measurements.profiler.trace import ApiCall, ProfilerStep, Trace
 from latpred.schedule.launches import Stream
@@ -157,7 +157,7 @@ class Activity:
             )
             free_us = end_us
 
-    @functools.cached_property
+    @cached_property
     def _began_us(self) -> float:
         """Just before the first step, launch or kernel."""
         launches = (call for number, call in self._calls.items() if number in self._first_of_call)
