@@ -95,7 +95,7 @@ def vidur_blocks(profiles):
         for title in BACKENDS:
             by_model = own[title].abs().groupby(own["model"]).mean()
             row[f"{title}: error"] = f"{by_model.mean():.1%}"
-            row[f"{title}: bias"] = f"{own[title].mean():+.1%}"
+            row[f"{title}: bias"] = f"{own[title].groupby(own['model']).mean().mean():+.1%}"
             row[f"{title}: worst model"] = f"{by_model.max():.1%} ({by_model.idxmax()})"
         rows.append(row)
     return markdown(rows)

@@ -32,7 +32,7 @@ class Format(NamedTuple):
 
     @property
     def stored_bytes(self) -> float | None:
-        """Of each weight; None where that is unknown."""
+        """The bytes of each weight; None where that is unknown."""
         return self.element_bytes or (DTYPES[self.dtype].element_bytes if self.dtype else None)
 
 

@@ -32,7 +32,7 @@ _NEWEST_SWITCHING_ENERGY = 0.9
 ASSUMED = {"boost_mhz": 1800.0, "link_gbs": 32.0}
 _UNLIMITED_W = 1e6
 _A100_FLOPS_PER_CLOCK = 2048.0  # of one SM, in 16 bits
-# A GeForce or an H20 has its tensor rate capped, and the rest of its family's SM whole.
+# A GeForce or an H20 has its tensor rate capped, but the rest of its SM is uncut.
 _UNCAPPED_WIDTH = {"9.0": 1.7, "10.0": 3.7}
 _NARROWEST_SM = 0.48
 # A card whose tensor rate, times its dtype's bytes, is at most this many fp32 rates is a GeForce.
@@ -81,18 +81,18 @@ def hardware(spec: GpuSpec, dtype: str, copies: float, *, fp16_apart: bool = Tru
     """The numbers for one GPU and dtype, with `copies` of the weights competing for L2.
 
     An MI100 does fp16 at twice its bf16 rate. Without `fp16_apart`, the bf16 rate gives the SM's
-    width and power in fp16 too, as the oldest stored formulas expect.
+    width and power in fp16 too, as models of format version 1 expect.
     """
     # Narrower formats do more work for the same power, so 16-bit stands for all of them.
     traits = DTYPES[dtype]
     tensor_cores = traits.tensor_cores
     stands_in = tensor_cores and not (fp16_apart and dtype == "fp16")
-    effort_tflops = spec.peak_tflops(spec.default_dtype if stands_in else dtype)
+    tflops_for_power = spec.peak_tflops(spec.default_dtype if stands_in else dtype)
     clock_ghz = (spec.boost_mhz or ASSUMED["boost_mhz"]) / 1e3
-    width = effort_tflops * 1e3 / (spec.sms * clock_ghz) / _A100_FLOPS_PER_CLOCK
+    width = tflops_for_power * 1e3 / (spec.sms * clock_ghz) / _A100_FLOPS_PER_CLOCK
     if not tensor_cores or spec.family.startswith("6."):
         # Without tensor cores, a kernel has none of the wide paths that feed them either.
-        effort_tflops, width = effort_tflops * _FP32_COST, _NARROWEST_SM
+        tflops_for_power, width = tflops_for_power * _FP32_COST, _NARROWEST_SM
         uncapped_width = width
     else:
         uncapped_width = max(width, _UNCAPPED_WIDTH.get(spec.family, _NARROWEST_SM))
@@ -108,7 +108,7 @@ def hardware(spec: GpuSpec, dtype: str, copies: float, *, fp16_apart: bool = Tru
         dram_bytes_per_us=spec.mem_bw_gbs * 1e3,
         link_bytes_per_us=(spec.link_gbs or ASSUMED["link_gbs"]) * 1e3,
         l2_bytes=spec.l2_mb * 2**20,
-        watts_per_tflops=(spec.tdp_w or _UNLIMITED_W) / effort_tflops,
+        watts_per_tflops=(spec.tdp_w or _UNLIMITED_W) / tflops_for_power,
         generations_old=float(_GENERATIONS_OLD.get(spec.family, 0)),
         hbm=float(spec.family not in _GDDR_FAMILIES),
         sm_width=uncapped_width,

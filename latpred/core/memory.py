@@ -14,7 +14,7 @@ from latpred.core import catalog, partitions
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import has_inline_ecc
 
-GIB = 2**30  # a datasheet's "80 GB" are these
+GIB = 2**30  # a datasheet's "80 GB" means GiB
 
 _ECC_SHARE = 1 / 16  # of GDDR6 and older memory, where error correction is on
 # NVIDIA's driver keeps a share of the memory, and from Turing on a fixed part for its firmware. The
@@ -48,7 +48,7 @@ TORCH_RESERVE = Reserve(1 - 1 / (1 + _FRAGMENT_SHARE), _CONTEXT_BYTES / (1 + _FR
 
 
 def engine_reserve(gpu: GpuSpec, gpus: int = 1) -> Reserve:
-    """That of one of a serving engine's `gpus` ranks."""
+    """The reserve of one of a serving engine's `gpus` ranks."""
     link = "alone" if gpus == 1 else "fabric" if (gpu.link_gbs or 0) > _FASTEST_PCIE_GBS else "pcie"
     return Reserve(1 - ENGINE_SHARE, _NON_TORCH_GIB[link] * GIB)
 

@@ -24,7 +24,7 @@ class Tally:
         self._answers: dict[str, list[Prediction]] = defaultdict(list)
 
     def times_ms(self, kernels: Iterable[Kernel]) -> Array:
-        """Of one call of each."""
+        """The time of one call of each kernel."""
         answers = list(map(self._pricer.answer, kernels))
         for answer in answers:
             self._answers[answer.op].append(answer)
@@ -36,7 +36,7 @@ class Tally:
         return self.times_ms(with_shape(kernel, **row) for row in rows)
 
     def own_shares(self) -> OwnShares:
-        """Of the sum of all the times that were asked for."""
+        """The user's shares of the sum of all the times that were asked for."""
         return _own_shares(one for each in self._answers.values() for one in each)
 
     def summary(self) -> list[dict[str, Any]]:

@@ -105,12 +105,12 @@ def _as_profiled(job: Job, kernels: Counter[Kernel], tokens: int) -> Counter[Ker
         if dict(kernel.shape).get("residual"):
             kernel = with_shape(kernel, residual=False)
         own = kernel.op in ("rms_norm", "silu_mul")
-        plain[kernel if own else kernel._replace(like="torch")] += count
+        plain[kernel if own else kernel._replace(price_as="torch")] += count
     if not any(kernel.name == "residual_add" for kernel in plain):
         add = as_op(
             "residual_add", "add", job.activations, {"numel": tokens * job.model.hidden}, ""
         )
-        plain[add._replace(like="torch")] = len(job.model.layers)
+        plain[add._replace(price_as="torch")] = len(job.model.layers)
     return plain
 
 

@@ -62,7 +62,7 @@ class Run:
 
     @property
     def median_ms(self) -> float | None:
-        """Of every repeat but the warm-up. An outlier counts only as one more large sample."""
+        """The median of all repeats but the warm-up. An outlier is only one more large sample."""
         return statistics.median(self.samples_ms) if self.samples_ms else None
 
     @property

@@ -9,7 +9,7 @@ from latpred.core.backends import SDPA, TUNED
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import masks, physics, sdpa
+from latpred.ops import formula_parts, masks, sdpa
 from latpred.ops.base import (
     BACKWARD,
     Constant,
@@ -90,11 +90,11 @@ def _key_us(xp: Any, s: Shape, tiles: _Tiles, hw: Hardware, k: Constants) -> Val
     """What one key costs one block."""
     clocks_per_us = hw.clock_ghz * 1e3
     paid_rows = xp.where(_is_decode(s), k.decode_rows, tiles.rows)
-    mma_us = 4 * paid_rows * s.head_dim * hw.sms / physics.mma_rate(xp, hw, k)
+    mma_us = 4 * paid_rows * s.head_dim * hw.sms / formula_parts.mma_rate(xp, hw, k)
     softmax_us = paid_rows * k.softmax_clocks / clocks_per_us
     load_rate = k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent)
     load_us = 2 * s.head_dim * s.kv_dtype / (load_rate * clocks_per_us)
-    key_us = physics.blend(xp, _products(s) * mma_us + softmax_us, load_us, sharpness=2.0)
+    key_us = formula_parts.blend(xp, _products(s) * mma_us + softmax_us, load_us, sharpness=2.0)
     key_us = key_us * xp.where(_quantises_cache(s, hw), k.quantised_key_cost, 1.0)
     return key_us * xp.where(masks.window(xp, s) < s.kv_len, k.window_key_cost, 1.0)
 
@@ -119,21 +119,23 @@ def _compute(xp: Any, s: Shape, tiles: _Tiles, hw: Hardware, k: Constants) -> _C
     split = xp.maximum(xp.minimum(1 / waves, tiles.most_keys / _MIN_SPLIT_KEYS), 1.0)
     split = xp.power(split, xp.where(decode, 1.0, k.prefill_split_exponent))
     # A block alone on its SM has no neighbour to hide its latency behind.
-    serial_us = tiles.most_keys * physics.blend(
+    serial_us = tiles.most_keys * formula_parts.blend(
         xp, key_us, k.lone_key_clocks / clocks_per_us, sharpness=2.0
     )
-    longest_us = xp.minimum(serial_us, serial_us / split + k.split_kv_us * physics.slowness(hw))
+    longest_us = xp.minimum(
+        serial_us, serial_us / split + k.split_kv_us * formula_parts.slowness(hw)
+    )
     return _Compute(
-        physics.blend(xp, even_us, longest_us + fixed_us, sharpness=3.0), longest_us, split
+        formula_parts.blend(xp, even_us, longest_us + fixed_us, sharpness=3.0), longest_us, split
     )
 
 
 def _cached_bytes(xp: Any, s: Shape, moved: Value, hw: Hardware, k: Constants) -> Value:
     # A prompt's own keys were just written; only what was cached before it can be cold.
     old_bytes = masks.kv_bytes(xp, s) * xp.maximum(1 - s.seq / s.kv_len, 0.0)
-    footprint = moved + old_bytes * (physics.weight_copies(xp, hw, k) - 1)
-    cached = old_bytes * physics.l2_share(xp, footprint, hw, k)
-    return cached + (moved - old_bytes) * physics.l2_share(xp, moved, hw, k)
+    footprint = moved + old_bytes * (formula_parts.weight_copies(xp, hw, k) - 1)
+    cached = old_bytes * formula_parts.l2_share(xp, footprint, hw, k)
+    return cached + (moved - old_bytes) * formula_parts.l2_share(xp, moved, hw, k)
 
 
 def _floor_us(xp: Any, s: Shape, hw: Hardware, k: Constants) -> Value:
@@ -144,14 +146,16 @@ def _floor_us(xp: Any, s: Shape, hw: Hardware, k: Constants) -> Value:
     prefill_gain = k.prefill_floor_gain * xp.where(s.causal > 0, 1.0, k.encoder_floor_gain)
     floor_us = floor_us * xp.where(_is_decode(s), 1.0, prefill_gain)
     floor_us = floor_us + xp.where(_quantises_cache(s, hw), k.quantise_us, 0.0)
-    return floor_us * physics.slowness(hw)
+    return floor_us * formula_parts.slowness(hw)
 
 
 def _cache_write_us(xp: Any, s: Shape, moved: Value, hw: Hardware, k: Constants) -> Value:
     """Kernels of their own put the new keys and values in the cache. An encoder keeps none."""
     passes = k.kv_write_passes + xp.where(_quantises_cache(s, hw), k.quantise_passes, 0.0)
     new_bytes = passes * s.causal * 2 * s.bs * s.seq * s.kv_heads * s.head_dim * hw.element_bytes
-    return physics.memory_us(xp, new_bytes, new_bytes * physics.l2_share(xp, moved, hw, k), hw, k)
+    return formula_parts.memory_us(
+        xp, new_bytes, new_bytes * formula_parts.l2_share(xp, moved, hw, k), hw, k
+    )
 
 
 def _is_vllm_ungrouped_decode(s: Shape, backend: Value) -> Value:
@@ -241,8 +245,8 @@ class Attention(Op):
         "prefill_overlap": Constant(2.0, 1.0, 12.0, "The same in prefill"),
         "prefill_traffic": Constant(1.1, 0.5, 6.0, "Prefill's traffic over the least"),
         "kv_write_passes": Constant(1.0, 0.05, 10.0, "Passes over the new keys, to cache them"),
-        **physics.MEMORY_CONSTANTS,
-        **physics.POWER_CONSTANTS,
+        **formula_parts.MEMORY_CONSTANTS,
+        **formula_parts.POWER_CONSTANTS,
     }
 
     def variant(self, s: Shape) -> Value:
@@ -319,15 +323,15 @@ class Attention(Op):
         tiles = _tiles(xp, s, k)
         compute = _compute(xp, s, tiles, hw, k)
         ideal_us = flops / hw.flops_per_us
-        compute_us = compute.time_us * physics.throttle(xp, compute.time_us, ideal_us, hw, k)
+        compute_us = compute.time_us * formula_parts.throttle(xp, compute.time_us, ideal_us, hw, k)
         cached = _cached_bytes(xp, s, moved, hw, k)
         traffic = xp.where(_is_decode(s), 1.0, k.prefill_traffic)
-        memory_us = physics.memory_us(xp, moved, cached, hw, k) * traffic
-        uncached_us = physics.memory_us(xp, moved, 0.0, hw, k) * traffic
+        memory_us = formula_parts.memory_us(xp, moved, cached, hw, k) * traffic
+        uncached_us = formula_parts.memory_us(xp, moved, 0.0, hw, k) * traffic
         floor_us = _floor_us(xp, s, hw, k)
         write_us = _cache_write_us(xp, s, moved, hw, k)
         overlap = xp.where(_is_decode(s), k.overlap, k.prefill_overlap)
-        time_us = floor_us + write_us + physics.blend(xp, compute_us, memory_us, overlap)
+        time_us = floor_us + write_us + formula_parts.blend(xp, compute_us, memory_us, overlap)
 
         group, waves = s.n_heads / s.kv_heads, tiles.blocks / hw.sms
         features = {
@@ -346,11 +350,11 @@ class Attention(Op):
             "window_share": masks.window(xp, s) / s.kv_len,
             "query_heads": s.bs * s.n_heads,
             "tile_waves": waves,
-            "tile_wave_fill": physics.fill(xp, waves, 1.0),
-            "tile_row_fill": physics.fill(xp, s.seq * group, tiles.rows),
+            "tile_wave_fill": formula_parts.fill(xp, waves, 1.0),
+            "tile_row_fill": formula_parts.fill(xp, s.seq * group, tiles.rows),
             "tile_head_waves": s.bs * s.n_heads * xp.ceil(s.seq / 128) / hw.sms,
             "tile_split_kv": compute.split,
             "tile_longest_share": compute.longest_us / time_us,
-            "group_alignment": physics.power_of_two_part(xp, group, 16),
+            "group_alignment": formula_parts.power_of_two_part(xp, group, 16),
         }
         return Cost(time_us, tiles.rows, _TILE_KEYS, waves, features)

@@ -167,7 +167,7 @@ class Op(CostModel):
     # Uses of the op that run different kernels, such as decode and prefill, so that rows of one say
     # little about another. Models store these names, and "the op" is the use that needs none.
     variants: tuple[str, ...] = ("the op",)
-    # Each variant whose `seq` is 1, with those that a larger `seq` and `kv_len` make of it.
+    # For each decode variant, the variants that it becomes as `seq` and `kv_len` grow.
     grows_into: ClassVar[Mapping[int, tuple[int, ...]]] = {}
     # What to tell a user who asks about a variant that no GPU has data for.
     hints: ClassVar[Mapping[str, str]] = {}
@@ -194,7 +194,7 @@ class Op(CostModel):
     aligned_fields: ClassVar[tuple[str, ...]] = ()
 
     def fields_to_align(self, s: Shape) -> tuple[str, ...]:
-        """Those of `aligned_fields` that count for one shape."""
+        """The `aligned_fields` that count for one shape."""
         return self.aligned_fields
 
     def unaligned(self, xp: Any, s: Shape, multiple: Value) -> Value:

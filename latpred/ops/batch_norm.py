@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import physics, streaming
+from latpred.ops import formula_parts, streaming
 from latpred.ops.base import BACKWARD, Constant, Constants, Cost, Field, Op, Shape, Work
 from latpred.ops.streaming import StreamingKernel
 
@@ -57,7 +57,7 @@ class BatchNorm(Op):
     pools_dtypes = True
     constants = {
         **streaming.CONSTANTS,
-        **physics.constants_by_case(_PATHS),
+        **formula_parts.constants_by_case(_PATHS),
         "plane_clocks": Constant.near(130.0, "Least issue cost of one image's channel, in NCHW"),
         "single_read_gain": Constant(0.3, 0.05, 1.0, "Latency of a channel in shared memory"),
         "single_read_passes": Constant(0.7, 0.3, 1.0, "Its traffic"),
@@ -69,7 +69,7 @@ class BatchNorm(Op):
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         stage = xp.where(s.backward > 0, 2.0, s.training)
-        path = physics.of_case(xp, _PATHS, 4 * stage + 2 * s.channels_last + hw.is_bf16, k)
+        path = formula_parts.of_case(xp, _PATHS, 4 * stage + 2 * s.channels_last + hw.is_bf16, k)
         plane = s.height * s.width
         channel = s.bs * plane
         channel_bytes = channel * hw.element_bytes

@@ -7,7 +7,7 @@ from typing import Any
 
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED, Hardware, Value
-from latpred.ops import physics
+from latpred.ops import formula_parts
 from latpred.ops.base import MAX_NUMEL, Constant, Constants, Cost, Field, Op, Shape, Work
 
 # Below this a link is PCIe or a network, where latency and efficiency are far worse than NVLink's.
@@ -93,7 +93,7 @@ class Collective(Op):
         wire_us = wire_us * xp.where(bus, xp.power(s.gpus / 2, k.bus_sharing), 1.0)
         floor_us = (k.floor_us + k.peer_us * s.gpus) * xp.where(bus, k.bus_latency_gain, 1.0)
         ramp_us = k.ramp_us * wire_us / (wire_us + k.ramp_us)
-        time_us = physics.blend(xp, floor_us, wire_us + ramp_us, k.overlap)
+        time_us = formula_parts.blend(xp, floor_us, wire_us + ramp_us, k.overlap)
         features = {"floor_share": floor_us / time_us, "message_bytes": message}
         return Cost(time_us, 1.0, xp.ceil(s.numel / s.gpus), 1.0, features)
 

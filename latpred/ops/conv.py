@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import physics, streaming, tiling
+from latpred.ops import formula_parts, streaming, tiling
 from latpred.ops.base import Constant, Constants, Cost, CostModel, Field, Op, Shape, Work
 from latpred.ops.streaming import StreamingKernel
 from latpred.ops.tiling import Product
@@ -55,10 +55,10 @@ def _implicit_gemm(xp: Any, s: Shape) -> Product:
         return xp.ceil(own / step) * step
 
     c_in, c_out = padded(s.c_in), padded(s.c_out)
-    M = physics.pick(xp, s.grad, [sizes.positions, sizes.inputs / s.c_in, c_out])
-    N = physics.pick(xp, s.grad, [c_out, c_in, c_in * taps])
+    M = formula_parts.pick(xp, s.grad, [sizes.positions, sizes.inputs / s.c_in, c_out])
+    N = formula_parts.pick(xp, s.grad, [c_out, c_in, c_in * taps])
     reached = xp.maximum(taps / (s.stride * s.stride), 1.0)
-    K = physics.pick(xp, s.grad, [c_in * taps, c_out * reached, sizes.positions])
+    K = formula_parts.pick(xp, s.grad, [c_in * taps, c_out * reached, sizes.positions])
     # A pointwise convolution takes NCHW as it is, so a row is then one image's plane.
     planar = _is_pointwise(s) & (s.channels_last < 1)
     rows = [xp.where(planar, s.height * s.width, xp.ceil(c / 8) * 8) for c in (s.c_in, s.c_out)]
@@ -93,7 +93,7 @@ class Depthwise(CostModel):
     tag = "depthwise"
     constants = {
         **streaming.CONSTANTS,
-        **physics.constants_by_case(_DEPTHWISE_PATHS),
+        **formula_parts.constants_by_case(_DEPTHWISE_PATHS),
         "tap_latency": Constant.near(120.0, "Clocks of a lone thread for each filter position"),
     }
 
@@ -101,7 +101,7 @@ class Depthwise(CostModel):
         sizes, taps = _sizes(xp, s), s.kernel_size * s.kernel_size
         fp16 = (hw.element_bytes < 4) & (hw.is_bf16 < 1) & (s.kernel_size < 6) & (s.stride < 2)
         library = xp.where(s.channels_last > 0, 2.0, xp.where(fp16, 1.0, 0.0))
-        path = physics.of_case(xp, _DEPTHWISE_PATHS, 3 * s.grad + library, k)
+        path = formula_parts.of_case(xp, _DEPTHWISE_PATHS, 3 * s.grad + library, k)
         kernel = StreamingKernel(
             blocks=s.c_in,
             latency_clocks=taps * k.tap_latency,
@@ -159,9 +159,9 @@ class Conv2d(Op):
         **tiling.CONSTANTS,
         "sm_bytes_per_clock": Constant(50.0, 4.0, 400.0, "Load rate of an A100's SM"),
         "split_k_us": Constant(4.0, 0.3, 20.0, "The reduction after split-K"),
-        **physics.MEMORY_CONSTANTS,
+        **formula_parts.MEMORY_CONSTANTS,
         "l2_cliff": streaming.CONSTANTS["l2_cliff"],
-        **physics.POWER_CONSTANTS,
+        **formula_parts.POWER_CONSTANTS,
     }
 
     def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
@@ -208,7 +208,7 @@ class Conv2d(Op):
         flops, moved = self.work(xp, s, hw.element_bytes)
         pointwise = _is_pointwise(s)
         tiled = tiling.best_tiling(xp, p, xp.where(s.grad == _WEIGHT, _MAX_SPLIT_K, 1.0), hw, k)
-        gain = physics.pick(xp, s.grad, [1.0, k.input_grad_gain, k.weight_grad_gain])
+        gain = formula_parts.pick(xp, s.grad, [1.0, k.input_grad_gain, k.weight_grad_gain])
         gain = gain * xp.where(hw.tensor_cores > 0, k.filter_gain, k.planar_gain)
         few_channels = s.c_in < _CHANNEL_STEP
         few_gain = k.few_channels_gain * xp.where(
@@ -218,22 +218,28 @@ class Conv2d(Op):
         gain = gain * xp.where(s.groups > 1, k.grouped_gain, 1.0)
         busy_us = tiled.time_us * xp.where(pointwise, 1.0, gain)
         ideal_us = flops / hw.flops_per_us
-        compute_us = busy_us * physics.throttle(xp, busy_us, xp.minimum(ideal_us, busy_us), hw, k)
-        hits = physics.l2_share(xp, moved, hw, k) * (1 - sizes.weights * hw.element_bytes / moved)
-        pass_us = physics.memory_us(xp, moved, moved * hits, hw, k)
+        compute_us = busy_us * formula_parts.throttle(
+            xp, busy_us, xp.minimum(ideal_us, busy_us), hw, k
+        )
+        hits = formula_parts.l2_share(xp, moved, hw, k) * (
+            1 - sizes.weights * hw.element_bytes / moved
+        )
+        pass_us = formula_parts.memory_us(xp, moved, moved * hits, hw, k)
         touched = self.least_work(xp, s, hw.element_bytes).bytes
         memory_us = pass_us * xp.where(s.grad == _INPUT, 1.0, touched / moved)
 
         # Tensor cores want NHWC with padded channels, and the other kernels NCHW.
         wants_copy = (s.channels_last != hw.tensor_cores) | few_channels
         issue_us = moved / hw.element_bytes * k.convert_clocks / (hw.sms * hw.clock_ghz * 1e3)
-        copy_us = physics.blend(xp, k.convert_passes * pass_us, issue_us, 2.0)
-        convert_us = xp.where(wants_copy, k.convert_us * physics.slowness(hw) + copy_us, 0.0)
+        copy_us = formula_parts.blend(xp, k.convert_passes * pass_us, issue_us, 2.0)
+        convert_us = xp.where(wants_copy, k.convert_us * formula_parts.slowness(hw) + copy_us, 0.0)
         convert_us = xp.where(pointwise, 0.0, convert_us)
         padding_only = few_channels & (s.grad == _FORWARD)
         convert_us = convert_us * xp.where(padding_only, k.few_channels_convert, 1.0)
-        floor_us = (k.floor_us + xp.where(pointwise, 0.0, k.filter_floor_us)) * physics.slowness(hw)
-        time_us = floor_us + convert_us + physics.blend(xp, compute_us, memory_us, k.overlap)
+        floor_us = (
+            k.floor_us + xp.where(pointwise, 0.0, k.filter_floor_us)
+        ) * formula_parts.slowness(hw)
+        time_us = floor_us + convert_us + formula_parts.blend(xp, compute_us, memory_us, k.overlap)
         features = {
             "floor_share": floor_us / time_us,
             "convert_share": convert_us / time_us,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import fused, physics, streaming
+from latpred.ops import formula_parts, fused, streaming
 from latpred.ops.base import (
     BACKWARD,
     MAX_NUMEL,
@@ -150,13 +150,13 @@ class Indexed(CostModel):
     """Kernels that compute an address for each value, and so are often limited by issue."""
 
     tag = "indexed"
-    constants = streaming.CONSTANTS | physics.constants_by_case(_CASES)
+    constants = streaming.CONSTANTS | formula_parts.constants_by_case(_CASES)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         narrows = (s.pattern == PATTERNS.index("cast")) & (s.bytes_out < s.bytes_in)
         sorts = (s.pattern == PATTERNS.index("scatter")) & (s.bytes_in > _SORTS_FROM_BYTES)
         case = xp.where(narrows, len(_PATTERNS), xp.where(sorts, len(_PATTERNS) + 1, s.pattern - 1))
-        own = physics.of_case(xp, _CASES, case, k)
+        own = formula_parts.of_case(xp, _CASES, case, k)
         moved = s.bytes_in + s.bytes_out
         kernel = StreamingKernel(
             blocks=s.numel / _BLOCK_VALUES,

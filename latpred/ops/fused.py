@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import physics
+from latpred.ops import formula_parts
 from latpred.ops.base import Constant, Constants, Cost
 
 _RESIDENT_BLOCKS = 8  # on each SM
@@ -18,7 +18,7 @@ CONSTANTS = {
     "element_clocks": Constant(0.03, 0.002, 2.0, "Issue cost of an element"),
     "overlap": Constant(3.0, 1.0, 12.0, "Sharpness of max(compute, memory)"),
     "reread_share": Constant(0.05, 0.001, 2.0, "Share of repeated reads that reach DRAM"),
-    **physics.MEMORY_CONSTANTS,
+    **formula_parts.MEMORY_CONSTANTS,
 }
 
 
@@ -27,21 +27,21 @@ def cost(xp: Any, moved: Value, blocks: Value, width: Value, hw: Hardware, k: Co
     clocks_per_us = hw.clock_ghz * 1e3
     waves = blocks / hw.sms
     # Activations come from the kernel before, so they are in L2 whenever they fit.
-    cached = moved * physics.l2_share(xp, moved, hw, k)
+    cached = moved * formula_parts.l2_share(xp, moved, hw, k)
     # A kernel that passes over a row twice finds it gone if the rows in flight overflow L2.
     in_flight = moved / xp.maximum(waves / _RESIDENT_BLOCKS, 1.0)
-    reread = k.reread_share * moved * (1 - physics.l2_share(xp, in_flight, hw, k))
-    memory_us = physics.memory_us(xp, moved + reread, cached, hw, k)
+    reread = k.reread_share * moved * (1 - formula_parts.l2_share(xp, in_flight, hw, k))
+    memory_us = formula_parts.memory_us(xp, moved + reread, cached, hw, k)
     issue_us = waves * (k.block_clocks + width * k.element_clocks) / clocks_per_us
     row_us = moved / blocks / (k.row_bytes_per_clock * clocks_per_us)
-    floor_us = k.floor_us * xp.maximum(physics.slowness(hw), 1 / k.floor_us)
-    time_us = floor_us + row_us + physics.blend(xp, issue_us, memory_us, k.overlap)
+    floor_us = k.floor_us * xp.maximum(formula_parts.slowness(hw), 1 / k.floor_us)
+    time_us = floor_us + row_us + formula_parts.blend(xp, issue_us, memory_us, k.overlap)
     features = {
         "floor_share": floor_us / time_us,
         "compute_over_memory": issue_us / memory_us,
         "bytes_over_l2": moved / hw.l2_bytes,
         "tile_bytes": width * hw.element_bytes,
         "tile_waves": waves,
-        "width_alignment": physics.power_of_two_part(xp, width, 8),
+        "width_alignment": formula_parts.power_of_two_part(xp, width, 8),
     }
     return Cost(time_us, 1.0, width, waves, features)

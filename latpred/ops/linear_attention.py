@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import physics, streaming
+from latpred.ops import formula_parts, streaming
 from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
 from latpred.ops.streaming import StreamingKernel
 
@@ -32,7 +32,7 @@ _STAGES = {
 
 
 def _channels(s: Shape) -> Value:
-    """Of one token's query, key and value."""
+    """The channels of one token's query, key and value."""
     return 2 * s.kv_heads * s.head_dim + s.n_heads * s.v_dim
 
 
@@ -56,7 +56,7 @@ class LinearAttention(Op):
     pools_dtypes = True
     constants = {
         **streaming.CONSTANTS,
-        **physics.constants_by_case(_STAGES),
+        **formula_parts.constants_by_case(_STAGES),
         "chunk_latency": Constant.near(3000.0, "Clocks of each step of the scan, in turn"),
     }
 
@@ -82,7 +82,7 @@ class LinearAttention(Op):
         return Work(flops, moved / 2)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        own = physics.of_case(xp, _STAGES, xp.where(s.seq > 1, 1.0, 0.0) + 2 * s.stage, k)
+        own = formula_parts.of_case(xp, _STAGES, xp.where(s.seq > 1, 1.0, 0.0) + 2 * s.stage, k)
         scan = (s.seq > 1) & (s.stage < 1)
         tokens = xp.where(scan, xp.ceil(s.seq / _CHUNK) * _CHUNK, s.seq)
         kernel = StreamingKernel(

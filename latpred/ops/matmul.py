@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, Hardware, Value
-from latpred.ops import physics, tiling
+from latpred.ops import formula_parts, tiling
 from latpred.ops.base import Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
 from latpred.ops.tiling import Product
 
@@ -15,7 +15,7 @@ from latpred.ops.tiling import Product
 LAYOUTS = ("nt", "nn", "tn")
 _NT, _NN, _TN = range(len(LAYOUTS))
 _MAX_SPLIT_K, _MAX_UNALIGNED_SPLIT_K = 16, 64
-_FLOOR_CLOCKED_SHARE = 0.6  # the rest of the floor waits on memory
+_FLOOR_CLOCK_EXPONENT = 0.6  # the rest of the floor waits on memory
 
 _CONSTANTS = {
     "floor_us": Constant(2.0, 1.0, 30.0, "Time of the smallest kernel"),
@@ -26,12 +26,12 @@ _CONSTANTS = {
     "reread_share": Constant(0.1, 0.002, 1.0, "Share of repeated reads that reach DRAM"),
     "output_copies": Constant(2.0, 0.3, 12.0, "Outputs that compete for L2"),
     "bias_splits": Constant(5.0, 1.0, 16.0, "Most splits of K with a 32-bit bias"),
-    "nn_gain": Constant(1.0, 0.5, 3.0, "Cost of the layout nn", sd=0.5),
-    "tn_gain": Constant(1.0, 0.5, 4.0, "Cost of the layout tn", sd=0.5),
+    "nn_gain": Constant(1.0, 0.5, 3.0, "Factor on the time in the layout nn", sd=0.5),
+    "tn_gain": Constant(1.0, 0.5, 4.0, "Factor on the time in the layout tn", sd=0.5),
     **tiling.CONSTANTS,
-    **physics.MEMORY_CONSTANTS,
+    **formula_parts.MEMORY_CONSTANTS,
     "l2_usable": Constant(1.0, 0.2, 2.0, "Share of L2 at which half of reads hit", sd=0.2),
-    **physics.POWER_CONSTANTS,
+    **formula_parts.POWER_CONSTANTS,
 }
 
 
@@ -56,18 +56,18 @@ def _traffic(xp: Any, p: Product, moved: Value, hw: Hardware, k: Constants) -> _
     """The right operand counts as the weights, which are the only ones that can be cold."""
     weights = p.batch * p.N * p.K * hw.element_bytes
     outputs = p.batch * p.M * p.N * hw.activation_bytes
-    copies = physics.weight_copies(xp, hw, k)
+    copies = formula_parts.weight_copies(xp, hw, k)
     # Layers that take turns write outputs of their own, which compete for L2 too.
     working_set = moved + outputs * (xp.minimum(copies, k.output_copies) - 1)
-    cached = weights * physics.l2_share(xp, working_set + weights * (copies - 1), hw, k)
-    cached = cached + (moved - weights) * physics.l2_share(xp, working_set, hw, k)
+    cached = weights * formula_parts.l2_share(xp, working_set + weights * (copies - 1), hw, k)
+    cached = cached + (moved - weights) * formula_parts.l2_share(xp, working_set, hw, k)
     # Each further row or column of tiles reads an operand again, from DRAM if it has left L2.
     smaller = xp.minimum(weights, moved - weights - outputs)
     passes = xp.maximum(xp.maximum(p.M, p.N) / tiling.LARGEST_SIDE - 1, 0.0)
-    evicted = 1 - physics.l2_share(xp, smaller / p.batch, hw, k)
+    evicted = 1 - formula_parts.l2_share(xp, smaller / p.batch, hw, k)
     traffic = moved + k.reread_share * smaller * passes * evicted
-    time_us = physics.memory_us(xp, traffic, cached, hw, k)
-    saving_us = physics.memory_us(xp, traffic, 0.0, hw, k) - time_us
+    time_us = formula_parts.memory_us(xp, traffic, cached, hw, k)
+    saving_us = formula_parts.memory_us(xp, traffic, 0.0, hw, k) - time_us
     # DRAM takes a while to reach its rate, which only a short read notices in full.
     dram_us = (moved - cached) / hw.dram_bytes_per_us
     return _Traffic(time_us + k.ramp_us * dram_us / (dram_us + 1), dram_us, saving_us)
@@ -84,11 +84,11 @@ class _TiledMatmul(Op):
 
     def most_splits(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Value:
         usual = xp.where(self.unaligned(xp, s, hw.alignment), _MAX_UNALIGNED_SPLIT_K, _MAX_SPLIT_K)
-        wide_bias = getattr(s, "bias", 0.0) * hw.element_bytes > 2
+        wide_bias = getattr(s, "bias", 0.0) * hw.element_bytes > 2  # a bias of 32 bits
         return xp.where(wide_bias, k.bias_splits, usual)
 
     def input_bytes(self, xp: Any, s: Shape, element_bytes: Value) -> Value:
-        """Of each value of the left operand, as the op receives it."""
+        """The bytes of each value of the left operand, as the op receives it."""
         return activation_bytes(xp, element_bytes)
 
     def unaligned(self, xp: Any, s: Shape, multiple: Value) -> Value:
@@ -111,21 +111,24 @@ class _TiledMatmul(Op):
         return xp.maximum(super().transfer_us(xp, s, hw), cold / hw.dram_bytes_per_us)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
+        """An empty kernel's time, plus quantising, plus a soft maximum of compute and memory."""
         p = self.product(xp, s)
         flops, moved = self.work(xp, s, hw.element_bytes)
         tiled = tiling.best_tiling(xp, p, self.most_splits(xp, s, hw, k), hw, k)
         ideal_us = flops / hw.flops_per_us
-        busy_us = tiled.time_us * physics.pick(
+        busy_us = tiled.time_us * formula_parts.pick(
             xp, getattr(s, "layout", _NT), [1.0, k.nn_gain, k.tn_gain]
         )
-        compute_us = busy_us * physics.throttle(xp, busy_us, ideal_us, hw, k)
+        compute_us = busy_us * formula_parts.throttle(xp, busy_us, ideal_us, hw, k)
         memory = _traffic(xp, p, moved, hw, k)
 
         converted = p.batch * p.M * p.K * hw.quantises_input * getattr(s, "quantize_input", 1.0)
         quantise_us = k.quantise_cost * converted * (2 + hw.element_bytes) / hw.dram_bytes_per_us
         floor_us = k.floor_us * xp.power(k.generation_floor, hw.generations_old)
-        floor_us = floor_us * xp.power(physics.slowness(hw), _FLOOR_CLOCKED_SHARE)
-        time_us = floor_us + quantise_us + physics.blend(xp, compute_us, memory.time_us, k.overlap)
+        floor_us = floor_us * xp.power(formula_parts.slowness(hw), _FLOOR_CLOCK_EXPONENT)
+        time_us = (
+            floor_us + quantise_us + formula_parts.blend(xp, compute_us, memory.time_us, k.overlap)
+        )
         features = {
             "floor_share": floor_us / time_us,
             "compute_over_memory": compute_us / memory.time_us,
@@ -166,7 +169,7 @@ class Gemm(_TiledMatmul):
         return "aiter" if served and spec.vendor == "amd" and dtype == "fp8_block" else backend
 
     def variant(self, s: Shape) -> Value:
-        return 1 * (s.layout > _NT) + 1 * (s.layout > _NN)
+        return 1 * (s.layout > _NT) + 1 * (s.layout > _NN)  # the layout's place, as an int
 
     def product(self, xp: Any, s: Shape) -> Product:
         return _laid_out(xp, 1.0, s)

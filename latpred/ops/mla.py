@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import masks, physics
+from latpred.ops import formula_parts, masks
 from latpred.ops.base import (
     Constant,
     Constants,
@@ -66,8 +66,8 @@ class Mla(Op):
         "split_kv_us": Constant.near(5.0, "The most that a lone decode block takes"),
         "prefill_traffic": Constant(1.5, 0.5, 8.0, "Prefill's traffic over the least"),
         "overlap": Constant(2.0, 1.0, 12.0, "Sharpness of max(compute, memory)"),
-        **physics.MEMORY_CONSTANTS,
-        **physics.POWER_CONSTANTS,
+        **formula_parts.MEMORY_CONSTANTS,
+        **formula_parts.POWER_CONSTANTS,
     }
 
     def variant(self, s: Shape) -> Value:
@@ -86,7 +86,7 @@ class Mla(Op):
         )
 
     def _widths(self, xp: Any, s: Shape) -> Value:
-        """Of a query and an output together."""
+        """The width of a query and an output together."""
         own = s.nope_dim + s.v_dim
         return s.rope_dim + xp.where(_absorbed(s), 2 * s.kv_lora_rank, own)
 
@@ -113,20 +113,22 @@ class Mla(Op):
         mean_keys = masks.pairs(xp, _as_masked(s)) / s.seq
         rows = xp.where(absorbed, s.seq * s.n_heads, s.seq)
         blocks = s.bs * xp.where(absorbed, 1.0, s.n_heads) * xp.ceil(rows / _TILE_ROWS)
-        key_us = 2 * _TILE_ROWS * self._widths(xp, s) * hw.sms / physics.mma_rate(xp, hw, k)
+        key_us = 2 * _TILE_ROWS * self._widths(xp, s) * hw.sms / formula_parts.mma_rate(xp, hw, k)
         key_us = key_us * xp.where(absorbed, k.decode_gain, 1.0)
         block_us = (mean_keys + _TILE_KEYS) * key_us + k.block_clocks / (hw.clock_ghz * 1e3)
         # Decode splits a long block's keys among idle SMs.
         lone_us = xp.where(absorbed, xp.minimum(block_us, k.split_kv_us), block_us)
-        compute_us = physics.blend(xp, blocks / hw.sms * block_us, lone_us, 3.0)
+        compute_us = formula_parts.blend(xp, blocks / hw.sms * block_us, lone_us, 3.0)
         ideal_us = flops / hw.flops_per_us
-        compute_us = compute_us * physics.throttle(xp, compute_us, ideal_us, hw, k)
-        copies = xp.where(absorbed, physics.weight_copies(xp, hw, k), 1.0)
-        cached = moved * physics.l2_share(xp, moved * copies, hw, k)
-        memory_us = physics.memory_us(xp, moved, cached, hw, k)
+        compute_us = compute_us * formula_parts.throttle(xp, compute_us, ideal_us, hw, k)
+        copies = xp.where(absorbed, formula_parts.weight_copies(xp, hw, k), 1.0)
+        cached = moved * formula_parts.l2_share(xp, moved * copies, hw, k)
+        memory_us = formula_parts.memory_us(xp, moved, cached, hw, k)
         memory_us = memory_us * xp.where(absorbed, 1.0, k.prefill_traffic)
-        floor_us = k.floor_us * xp.where(absorbed, 1.0, k.prefill_floor_gain) * physics.slowness(hw)
-        time_us = floor_us + physics.blend(xp, compute_us, memory_us, k.overlap)
+        floor_us = (
+            k.floor_us * xp.where(absorbed, 1.0, k.prefill_floor_gain) * formula_parts.slowness(hw)
+        )
+        time_us = floor_us + formula_parts.blend(xp, compute_us, memory_us, k.overlap)
         features = {
             "floor_share": floor_us / time_us,
             "compute_over_memory": compute_us / memory_us,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import physics
+from latpred.ops import formula_parts
 from latpred.ops.base import Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
 from latpred.ops.matmul import activation_bytes
 
@@ -68,8 +68,8 @@ class Moe(Op):
         "token_traffic": Constant(1.0, 0.02, 40.0, "Passes over the tokens"),
         "serial_clocks": Constant(3.0, 0.05, 50.0, "Latency for each step through an expert"),
         "overlap": Constant(2.0, 1.0, 12.0, "Sharpness of max(compute, memory)"),
-        **physics.MEMORY_CONSTANTS,
-        **physics.POWER_CONSTANTS,
+        **formula_parts.MEMORY_CONSTANTS,
+        **formula_parts.POWER_CONSTANTS,
     }
 
     def variant(self, s: Shape) -> Value:
@@ -112,24 +112,24 @@ class Moe(Op):
         active = xp.maximum(active, xp.maximum(routed / s.tokens, 1.0))
 
         weights = active * _expert_weights(s) * hw.element_bytes
-        footprint = weights * physics.weight_copies(xp, hw, k)
-        cached = weights * physics.l2_share(xp, footprint, hw, k)
-        weights_us = physics.memory_us(xp, weights, cached, hw, k)
+        footprint = weights * formula_parts.weight_copies(xp, hw, k)
+        cached = weights * formula_parts.l2_share(xp, footprint, hw, k)
+        weights_us = formula_parts.memory_us(xp, weights, cached, hw, k)
         ideal_us = 2 * routed * _expert_weights(s) / hw.flops_per_us
         padding = (1 + k.pad_rows * active / routed) * (1 + k.depth_overhead / width)
-        compute_us = ideal_us * padding * hw.flops_per_us / physics.mma_rate(xp, hw, k)
-        compute_us = compute_us * physics.throttle(xp, compute_us, ideal_us, hw, k)
+        compute_us = ideal_us * padding * hw.flops_per_us / formula_parts.mma_rate(xp, hw, k)
+        compute_us = compute_us * formula_parts.throttle(xp, compute_us, ideal_us, hw, k)
 
         # Permuting and summing touch buffers sized for every rank's tokens, not only this one's.
         rows = k.all_traffic * all_routed + k.token_traffic * s.tokens
         elements = rows * s.hidden + k.own_traffic * routed * (s.hidden + (2 + s.gated) * width)
         shuffled = elements * activation_bytes(xp, hw.element_bytes)
-        shuffle_us = physics.memory_us(
-            xp, shuffled, shuffled * physics.l2_share(xp, shuffled, hw, k), hw, k
+        shuffle_us = formula_parts.memory_us(
+            xp, shuffled, shuffled * formula_parts.l2_share(xp, shuffled, hw, k), hw, k
         )
         serial_us = k.serial_clocks * (s.hidden + width) / (hw.clock_ghz * 1e3)
-        experts_us = physics.blend(xp, compute_us, weights_us, k.overlap)
-        time_us = k.floor_us + shuffle_us + physics.blend(xp, experts_us, serial_us, 2.0)
+        experts_us = formula_parts.blend(xp, compute_us, weights_us, k.overlap)
+        time_us = k.floor_us + shuffle_us + formula_parts.blend(xp, experts_us, serial_us, 2.0)
         tile_rows = xp.where(routed / active > 32, 128.0, 16.0)
         waves = active * xp.ceil(routed / active / tile_rows) * xp.ceil(width / 64) / hw.sms
         features = {
@@ -143,6 +143,6 @@ class Moe(Op):
             "local_experts": local,
             "active_experts": active,
             "tile_waves": waves,
-            "width_alignment": physics.power_of_two_part(xp, width, 128),
+            "width_alignment": formula_parts.power_of_two_part(xp, width, 128),
         }
         return Cost(time_us, tile_rows, 128.0, waves, features)

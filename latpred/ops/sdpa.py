@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import masks, physics
+from latpred.ops import formula_parts, masks
 from latpred.ops.base import Constant, Constants, Cost, CostModel, Shape, changed
 
 _CUDNN_FIRST_FAMILIES = ("9.0", "10.0")
@@ -100,7 +100,7 @@ _CONSTANTS = {
     "wave_rigidity": Constant(0.7, 0.05, 1.0, "Share of a ragged wave's idle time paid"),
     "traffic": Constant(0.95, 0.5, 8.0, "Traffic over the least"),
     "overlap": Constant(2.5, 1.0, 12.0, "Sharpness of max(compute, memory)"),
-    **{k: c for k, c in physics.MEMORY_CONSTANTS.items() if k != "unstated_copies"},
+    **{k: c for k, c in formula_parts.MEMORY_CONSTANTS.items() if k != "unstated_copies"},
 }
 
 
@@ -126,8 +126,8 @@ class _Sdpa(CostModel):
     def _step_clocks(self, xp: Any, s: Shape, tile: Value, hw: Hardware, k: Constants) -> Value:
         """What one step of one block takes of a full SM."""
         dim = self.design.padded_dim(xp, s.head_dim)
-        peak = hw.flops_per_us if self.design.asynchronous else physics.mma_sync_peak(xp, hw)
-        rate = physics.mma_rate(xp, hw._replace(flops_per_us=peak), k)
+        peak = hw.flops_per_us if self.design.asynchronous else formula_parts.mma_sync_peak(xp, hw)
+        rate = formula_parts.mma_rate(xp, hw._replace(flops_per_us=peak), k)
         rate = xp.where(hw.element_bytes > 2, hw.vector_flops_per_us * k.fp32_efficiency, rate)
         mma = self.products * 4 * dim * hw.sms * hw.clock_ghz * 1e3 / rate
         mma = mma * xp.where(dim > s.head_dim, k.ragged_dim_gain, 1.0)
@@ -151,11 +151,13 @@ class _Sdpa(CostModel):
         step = self._step_clocks(xp, s, grid.tile, hw, k)
         waves = grid.blocks / hw.sms
         fixed = k.block_clocks * xp.sqrt(grid.tile * dim) / 128
-        even = physics.paid_waves(xp, waves, k.wave_rigidity) * (grid.mean_steps * step + fixed)
+        even = formula_parts.paid_waves(xp, waves, k.wave_rigidity) * (
+            grid.mean_steps * step + fixed
+        )
         lone = grid.most_steps * (step * k.lone_gain + k.lone_step_clocks) + k.block_latency
-        compute_us = physics.blend(xp, even, lone, sharpness=4.0) / (hw.clock_ghz * 1e3)
-        floor_us = k.floor_us * physics.slowness(hw)
-        time_us = floor_us + other_us + physics.blend(xp, compute_us, memory_us, k.overlap)
+        compute_us = formula_parts.blend(xp, even, lone, sharpness=4.0) / (hw.clock_ghz * 1e3)
+        floor_us = k.floor_us * formula_parts.slowness(hw)
+        time_us = floor_us + other_us + formula_parts.blend(xp, compute_us, memory_us, k.overlap)
         features = {
             "floor_share": floor_us / time_us,
             "other_share": other_us / time_us,
@@ -165,10 +167,10 @@ class _Sdpa(CostModel):
             "queries": s.seq,
             "mean_keys": masks.pairs(xp, s) / s.seq,
             "tile_waves": waves,
-            "tile_wave_fill": physics.fill(xp, waves, 1.0),
+            "tile_wave_fill": formula_parts.fill(xp, waves, 1.0),
             "tile_dim_fill": s.head_dim / dim,
-            "tile_seq_fill": physics.fill(xp, s.seq, 128.0),
-            "tile_key_fill": physics.fill(xp, s.kv_len, 128.0),
+            "tile_seq_fill": formula_parts.fill(xp, s.seq, 128.0),
+            "tile_key_fill": formula_parts.fill(xp, s.kv_len, 128.0),
         }
         return Cost(time_us, grid.tile, 128.0, waves, features)
 
@@ -221,7 +223,7 @@ class SdpaForward(_Sdpa):
             tile = xp.where(split > 1, 64.0, tile)
             if self.design.asynchronous:
                 tile = xp.where(decode, _DECODE_ROWS * k.decode_gain, tile)
-            other_us = xp.where(split > 1, k.split_kv_us * physics.slowness(hw), 0.0)
+            other_us = xp.where(split > 1, k.split_kv_us * formula_parts.slowness(hw), 0.0)
         grid = _Grid(heads * xp.ceil(s.seq / tile) * split, tile, mean / split, most / split)
 
         kv_bytes = masks.kv_bytes(xp, s)
@@ -229,8 +231,8 @@ class SdpaForward(_Sdpa):
         # A prompt's own keys were just written; only what was cached before it can be cold.
         has_cache = ((s.causal > 0) | (s.seq < 2)) & (hw.copies > 1)
         cold = xp.where(has_cache, kv_bytes * (1 - s.seq / s.kv_len), 0.0)
-        cached = (moved - cold) * physics.l2_share(xp, moved, hw, k)
-        memory_us = k.traffic * physics.memory_us(xp, moved, cached, hw, k)
+        cached = (moved - cold) * formula_parts.l2_share(xp, moved, hw, k)
+        memory_us = k.traffic * formula_parts.memory_us(xp, moved, cached, hw, k)
         return self._total(xp, s, grid, memory_us, other_us, hw, k)
 
 
@@ -256,7 +258,9 @@ class SdpaBackward(_Sdpa):
         grid = _Grid(s.bs * s.n_heads * xp.ceil(s.kv_len / tile), tile, mean, most)
 
         def stream_us(moved: Value) -> Value:
-            return physics.memory_us(xp, moved, moved * physics.l2_share(xp, moved, hw, k), hw, k)
+            return formula_parts.memory_us(
+                xp, moved, moved * formula_parts.l2_share(xp, moved, hw, k), hw, k
+            )
 
         queries = _query_bytes(s, hw)
         sums_us = k.group_us + stream_us(k.group_passes * queries * s.kv_len / s.seq)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import physics, streaming
+from latpred.ops import formula_parts, streaming
 from latpred.ops.base import BACKWARD, Constant, Constants, Cost, CostModel, Op, Shape, Work
 from latpred.ops.norms import ROW_FIELDS, rowwise_work
 from latpred.ops.streaming import StreamingKernel
@@ -151,6 +151,8 @@ class Softmax(Op):
             latency_clocks=xp.where(in_registers, held * k.register_latency, kernel.latency_clocks),
             issue_clocks=xp.where(in_registers, issue, kernel.issue_clocks),
         )
-        fill = physics.fill(xp, s.hidden, xp.where(in_warp, _padded(xp, s.hidden), _BLOCK_THREADS))
+        fill = formula_parts.fill(
+            xp, s.hidden, xp.where(in_warp, _padded(xp, s.hidden), _BLOCK_THREADS)
+        )
         features = {"is_log": float(self.is_log), "tile_fill": fill}
         return streaming.cost(xp, [kernel], hw, k, s.hidden, **features)

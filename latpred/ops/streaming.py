@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import physics
+from latpred.ops import formula_parts
 from latpred.ops.base import Constant, Constants, Cost
 
 CONSTANTS = {
@@ -13,7 +13,7 @@ CONSTANTS = {
     "overlap": Constant(3.0, 1.0, 12.0, "Sharpness of max(latency, issue, memory)", sd=0.5),
     "hbm_efficiency": Constant(0.9, 0.3, 1.0, "Share of HBM's peak rate reached", sd=0.12),
     **{
-        name: physics.MEMORY_CONSTANTS[name]
+        name: formula_parts.MEMORY_CONSTANTS[name]
         for name in ("gddr_efficiency", "ecc_efficiency", "split_l2_usable")
     },
     "l2_bytes_per_clock": Constant(12.0, 0.3, 128.0, "L2's rate for each SM, on top of DRAM's"),
@@ -35,7 +35,7 @@ class StreamingKernel(NamedTuple):
 
 def evicted(xp: Any, footprint_bytes: Value, hw: Hardware, k: Constants) -> Value:
     """The share of a second pass over `footprint_bytes` that L2 no longer holds."""
-    return 1 - physics.l2_share(xp, footprint_bytes, hw, k)
+    return 1 - formula_parts.l2_share(xp, footprint_bytes, hw, k)
 
 
 def cost(
@@ -51,15 +51,15 @@ def cost(
     floor_us = latency_us = issue_us = memory_us = moved = busy_us = 0.0
     for kernel in kernels:
         own_bytes = kernel.warm_bytes + kernel.cold_bytes
-        cached = kernel.warm_bytes * physics.l2_share(xp, own_bytes, hw, k)
-        memory = physics.memory_us(xp, own_bytes, cached, hw, k)
+        cached = kernel.warm_bytes * formula_parts.l2_share(xp, own_bytes, hw, k)
+        memory = formula_parts.memory_us(xp, own_bytes, cached, hw, k)
         issue = kernel.blocks / hw.sms * kernel.issue_clocks / clocks_per_us
         latency = kernel.latency_clocks / clocks_per_us
-        overlapped = physics.blend(
-            xp, physics.blend(xp, issue, memory, k.overlap), latency, k.overlap
+        overlapped = formula_parts.blend(
+            xp, formula_parts.blend(xp, issue, memory, k.overlap), latency, k.overlap
         )
         busy_us = busy_us + overlapped
-        floor_us = floor_us + kernel.floors * k.floor_us * physics.slowness(hw)
+        floor_us = floor_us + kernel.floors * k.floor_us * formula_parts.slowness(hw)
         latency_us, issue_us = latency_us + latency, issue_us + issue
         memory_us, moved = memory_us + memory, moved + own_bytes
     time_us = floor_us + busy_us
@@ -72,6 +72,6 @@ def cost(
         "bytes_over_l2": moved / hw.l2_bytes,
         "tile_bytes": width * hw.element_bytes,
         "tile_waves": waves,
-        "width_alignment": physics.power_of_two_part(xp, width, 64),
+        "width_alignment": formula_parts.power_of_two_part(xp, width, 64),
     }
     return Cost(time_us, 1.0, width, waves, features)

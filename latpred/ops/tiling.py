@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import physics
+from latpred.ops import formula_parts
 from latpred.ops.base import Constant, Constants
 
 _TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 32))
@@ -21,11 +21,11 @@ CONSTANTS = {
     "store_bytes_per_clock": Constant(30.0, 2.0, 400.0, "Store rate of an A100's SM"),
     "store_width_exponent": Constant(0.5, 0.05, 1.0, "Its growth with the SM's width", sd=0.5),
     "tile_clocks": Constant(300.0, 5.0, 10000.0, "Prologue and epilogue of a tile"),
-    "sync_tile_gain": Constant(2.0, 0.5, 20.0, "The same where the next tile cannot overlap it"),
-    "async_mma_gain": Constant(1.0, 0.7, 1.5, "Main loop's rate from Hopper on", sd=0.2),
+    "sync_tile_gain": Constant(2.0, 0.5, 20.0, "Factor on that where tiles cannot overlap"),
+    "async_mma_gain": Constant(1.0, 0.7, 1.5, "Factor on the rate from Hopper on", sd=0.2),
     "step_clocks": Constant(2.0, 0.02, 50.0, "Latency for each step along K"),
     "split_k_us": Constant(2.0, 0.3, 20.0, "The reduction after split-K"),
-    "wave_rigidity": Constant(0.7, 0.05, 1.0, "Share of a ragged wave's idle time paid"),
+    "wave_rigidity": Constant(0.7, 0.05, 1.0, "How far a partial last wave counts as full"),
     "split_line_cost": Constant(0.3, 0.02, 4.0, "Extra loads of rows that straddle cache lines"),
     "word_load_clocks": Constant(0.13, 0.02, 1.0, "Loading a value 4 bytes at a time", sd=0.5),
     "half_load_clocks": Constant(0.27, 0.04, 2.0, "Loading a value 2 bytes at a time", sd=0.5),
@@ -69,7 +69,7 @@ class _SmCosts(NamedTuple):
 def _row_alignment(xp: Any, row: Value, hw: Hardware) -> Value:
     """The greatest power of two that divides a row's bytes, up to a cache line."""
     row_bytes = row * hw.activation_bytes
-    return xp.power(2.0, physics.power_of_two_part(xp, row_bytes, _LINE_BYTES))
+    return xp.power(2.0, formula_parts.power_of_two_part(xp, row_bytes, _LINE_BYTES))
 
 
 def alignments(xp: Any, p: Product, hw: Hardware) -> dict[str, Value]:
@@ -94,9 +94,9 @@ def _sm_costs(xp: Any, p: Product, hw: Hardware, k: Constants) -> _SmCosts:
     store_rate = k.store_bytes_per_clock * xp.power(hw.sm_width, k.store_width_exponent)
     store = hw.activation_bytes / store_rate
     slow_store = store + xp.where(by_words, k.word_store_clocks, k.half_store_clocks)
-    rate = physics.mma_rate(xp, hw, k) * xp.where(hw.async_mma > 0, k.async_mma_gain, 1.0)
+    rate = formula_parts.mma_rate(xp, hw, k) * xp.where(hw.async_mma > 0, k.async_mma_gain, 1.0)
     tile_clocks = k.tile_clocks * xp.where(hw.async_mma > 0, 1.0, k.sync_tile_gain)
-    slow_rate = xp.minimum(rate, physics.mma_sync_peak(xp, hw))
+    slow_rate = xp.minimum(rate, formula_parts.mma_sync_peak(xp, hw))
     clocks_per_us = hw.clock_ghz * 1e3
     return _SmCosts(
         flop=hw.sms / xp.where(slow, slow_rate, rate),
@@ -110,7 +110,7 @@ def _sm_costs(xp: Any, p: Product, hw: Hardware, k: Constants) -> _SmCosts:
 def best_tiling(xp: Any, p: Product, most_splits: Value, hw: Hardware, k: Constants) -> Tiling:
     """The fastest of the candidate tiles, with or without split-K, as a library would choose."""
     sm = _sm_costs(xp, p, hw, k)
-    reduction_us = k.split_k_us * physics.slowness(hw)
+    reduction_us = k.split_k_us * formula_parts.slowness(hw)
     deepest_split = xp.minimum(xp.ceil(p.K / _MIN_SPLIT_DEPTH), most_splits)
 
     def tiled(tile_m: int, tile_n: int) -> Tiling:
@@ -119,7 +119,7 @@ def best_tiling(xp: Any, p: Product, most_splits: Value, hw: Hardware, k: Consta
         load_us = (tile_m + tile_n) * sm.load + sm.step
         step_us = xp.sqrt(mma_us * mma_us + load_us * load_us)
         fixed_us = sm.tile + tile_m * tile_n * sm.store
-        waves = physics.paid_waves(xp, tiles / hw.sms, k.wave_rigidity)
+        waves = formula_parts.paid_waves(xp, tiles / hw.sms, k.wave_rigidity)
         split = xp.maximum(xp.minimum(xp.floor(hw.sms / tiles), deepest_split), 1.0)
         whole_us = waves * (p.K * step_us + fixed_us)
         split_us = waves * (p.K / split * step_us + fixed_us) + reduction_us
@@ -142,10 +142,10 @@ def features(xp: Any, p: Product, tiling: Tiling, hw: Hardware) -> dict[str, Val
         "tile_area": tiling.tile_m * tiling.tile_n,
         "tile_split_k": tiling.split_k,
         "tile_square_waves": square_waves,
-        "tile_square_wave_fill": physics.fill(xp, square_waves, 1.0),
-        "tile_wide_wave_fill": physics.fill(xp, wide_waves, 1.0),
-        "tile_m_fill_64": physics.fill(xp, p.M, 64.0),
-        "tile_m_fill_128": physics.fill(xp, p.M, 128.0),
-        "tile_n_fill_128": physics.fill(xp, p.N, 128.0),
+        "tile_square_wave_fill": formula_parts.fill(xp, square_waves, 1.0),
+        "tile_wide_wave_fill": formula_parts.fill(xp, wide_waves, 1.0),
+        "tile_m_fill_64": formula_parts.fill(xp, p.M, 64.0),
+        "tile_m_fill_128": formula_parts.fill(xp, p.M, 128.0),
+        "tile_n_fill_128": formula_parts.fill(xp, p.N, 128.0),
         **alignments(xp, p, hw),
     }

@@ -1,7 +1,7 @@
 """Set a kernel model up for one GPU: its constants, trees, interval and notes.
 
-A GPU that the model has rows of gets its own. Any other borrows: from its sibling, the most like
-measured card of its family, and from what all families have in common.
+A GPU that the model has rows of gets its own. Any other borrows: from its sibling, the most
+similar measured card of its family, and from what all families have in common.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _BORROWED = Spread.of_factor(1.5)
 _UNALIGNED_SLACK = math.log(1.7)
 _OTHER_GPU_UNALIGNED_SLACK = math.log(1.1)  # where the slow path is known from another GPU
 _ENOUGH_UNALIGNED_SHAPES = 50
-_SEES_FLOOR = 2.5  # a row shows the floor if it takes no more than this many times as long
+_NEAR_FLOOR_FACTOR = 2.5  # a row shows the floor if it takes no more than this many times as long
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,9 +115,9 @@ def _remoteness(model: KernelModel, spec: GpuSpec) -> float:
         return 1.0
     cards = model.specs.values()
     nearest = min(similar_gpus.distance(spec, card) for card in cards)
-    # The clock that a power limit leaves is known only down to the most starved measured card.
-    starvation = min(map(similar_gpus.power_headroom, cards)) / similar_gpus.power_headroom(spec)
-    remoteness = max(math.sqrt(nearest / model.held_out_distance), starvation, 1.0)
+    # The clock that a power limit leaves is known only for cards with as much headroom as these.
+    less_headroom = min(map(similar_gpus.power_headroom, cards)) / similar_gpus.power_headroom(spec)
+    remoteness = max(math.sqrt(nearest / model.held_out_distance), less_headroom, 1.0)
     return min(remoteness, _GREATEST_REMOTENESS)
 
 
@@ -149,12 +149,12 @@ def _blend_levels(
 
 def _floor_unmeasured(gpus: Iterable[SeenGpu], floor_us: float) -> float:
     """From 0 where some rows were short enough to show the floor, to 1 where none came near."""
-    floors = min(gpu.shortest_us for gpu in gpus) / floor_us
-    return min(max((floors - _SEES_FLOOR) / _SEES_FLOOR, 0.0), 1.0)
+    shortest_over_floor = min(gpu.shortest_us for gpu in gpus) / floor_us
+    return min(max((shortest_over_floor - _NEAR_FLOOR_FACTOR) / _NEAR_FLOOR_FACTOR, 0.0), 1.0)
 
 
 def _as_measured(c: Context, measured: Mapping[str, GpuSpec]) -> GpuSpec:
-    """A listed GPU's figures as they were in training, so that mending one changes no time."""
+    """A listed GPU's figures as in training, so that correcting gpus.csv changes no prediction."""
     in_training = measured.get(c.spec.id)
     listed = c.spec == listed_gpus().get(c.spec.id)
     return in_training if listed and in_training and in_training.supports(c.dtype) else c.spec
@@ -165,13 +165,14 @@ def _interval(
 ) -> tuple[Spread, list[str], bool]:
     """The interval, the notes on why it is that wide, and whether the answer counts as seen."""
     # Start from the errors on held-out families, or on the sibling's held-out shapes.
-    seen = model.gpus[sibling.id] if sibling else None
+    sibling_rows = model.gpus[sibling.id] if sibling else None
     unseen_spread = spread = _UNSIZED
     own_class = link_class(spec, other_link=c.other_link)
     if held_out := model.class_spreads.get(own_class, model.unseen_spread):
         unseen_spread = spread = held_out.times(_remoteness(model, spec))
-    if seen:
-        spread = seen.named_spreads.get(c.backend or "") or seen.spread or _UNSIZED
+    if sibling_rows:
+        named = sibling_rows.named_spreads.get(c.backend or "")
+        spread = named or sibling_rows.spread or _UNSIZED
 
     # Then widen it for each thing that the rows behind the answer lack.
     borrowed = []
@@ -186,9 +187,9 @@ def _interval(
         spread = spread.widened(unseen_spread, max(unlikeness, _LEAST_WIDENING))
         if sibling.id == spec.id:
             borrowed = [f"This spec differs from the {sibling.id} that was measured; it borrows."]
-    if lacking := list(notes.no_data(model, seen, c)):
+    if lacking := list(notes.no_data(model, sibling_rows, c)):
         spread = spread.widest(unseen_spread).widest(_BORROWED)
-    if partial := list(notes.partial_data(model, seen, c)):
+    if partial := list(notes.partial_data(model, sibling_rows, c)):
         spread = spread.widened(unseen_spread, _LEAST_WIDENING)
     if spread == _UNSIZED:
         partial.append("Too little data to size the interval; it spans a factor of 2 each way.")
@@ -212,6 +213,11 @@ def _unaligned_interval(
 
 
 def make_estimator(model: KernelModel, asked: Context) -> Estimator:
+    """Three cards play a part, which for a measured GPU are all the same.
+
+    `spec` is the one that was asked about, `real` is the listed card that is built most like it,
+    and `sibling` is the measured card of that one's family, if there is any.
+    """
     c = _as_run(model, asked)
     formula_json = model.formulas[c.op.name]()
     formula = Formula.from_json(formula_json)

@@ -63,7 +63,9 @@ def _ask_the_model(
     shape = as_numbers(op, query.values)
     # Choose the kernel model, with the constants, trees and interval that suit this GPU.
     estimator = selector.select(Context(op, spec, query.dtype, query.backend, query.cache), shape)
-    # Evaluate its formula: the analytic time, the trees' factor on that, and the interval.
+    # Evaluate its formula: the analytic time, the trees' factor on that, and the interval. This
+    # runs a graph that training traced from `model.formula.answer` and the op's `cost` (for a GEMM,
+    # in ops/matmul.py), so edits to those take effect only after retraining.
     answer = estimator.one(shape)
     # Correct that from the user's measurements of like shapes, which changes the notes too.
     if calibration := user_data.calibration(estimator, selector.estimator):
@@ -164,12 +166,12 @@ def selector_of(predictor: Predictor) -> ModelSelector:
     return predictor._selector
 
 
-def asker(predictor: Predictor, gpu: GpuSpec) -> Callable[..., Prediction]:
+def predict_on_gpu(predictor: Predictor, gpu: GpuSpec) -> Callable[..., Prediction]:
     """`predict` on one GPU, from an op, a dtype, a backend and a shape.
 
-    It serves one piece of work, and need not notice measurements that are stored meanwhile.
+    Use it for one step or plan: it may miss measurements that are stored after it was made.
     """
-    return predictor._shortcuts.asker(gpu)
+    return predictor._shortcuts.predict_on_gpu(gpu)
 
 
 def load(

@@ -103,9 +103,11 @@ class _Answers:
             maybe &= self.rows[name].isin({kind[at] for kind in stored.kinds}).to_numpy()
         asked = keys.of_rows(self.rows[maybe])
         maybe[np.flatnonzero(maybe)] = np.isin(asked, stored.index.measured(asked))
-        is_real = functools.cache(lookup.is_real)
+        is_unmodified_spec = functools.cache(lookup.is_unmodified_spec)
         for query, spec, at in self.distinct(maybe):
-            if is_real(spec) and (found := lookup.summarise(query, stored.timings(query))):
+            if is_unmodified_spec(spec) and (
+                found := lookup.summarise(query, stored.timings(query))
+            ):
                 self.times_ms[:, at] = [[found.time_ms], [found.low_ms], [found.high_ms]]
                 self.measured[at] = self.in_range[at] = True
                 self.support[at] = _SUPPORT.index("seen")

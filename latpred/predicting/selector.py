@@ -26,17 +26,16 @@ _MOST_ESTIMATORS = 256  # that are kept
 def _candidate_names(c: Context) -> Iterator[str]:
     """The kernel models that could answer, the best first.
 
-    1. That of the backend which the call is dispatched to, and then of the one that was named.
+    1. The model of the backend that the call is dispatched to, and then of the one that was named.
     2. The typical one of the dtype, and then those of the dtypes that it borrows from.
-    3. Those of the backends that are modelled apart.
-    4. The same again without the cost model's tag, as older models have them.
+    3. As a last resort, those of the backends that have models of their own, such as triton.
+    4. The same again without the cost model's tag, as models of format version 1 name them.
 
     At each step the op's own comes first, and then those of the ops that it borrows from.
     """
     groups = [c.op.dtype_group(c.dtype, None)]
     groups += [] if c.op.pools_dtypes else DTYPES[c.dtype].borrows_from
-    # A named slow backend is no guide to the others' speed unless nothing else is left.
-    slow = [f"{group}+{backend}" for group in groups for backend in (*backends.APART, "torch")]
+    others = [f"{group}+{backend}" for group in groups for backend in (*backends.APART, "torch")]
     dispatched = c.op.dispatch(c.backend, c.variant, c.dtype, c.spec)
     for backend in dict.fromkeys([dispatched, c.backend]):
         tag = c.op.cost_model(backend, c.variant).tag
@@ -44,7 +43,9 @@ def _candidate_names(c: Context) -> Iterator[str]:
         same_backend = [f"{group}+{backend}" for group in groups if backend in backends.SDPA]
         options = [tagged(kernels, tag) for kernels in (own, *same_backend)]
         if backend == c.backend:
-            options += [tagged(kernels, t) for t in (tag, "") for kernels in (own, *groups, *slow)]
+            options += [
+                tagged(kernels, t) for t in (tag, "") for kernels in (own, *groups, *others)
+            ]
         yield from (
             f"{op}.{kernels}" for kernels in options for op in (c.op.name, *c.op.neighbours)
         )
@@ -97,7 +98,7 @@ class ModelSelector:
         return name
 
     def select(self, context: Context, shape: Sequence[float]) -> Estimator:
-        """The estimator for one shape. That settles the context's variant, such as decode."""
+        """The estimator for one shape. The shape decides the variant, such as decode."""
         variant = int(context.op.variant(context.op.named(shape)))
         usual = self.estimator(context._replace(variant=variant))
         return self.special_case(usual, shape) if usual.has_special_cases else usual
@@ -157,8 +158,8 @@ class ModelSelector:
         """For an op that is newer than the model, or that it knows only in other kernels."""
         op = context.op
         trained = {each.op for each in self.model.kernel_models.values()}
-        excused = op.name not in self.model.ops or trained & {op.name, *op.neighbours}
-        if not (excused and (kernel_model := _best_kernel_model(_bundled(), context))):
+        may_use_bundled = op.name not in self.model.ops or trained & {op.name, *op.neighbours}
+        if not (may_use_bundled and (kernel_model := _best_kernel_model(_bundled(), context))):
             raise ModelError(
                 f"This model has no data for {op.name}; it knows {', '.join(sorted(trained))}. "
                 "Train with rows of that op, or use the bundled model."

@@ -7,5 +7,7 @@
     ops_table.py    the prices as a DataFrame
     own_data.py     how much of them rests on the user's measurements
 
-Whether a workload fits is decided by `core.memory.count_memory`, which single kernels use too.
+Whether a workload fits is decided by `core.memory.count_memory`.
+
+To price a schedule is to predict its kernels' times. To play it is to simulate when each runs.
 """

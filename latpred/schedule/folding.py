@@ -7,28 +7,29 @@ from typing import NamedTuple
 
 from latpred.schedule.launches import K, Repeat, Schedule
 
-_LONGEST = 32  # pattern that is looked for
+_LONGEST_PATTERN = 32
 
 
-class Fold(NamedTuple):
+class RepeatedPattern(NamedTuple):
     """A pattern that repeats in a list of numbers, such as the kinds of a model's layers."""
 
     times: int
-    pattern: int | list[Fold]
+    pattern: int | list[RepeatedPattern]
 
 
-def find_folds(kinds: Sequence[int]) -> list[Fold]:
+def find_folds(kinds: Sequence[int]) -> list[RepeatedPattern]:
     """[0, 0, 1, 0, 0, 1, 2] is twice (two 0s and a 1), and then a 2."""
     folds, start = [], 0
     while start < len(kinds):
         rest = kinds[start:]
         repeats = {
-            size: _repeats(rest, size) for size in range(1, min(len(rest) // 2, _LONGEST) + 1)
+            size: _repeats(rest, size)
+            for size in range(1, min(len(rest) // 2, _LONGEST_PATTERN) + 1)
         }
         # The shortest of the patterns that cover the most.
         size = max(repeats, key=lambda size: size * repeats[size] * (repeats[size] > 1), default=1)
         times = repeats.get(size, 1)
-        folds.append(Fold(times, rest[0] if size == 1 else find_folds(rest[:size])))
+        folds.append(RepeatedPattern(times, rest[0] if size == 1 else find_folds(rest[:size])))
         start += size * times
     return folds
 
@@ -41,8 +42,8 @@ def _repeats(kinds: Sequence[int], size: int) -> int:
     return times
 
 
-def repeat_folds(folds: Sequence[Fold], pieces: Sequence[Schedule[K]]) -> Schedule[K]:
-    """The schedule in which each number of `folds` stands for that one of `pieces`."""
+def repeat_folds(folds: Sequence[RepeatedPattern], pieces: Sequence[Schedule[K]]) -> Schedule[K]:
+    """The whole schedule. Each number in `folds` is an index into `pieces`."""
     return [
         Repeat(
             times, pieces[pattern] if isinstance(pattern, int) else repeat_folds(pattern, pieces)

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 from latpred.ops import OPS
 from latpred.ops.query import ShapeValue
 
-TYPICAL = "typical"  # as `Kernel.like`: what backend=None asks for
-# No source times the kernels that widen 8-bit weights to 16. They read as much as the first of
-# these and multiply as the second does, and so take the longer of the two times.
-WIDENED_LIKE = ("int8", "int4")
+TYPICAL = "typical"  # as `Kernel.price_as`: what backend=None asks for
+# No source times the kernels that upcast 8-bit weights to 16. They read like int8 and multiply in
+# 16 bits like int4, and so take the longer of those two times.
+UPCAST_LIKE = ("int8", "int4")
 
 
 class Kernel(NamedTuple):
@@ -25,9 +25,9 @@ class Kernel(NamedTuple):
     remark: str = ""
     flops: float = 0.0  # these two only where `pricing` is "bandwidth"
     bytes: float = 0.0
-    # Whose kernels to price, where those of the backend asked for were timed in another use.
-    like: str = ""
-    widened: bool = False  # see WIDENED_LIKE
+    # Use this backend's time, where the requested one's tables time a different kernel.
+    price_as: str = ""
+    upcast: bool = False  # see UPCAST_LIKE
     backend: str = ""  # where it is not the whole schedule's
     launches: int = 1  # CUDA kernels that its one price covers
     phase: str = ""  # these two only in a torch step

@@ -39,12 +39,12 @@ class Launch(NamedTuple, Generic[K]):
     stream: Stream = COMPUTE
     after: After = ()
     host_cost: float = 0.0  # the host's work to queue it, in units of `simulate`'s `launch_ms`
-    gap_ms: float = 0.0  # for which the stream idles once the kernel could start
+    gap_ms: float = 0.0  # idle time before the kernel starts
     event: Event | None = None
 
 
 class Wait(NamedTuple):
-    """The host does some work, and then stops until `after`, as it does to read a value back."""
+    """The host does some work, then blocks until all of `after` has ended, as to read a value."""
 
     after: After = ()
     host_cost: float = 0.0

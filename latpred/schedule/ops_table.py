@@ -46,8 +46,8 @@ def _row(priced: PricedKernel, total_ms: float) -> dict[str, Any]:
         "count": calls,
         "per_call_ms": answer.gpu_time_ms,
         "share": priced.time_ms / total_ms,
-        # A remark that it is priced like another backend's is untrue of the user's measurement.
-        "remark": "" if kernel.like and answer.source == "measured" else kernel.remark,
+        # Drop a "priced as" remark where the user's own measurement answered.
+        "remark": "" if kernel.price_as and answer.source == "measured" else kernel.remark,
         "notes": tuple(answer.notes),
         **{key: value for key, value in kernel.shape if key in FIELDS},
     }

@@ -10,7 +10,7 @@ from latpred.predicting.prediction import Prediction
 
 
 class OwnShares(NamedTuple):
-    """Of a time. Results have a field of each name."""
+    """The fractions of a total that come from the user's measurements and calibration."""
 
     measured_share: float = 0.0
     calibrated_share: float = 0.0

@@ -13,9 +13,9 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import cached_property
 from latpred.errors import QueryError
 from latpred.predicting.prediction import Prediction
-from latpred.predicting.predictor import Predictor, asker, default_predictor, load
+from latpred.predicting.predictor import Predictor, default_predictor, load, predict_on_gpu
 from latpred.schedule.interval import Interval
-from latpred.schedule.kernel import TYPICAL, WIDENED_LIKE, Kernel
+from latpred.schedule.kernel import TYPICAL, UPCAST_LIKE, Kernel
 from latpred.schedule.launches import Schedule, count_kernels
 from latpred.schedule.own_data import OwnShares
 
@@ -40,7 +40,7 @@ class PricedKernel(NamedTuple):
 
     @property
     def time_ms(self) -> float:
-        """Of all its calls."""
+        """The time of all its calls."""
         return self.calls * self.answer.gpu_time_ms
 
 
@@ -49,7 +49,7 @@ class Prices:
 
     def __init__(self, calls: dict[Kernel, int], answers: list[Prediction]) -> None:
         self._calls, self.answers = calls, answers
-        time_ms = low_ms = high_ms = rough_ms = 0.0
+        time_ms = low_ms = high_ms = bandwidth_ms = 0.0
         by_support: dict[str, float] = {}
         timed = []
         for (kernel, count), answer in zip(calls.items(), answers, strict=True):
@@ -58,16 +58,16 @@ class Prices:
             low_ms += count * answer.low_ms
             high_ms += count * answer.high_ms
             if kernel.pricing == "bandwidth":
-                rough_ms += own_ms
+                bandwidth_ms += own_ms
             by_support[answer.support] = by_support.get(answer.support, 0.0) + own_ms
             timed.append((answer, own_ms))
         # The sum of kernel times, whether they overlap or not. The ends add up too, as if all the
         # kernels' errors went the same way.
         self.total = Interval(time_ms, low_ms, high_ms)
-        # That of the kernels which take most of the time.
+        # The level of support that covers the most time.
         self.support = max(sorted(by_support), key=by_support.__getitem__, default="unseen")
         self.own_shares = OwnShares.of(timed)
-        self.bandwidth_share = rough_ms and rough_ms / time_ms
+        self.bandwidth_share = bandwidth_ms / time_ms if bandwidth_ms else 0.0
 
     @cached_property
     def rows(self) -> list[PricedKernel]:
@@ -82,19 +82,19 @@ class Prices:
         return self.per_call[kernel].ms
 
     def share(self, rows: Iterable[PricedKernel]) -> float:
-        """Of the total, that some of the rows take."""
+        """The fraction of the total that these rows take."""
         return sum(row.time_ms for row in rows) / self.total.ms
 
 
 class Pricer:
     """Prices kernels on one GPU. Those that differ only in where they stand are asked for once.
 
-    It serves one piece of work, and answers from the user's data as it is at the start.
+    Use it for one step or plan: it may miss measurements that are stored after it was made.
     """
 
     def __init__(self, gpu: GpuSpec, backend: str | None, predictor: PredictorLike) -> None:
         self.gpu, self._backend = gpu, backend
-        self._predict = asker(as_predictor(predictor), gpu)
+        self._predict = predict_on_gpu(as_predictor(predictor), gpu)
         self._known: dict[tuple[object, ...], Prediction] = {}
 
     def price(self, schedule: Schedule[Kernel]) -> Prices:
@@ -102,18 +102,18 @@ class Pricer:
         return Prices(calls, list(map(self.answer, calls)))
 
     def answer(self, kernel: Kernel) -> Prediction:
-        """For one call."""
+        """The prediction for one call of the kernel."""
         if kernel.pricing == "bandwidth":
             return _roofline(kernel, self.gpu)
-        if kernel.widened:
-            return self._widened(kernel)
+        if kernel.upcast:
+            return self._upcast(kernel)
         try:
             answer = self._ask(
                 kernel.op, kernel.dtype, kernel.backend or self._backend, kernel.shape
             )
             # The user's own measurement is right for the backend, whatever its tables hold.
-            if kernel.like and answer.source != "measured":
-                like = None if kernel.like == TYPICAL else kernel.like
+            if kernel.price_as and answer.source != "measured":
+                like = None if kernel.price_as == TYPICAL else kernel.price_as
                 return self._ask(kernel.op, kernel.dtype, like, kernel.shape)
         except QueryError as error:
             raise QueryError(f"{kernel.name or kernel.op}: {error}") from error
@@ -125,13 +125,13 @@ class Pricer:
             answer = self._known[query] = self._predict(op, dtype, backend, dict(shape))
         return answer
 
-    def _widened(self, kernel: Kernel) -> Prediction:
+    def _upcast(self, kernel: Kernel) -> Prediction:
         *narrow, wide = (
-            self.answer(kernel._replace(dtype=dtype, widened=False))
-            for dtype in (*WIDENED_LIKE, self.gpu.default_dtype)
+            self.answer(kernel._replace(dtype=dtype, upcast=False))
+            for dtype in (*UPCAST_LIKE, self.gpu.default_dtype)
         )
         time_ms = operator.attrgetter("gpu_time_ms")
-        # Without int8 tensor cores, int8's arithmetic is slower than the 16-bit one that runs.
+        # Cap it at the 16-bit time: without int8 tensor cores, the int8 estimate is too slow.
         one = min(max(narrow, key=time_ms), wide, key=time_ms)
         return dataclasses.replace(one, support="unseen") if one.support == "seen" else one
 

@@ -17,7 +17,7 @@ _HOST_BOUND_SHARE = 0.1  # of the wall time, that a host must add for a step to 
 
 # When each stream is next free, and when each event last occurred, in ms.
 Clocks = defaultdict[Stream | Event, float]
-Gains = Mapping[Stream | Event, float]  # by how much each clock moved in a round of a repeat
+Advances = Mapping[Stream | Event, float]  # by how much each clock moved in a round of a repeat
 
 
 class Played(NamedTuple):
@@ -92,27 +92,31 @@ class _Player(Generic[K]):
 
     def _repeat(self, repeat: Repeat[K], clocks: Clocks) -> None:
         """Round by round, until the rounds have settled into a rhythm that lasts to the end."""
-        earlier_gains: Gains = {}
+        earlier_advances: Advances = {}
         for rounds_left in reversed(range(repeat.times)):
             before = clocks.copy()
             self.play(repeat.body, clocks)
             if self.watch or rounds_left < 2:
                 continue
-            gains = {name: at_ms - before[name] for name, at_ms in clocks.items()}
-            if _agree(gains, earlier_gains) and self._skip(repeat.body, clocks, gains, rounds_left):
+            advances = {name: at_ms - before[name] for name, at_ms in clocks.items()}
+            if _agree(advances, earlier_advances) and self._skip(
+                repeat.body, clocks, advances, rounds_left
+            ):
                 return
-            earlier_gains = gains
+            earlier_advances = advances
 
-    def _skip(self, body: Schedule[K], clocks: Clocks, gains: Gains, rounds: int) -> bool:
+    def _skip(self, body: Schedule[K], clocks: Clocks, advances: Advances, rounds: int) -> bool:
         """Move the clocks on by `rounds` more like the last two, if they would all be alike.
 
         They may not be: a slow host can be about to use up its lead. So the last of them is played
-        as a check. A round is made of sums and maxima, and so is a convex function of the clocks,
-        and one that is straight at the start and lands on that line at the end is straight between.
+        as a check. That is enough, because a round is made of sums and maxima, and so is convex in
+        the clocks: if the last round lies on the extrapolated line, so do all before it.
         """
 
         def after(count: int) -> Clocks:
-            return defaultdict(float, {x: at_ms + count * gains[x] for x, at_ms in clocks.items()})
+            return defaultdict(
+                float, {x: at_ms + count * advances[x] for x, at_ms in clocks.items()}
+            )
 
         last = after(rounds - 1)
         self.play(body, last)
@@ -128,5 +132,5 @@ def _host_of(rank: int) -> Stream:
     return Stream("host", rank)
 
 
-def _agree(these: Gains, those: Gains) -> bool:
+def _agree(these: Advances, those: Advances) -> bool:
     return these.keys() == those.keys() and all(math.isclose(these[x], those[x]) for x in these)

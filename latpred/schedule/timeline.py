@@ -43,7 +43,8 @@ class Timeline(NamedTuple, Generic[S]):
     launch_ms: float = 0.0
 
 
-NO_TIMELINE: Timeline[Any] = Timeline("", (), float)  # of a result that was made by hand
+# For a result that was made by hand. It has no kernels, so its `time_ms` is never called.
+NO_TIMELINE: Timeline[Any] = Timeline("", (), float)
 
 
 def check_target(path: str | os.PathLike[str]) -> Path:
@@ -52,7 +53,7 @@ def check_target(path: str | os.PathLike[str]) -> Path:
     if target.is_dir():
         raise QueryError(f"{target} is a folder. Give the timeline a file's name, such as a.json.")
     if target.exists() and not (target.is_file() and _is_empty_or_timeline(target)):
-        raise QueryError(f"{target} exists, and is no timeline of latpred's. Give another name.")
+        raise QueryError(f"{target} exists, and is not a latpred timeline. Give another name.")
     return target
 
 

@@ -21,7 +21,7 @@ _USUAL_SETTINGS = {"ep": 1, "dp": 1, "pp": 1, "prefill_tokens": 0, "prefix": 0, 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class ModelPrediction:
-    """One forward pass on one rank: the sum of kernel times, without scheduler or host overhead."""
+    """One step of a model: the sum of its kernel times, on one GPU of each pipeline stage."""
 
     model: str
     gpu: str

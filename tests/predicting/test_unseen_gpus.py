@@ -14,20 +14,20 @@ from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.fitting.training.kernel_models import fit_model
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema
-from latpred.ops import OPS, physics
+from latpred.ops import OPS, formula_parts
 from latpred.ops.query import Context
 from latpred.predicting.model import similar_gpus
 from latpred.predicting.predictor import selector_of
 from made_up import gemms
 
-POWER = SimpleNamespace(**{name: c.start for name, c in physics.POWER_CONSTANTS.items()})
+POWER = SimpleNamespace(**{name: c.start for name, c in formula_parts.POWER_CONSTANTS.items()})
 LARGE = {"M": 8192, "N": 8192, "K": 8192, "dtype": "fp16"}
 
 
 def stretch(gpu, **changes):
     """Of a kernel that would run for ten seconds at the peak rate."""
     hw = hardware(dataclasses.replace(resolve_gpu(gpu), **changes), "fp16", COLD_COPIES)
-    return physics.throttle(np, 1e7, 1e7, hw, POWER)
+    return formula_parts.throttle(np, 1e7, 1e7, hw, POWER)
 
 
 def log_width(p):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latpred.schedule.folding import Fold, find_folds, repeat_folds
+from latpred.schedule.folding import RepeatedPattern, find_folds, repeat_folds
 from latpred.schedule.launches import COMMUNICATION, COMPUTE, Launch, Repeat, Stream, Wait
 from latpred.schedule.simulate import is_host_bound, simulate
 
@@ -169,10 +169,10 @@ def test_slower_kernels_or_a_slower_host_never_shorten_a_schedule(schedule, laun
 
 
 def test_layers_fold_by_their_pattern():
-    assert find_folds([0] * 3 + [1] * 58) == [Fold(3, 0), Fold(58, 1)]
+    assert find_folds([0] * 3 + [1] * 58) == [RepeatedPattern(3, 0), RepeatedPattern(58, 1)]
     assert find_folds(([0] * 5 + [1]) * 10 + [0, 0]) == [
-        Fold(10, [Fold(5, 0), Fold(1, 1)]),
-        Fold(2, 0),
+        RepeatedPattern(10, [RepeatedPattern(5, 0), RepeatedPattern(1, 1)]),
+        RepeatedPattern(2, 0),
     ]
 
 

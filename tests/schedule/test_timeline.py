@@ -115,7 +115,7 @@ def test_only_another_timeline_is_replaced(tmp_path, cli, name):
     trace = save(tmp_path, gzip.compress(text) if name.endswith("gz") else text, name)
     before = trace.read_bytes()
     code, _, err = cli("replay", trace, "--gpu", "L4", "--timeline", trace)
-    assert code == 1 and "no timeline" in err and trace.read_bytes() == before
+    assert code == 1 and "not a latpred timeline" in err and trace.read_bytes() == before
     assert "is a folder" in cli("replay", trace, "--gpu", "L4", "--timeline", tmp_path)[2]
     for gpu in ("L4", "T4"):
         assert cli("replay", trace, "--gpu", gpu, "--timeline", tmp_path / f"new-{name}")[0] == 0
@@ -125,7 +125,7 @@ def test_only_another_timeline_is_replaced(tmp_path, cli, name):
 def test_a_pipe_is_not_replaced_and_a_link_is_followed(tmp_path):
     result = latpred.predict_model(TINY, "H100")
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(LatpredError, match="no timeline"):
+    with pytest.raises(LatpredError, match="not a latpred timeline"):
         result.write_timeline(tmp_path / "pipe")
     (tmp_path / "link.json").symlink_to(tmp_path / "a.json")
     result.write_timeline(tmp_path / "link.json")

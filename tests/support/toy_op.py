@@ -2,7 +2,7 @@
 
 from latpred import ops
 from latpred.collectors import benchmarks
-from latpred.ops import physics
+from latpred.ops import formula_parts
 from latpred.ops.base import Constant, Cost, Field, Op, Work
 
 
@@ -13,7 +13,7 @@ class Repeat(Op):
     kind = "elementwise"
     fields = (Field("numel"), Field("repeats", default=2))
     family_fields = ("numel",)
-    constants = physics.MEMORY_CONSTANTS | {
+    constants = formula_parts.MEMORY_CONSTANTS | {
         "floor_us": Constant(2.0, 1.0, 30.0, "Time of the smallest kernel")
     }
 
@@ -23,7 +23,7 @@ class Repeat(Op):
 
     def cost(self, xp, s, hw, k):
         moved = self.work(xp, s, hw.element_bytes).bytes
-        time_us = k.floor_us + physics.memory_us(xp, moved, 0.0, hw, k)
+        time_us = k.floor_us + formula_parts.memory_us(xp, moved, 0.0, hw, k)
         features = {"floor_share": k.floor_us / time_us}
         return Cost(time_us, tile_m=1.0, tile_n=1.0, waves=1.0, features=features)
 

@@ -50,5 +50,5 @@ def failure_kind(error: BaseException) -> str:
 
 
 def is_refusal(error: RuntimeError) -> bool:
-    """Of one SDPA backend. Each refuses in its own words, but none by running out or faulting."""
+    """Whether an SDPA backend refused. Each has its own words, but none runs out or faults."""
     return failure_kind(error) in ("unsupported", "error")

@@ -63,7 +63,7 @@ class Operands(NamedTuple):
         return [(batch, head, head * kv_heads // heads) for batch, head in chosen]
 
     def independent_heads(self) -> Iterator[tuple[int, int, int]]:
-        """Those of `sampled_heads` of which no two share their keys."""
+        """The `sampled_heads` of which no two share their keys."""
         by_keys = {(batch, kv_head): head for batch, head, kv_head in self.sampled_heads()}
         return ((batch, head, kv_head) for (batch, kv_head), head in by_keys.items())
 

@@ -69,7 +69,7 @@ def _system_value(path: str, pattern: str) -> str | None:
 
 
 def _cores() -> int:
-    """Those that this process may use, which under a scheduler are fewer than the host's."""
+    """The cores that this process may use, which under a scheduler are fewer than the host's."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 

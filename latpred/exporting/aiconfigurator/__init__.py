@@ -55,7 +55,7 @@ def profile(job: Job) -> Profile:
     )
     note = "AIConfigurator calls these tables silicon data. They are predictions."
     notes = [note, *system_notes(job)]
-    if any(weights.widened for layer in job.deployment.precision.layers for _, weights in layer):
+    if any(weights.upcast for layer in job.deployment.precision.layers for _, weights in layer):
         notes.append(
             "This checkpoint's GEMMs are the int8_wo rows: choose that GEMM quant mode. Every "
             "other row, those of experts included, is of the dtype that labels it."

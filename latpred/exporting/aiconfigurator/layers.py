@@ -37,8 +37,8 @@ def gemm_rows(job: Job) -> Rows:
     # It gives every linear the checkpoint's format, even those that the checkpoint leaves out.
     dtypes = [job.activations, *(kernel.dtype for kernel in own), job.deployment.precision.main]
     kernels = {dtype_label(x, GEMM_DTYPES): as_op("gemm", "gemm", x, {}, "") for x in dtypes}
-    if any(kernel.widened for kernel in own):
-        kernels["int8_wo"] = as_op("gemm", "gemm", job.activations, {}, "")._replace(widened=True)
+    if any(kernel.upcast for kernel in own):
+        kernels["int8_wo"] = as_op("gemm", "gemm", job.activations, {}, "")._replace(upcast=True)
     for label, kernel in kernels.items():
         times_ms = job.tally.sweep_ms(kernel, M=table["m"], N=table["n"], K=table["k"])
         yield "gemm/gemm", table.assign(op_name="gemm", gemm_dtype=label, latency=times_ms)
@@ -59,8 +59,8 @@ def _quantising(job: Job) -> Rows:
 
 def moe_rows(job: Job) -> Rows:
     """Every way to divide each size between splitting the experts and sharing them out."""
-    # It has no label for experts whose 8-bit weights are widened, and a row must be its label's.
-    own = (with_shape(each, tp=1)._replace(widened=False) for each in kernels_of(job, "moe"))
+    # It has no label for experts whose 8-bit weights are upcast, and a row must be its label's.
+    own = (with_shape(each, tp=1)._replace(upcast=False) for each in kernels_of(job, "moe"))
     for kernel in dict.fromkeys(own):
         shape: dict[str, Any] = dict(kernel.shape)
         layouts = [

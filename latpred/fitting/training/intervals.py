@@ -80,7 +80,7 @@ def _part(analytic: Array, learned: Array, residual: Array, weight: float = 1.0)
 
 
 def _unseen_spread(families: list[LogErrors]) -> Spread | None:
-    """From each held-out family's errors, and wider than the least that a measured card gets."""
+    """The spread of held-out families' errors, never narrower than a measured card's minimum."""
     few = len(families) < _FAMILIES_WITH_TAILS
     least = _SPREAD_OF_FEW_FAMILIES if few else _OTHER_SOURCE.times(_NEXT_FAMILY_WIDENING)
     spread = _spread(families)
@@ -117,7 +117,7 @@ def hold_out_families(fit: LevelFit) -> None:
 
 
 def _held_out(group: KernelGroup, rows: pd.DataFrame, seed: int) -> list[Mask]:
-    """Few rows, or lent ones, are each held out in turn. Of many, one share is enough."""
+    """Several folds for sparse or borrowed rows, and otherwise one hold-out."""
     if len(rows) < SPARSE_ROWS or len(group.cost_models) > 1:
         return shape_folds(rows, _FOLDS, seed)
     held = held_out_shapes(group.op, rows, _HELD_OUT_SHARE, seed)
@@ -159,7 +159,7 @@ def _score(trial: KernelModel, scored: Sample, asked: Asked, errors: _HeldOutErr
             if asked and (gpu, backend) not in asked:
                 continue
             odd = scored.unaligned[at]
-            # A few such rows on a GPU are vocabularies that the engine probably padded.
+            # A few such rows on a GPU are probably lm_head shapes that the engine padded.
             knows_unaligned = trial.gpus[gpu].unaligned_shapes >= _FEWEST_ROWS
             if odd.any() and knows_unaligned and (backend or len(entries) == 1):
                 errors.unaligned.append(part(gpu, backend, at[odd]))

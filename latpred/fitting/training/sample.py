@@ -85,7 +85,7 @@ class Sample:
         return log_us
 
     def gradient(self, constants: Mapping[str, float]) -> dict[str, Array]:
-        """Of `log_analytic_us`, by the log of each constant."""
+        """The gradient of `log_analytic_us`, by the log of each constant."""
         columns = {name: np.zeros(len(self)) for name in constants}
         for op, at, shape, hw in self._by_op:
             groups = {"shape": vars(shape), "hw": hw._asdict(), "k": constants}

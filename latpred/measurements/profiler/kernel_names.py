@@ -254,7 +254,7 @@ def tile(name: str) -> Tile | None:
 
 
 def narrowest_side(name: str) -> int | None:
-    """Of the tile in any library's name for a GEMM. A matrix times a vector has one row."""
+    """The shorter side of the tile in a GEMM's name. A matrix times a vector has one row."""
     if "gemv" in name:
         return 1
     sides = re.search(r"(?<![\dx])(\d{2,3}|8)x(\d{2,3}|8)(?!\d)", name[:2000])

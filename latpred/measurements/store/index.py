@@ -226,7 +226,7 @@ class Index:
         return [key for (key,) in rows]
 
     def measured(self, keys: Keys) -> Keys:
-        """Those of the keys that have usable rows."""
+        """The keys, among these, that have usable rows."""
         return self._select_among(
             f"SELECT DISTINCT key FROM timings WHERE usable AND key {_AMONG}", keys
         )

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 # A folder's time stamp is coarse, so a write just after a read may leave it unchanged.
 _SETTLING_NS = 50_000_000
-# After this many searches of the index, its keys are worth holding in memory, if it has no more.
+# After this many searches of the index, its keys are worth holding in memory, unless too many.
 _SEARCHES_BEFORE_HOLDING, _MOST_HELD_KEYS = 256, 200_000
 # A launch from Python and the wait for its end take about 10 us, which is a fifth of this.
 SHORTEST_HOST_MS = 0.05
@@ -131,7 +131,7 @@ def is_mostly_overhead(gpu: Any, timer: Any, time_ms: Any) -> Any:
     return (gpu != CPU) & (timer == "host") & (time_ms < SHORTEST_HOST_MS)
 
 
-def is_real(spec: GpuSpec | None) -> bool:
+def is_unmodified_spec(spec: GpuSpec | None) -> bool:
     """A what-if copy of a spec keeps its id, but it is not the card that was measured."""
     return spec is None or identify(spec.id) == spec
 
@@ -139,7 +139,7 @@ def is_real(spec: GpuSpec | None) -> bool:
 def find(stored: Stored | None, query: Query, spec: GpuSpec | None) -> Measured | None:
     """The median of the stored timings of exactly this query, under matching conditions."""
     found = summarise(query, stored.timings(query)) if stored else None
-    return found if found and is_real(spec) else None
+    return found if found and is_unmodified_spec(spec) else None
 
 
 def summarise(query: Query, timings: list[Timing]) -> Measured | None:

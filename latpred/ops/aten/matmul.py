@@ -42,7 +42,7 @@ def _dtype(call: AtenCall, *names: str) -> str | None:
 def _product(call: AtenCall, op: str, rank: int) -> Match:
     (*_, m, k), (*_, depth, n) = call.tensor("a", rank).sizes, call.tensor("b", rank).sizes
     if k != depth:
-        raise Unusable("inputs of an unexpected rank")
+        raise Unusable("inner sizes that are 0 or differ")
     return Match(op, _dtype(call, "a", "b"), {"M": m, "N": n, "K": k, "layout": _layout(call, op)})
 
 
@@ -83,7 +83,7 @@ def mv(call: AtenCall) -> Match:
 def linear(call: AtenCall) -> Match:
     (*tokens, k), (*outputs, depth) = (call.tensor(x).sizes or (0,) for x in ("input", "weight"))
     if not 0 < k == depth:
-        raise Unusable("inputs of an unexpected rank")
+        raise Unusable("inner sizes that are 0 or differ")
     sizes = {"M": math.prod(tokens), "N": math.prod(outputs), "K": k}
     dtype = _dtype(call, "input", "weight")
     return Match("gemm", dtype, {**sizes, "layout": "nt", "bias": call.has("bias")})

@@ -106,7 +106,7 @@ class Shortcuts:
             shortcuts[key] = _shortcut(self._selector, state.user_data, context, tuple(shape))
         return first
 
-    def asker(self, gpu: GpuSpec) -> Callable[..., Prediction]:
+    def predict_on_gpu(self, gpu: GpuSpec) -> Callable[..., Prediction]:
         """`predict` for one piece of work, which checks the home and hashes the spec only once."""
         shortcuts = self._current_state().shortcuts_for(gpu)
 

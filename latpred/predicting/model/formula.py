@@ -28,14 +28,14 @@ _MAX_LOG_CORRECTION = math.log(12)
 # The interval grows by this share for each factor of e outside the training range, up to a limit.
 _WIDENING, _MAX_WIDENING = 0.05, 0.4
 _SHORTEST_ANSWER_US = 1.0
-_ABOVE_FLOOR = 1.05  # no real kernel comes nearer to the physical limits
+_ABOVE_LIMIT = 1.05  # no real kernel comes nearer to the physical limits
 _LEAST_AFTER_DOUBLING = 0.95  # of a shape's time, once one of its sizes is doubled
 
 Trees = Callable[[dict[str, Value]], Value]  # log(measured / analytic), from the inputs
 
 
 class Answer(NamedTuple):
-    """A formula's outputs: numbers for one shape, or columns for many."""
+    """A formula's outputs: numbers for one shape, or columns for many. Models store the names."""
 
     time_us: Value
     low_us: Value
@@ -162,15 +162,16 @@ def _corrected(
 ) -> tuple[Cost, Value]:
     """The analytic cost, and the time that the trees make of it."""
     k = SimpleNamespace(**p.k)
-    cost, asked = model.cost(xp, s, p.hw, k), model.cost(xp, s, p.trees_hw, k)
-    correction = trees(tree_inputs(op, s, asked, p.hw))
+    # On the GPU that was asked about, and on the real card that is most like it.
+    cost, real = model.cost(xp, s, p.hw, k), model.cost(xp, s, p.trees_hw, k)
+    correction = trees(tree_inputs(op, s, real, p.hw))
     # Trees that saw no short kernel know nothing of the floor's share of the time.
-    correction = correction * (1 - p.floor_unmeasured * asked.features["floor_share"])
+    correction = correction * (1 - p.floor_unmeasured * real.features["floor_share"])
     correction = _clip(xp, correction, -_MAX_LOG_CORRECTION, _MAX_LOG_CORRECTION)
     # A what-if card that is no better than the real one must not come out faster, nor the reverse.
-    # It could: at the same peak rate, fewer or slower SMs would each count as wider.
-    analytic_us = xp.where(p.weaker_card > 0, xp.maximum(cost.time_us, asked.time_us), cost.time_us)
-    analytic_us = xp.where(p.weaker_card < 0, xp.minimum(cost.time_us, asked.time_us), analytic_us)
+    # Without this it could: at one peak rate, fewer SMs mean wider ones, which the formula rewards.
+    analytic_us = xp.where(p.weaker_card > 0, xp.maximum(cost.time_us, real.time_us), cost.time_us)
+    analytic_us = xp.where(p.weaker_card < 0, xp.minimum(cost.time_us, real.time_us), analytic_us)
     return cost, analytic_us * xp.exp(correction)
 
 
@@ -181,8 +182,8 @@ def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Tr
         _, half_us = _corrected(xp, op, model, half, p, trees)
         time_us = xp.maximum(time_us, _LEAST_AFTER_DOUBLING * half_us)
     # `least_us` allows for overclocked memory and warm weights. An answer counts on neither.
-    floor_us = xp.maximum(least_us(xp, op, s, p.hw), op.transfer_us(xp, s, p.hw))
-    time_us = xp.maximum(time_us, xp.maximum(_ABOVE_FLOOR * floor_us, _SHORTEST_ANSWER_US))
+    limit_us = xp.maximum(least_us(xp, op, s, p.hw), op.transfer_us(xp, s, p.hw))
+    time_us = xp.maximum(time_us, xp.maximum(_ABOVE_LIMIT * limit_us, _SHORTEST_ANSWER_US))
 
     sizes = extents(xp, op, s, p.hw.element_bytes)
     excess: Value = 1.0
@@ -191,7 +192,7 @@ def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Tr
     beyond = xp.log(excess)
     widening = xp.minimum(_WIDENING * beyond, _MAX_WIDENING)
     slow_path = op.unaligned(xp, s, p.hw.alignment)
-    unaligned = xp.where(slow_path, p.log_unaligned_slack, 0.0)
+    slack = xp.where(slow_path, p.log_unaligned_slack, 0.0)
 
     def log_end(usual: Sequence[Value], slow: Sequence[Value]) -> Value:
         heights = [xp.where(slow_path, a, b) for a, b in zip(slow, usual, strict=True)]
@@ -200,10 +201,10 @@ def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Tr
     low_us = time_us * xp.exp(log_end(p.log_low, p.unaligned_log_low) - widening)
     return Answer(
         time_us=time_us,
-        low_us=xp.maximum(low_us, floor_us * (1 + 1e-9)),
-        high_us=time_us * xp.exp(log_end(p.log_high, p.unaligned_log_high) + widening + unaligned),
+        low_us=xp.maximum(low_us, limit_us * (1 + 1e-9)),
+        high_us=time_us * xp.exp(log_end(p.log_high, p.unaligned_log_high) + widening + slack),
         beyond=beyond,
-        unaligned=unaligned,
+        unaligned=slack,
         flops=sizes["flops"],
         bytes=sizes["bytes"],
         analytic_us=cost.time_us,
@@ -215,7 +216,7 @@ def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Tr
 
 
 def trace(op: Op, model: CostModel, lender: Op) -> Formula:
-    """`answer` for `op`. The trees of `lender` read the fields that `op` lacks as zero."""
+    """`answer` for `op`, with the trees of the op `lender`. Fields that `op` lacks read as zero."""
     tracer = Tracer()
 
     def inputs(group: str, names: Any) -> dict[Any, Value]:

@@ -25,7 +25,7 @@ from latpred.predicting.model.formula import KNOTS_US
 from latpred.predicting.model.similar_gpus import nearest_sibling
 
 SHARED = "shared"
-# A forest on what the shared constants leave; see `FitHints.differs_by_gpu_class`.
+# Trees fitted to the shared constants' errors; see `FitHints.differs_by_gpu_class`.
 TRANSFER = "transfer"
 FEWEST_LIBRARY_ROWS = 100  # of one op, to say how fast a vendor's library is
 
@@ -62,7 +62,7 @@ def gpu_key(gpu: str) -> str:
 
 
 def in_model_key(gpu: str) -> str:
-    """Of the trees that move a GPU's default answers towards its rows from inside a network."""
+    """The key of the trees that move a GPU's default answers towards its in-model rows."""
     return f"in_model/{gpu}"
 
 
@@ -155,7 +155,7 @@ class KernelModel:
     # than kernel models like this one predicted.
     slowdowns: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     reads_usual_floor: bool = True  # version 1 of the format predates `FitHints.usual_floor_us`
-    fp16_apart: bool = True  # as `hardware` takes it, which version 1 predates too
+    fp16_apart: bool = True  # False in version 1 models, which use the bf16 rate for fp16
     # Read only when a query needs them: LightGBM's text by key, and the JSON of the formula for
     # this op and for each that may borrow from it.
     texts: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)

@@ -1,1 +1,9 @@
-"""A profiler trace on another GPU."""
+"""A profiler trace on another GPU. In the order that it is worked out:
+
+recording.py    the trace's kernels, in groups that did the same work
+activity.py     who waited for whom in the trace
+lowering.py     that, as a schedule
+ratios.py       a call of known shape, on the other GPU
+rules.py        any other kernel, on the other GPU
+predict.py      `replay`: the totals and the wall time, with their `notes`
+"""

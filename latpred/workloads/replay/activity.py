@@ -34,7 +34,7 @@ _WAITS_FOR_STREAM = re.compile(r"StreamSynchronize|Memcpy(?!.*Async)")
 _MAY_BE_PAGEABLE = re.compile(r"(DtoH|HtoD)(?!.*Pinned)")  # ROCm does not say which
 
 
-class Ran(NamedTuple):
+class GpuEvent(NamedTuple):
     """A kernel or a copy, in its place on its stream and by the host's clock."""
 
     event: KernelEvent
@@ -112,10 +112,12 @@ class Activity:
                 free_us = event.start_us + event.duration_us
         if not every:
             return 0.0
-        least_us = sorted(every)[len(every) // 1000]  # a few may have wrong stamps
-        alike = sum(least_us <= each <= least_us + _MOST_LATENCY_US for each in on_idle)
-        is_ahead = alike >= 3 and _MOST_LATENCY_US < least_us < _MOST_CLOCK_OFFSET_US
-        return least_us - _USUAL_LATENCY_US if is_ahead or least_us < 0 else 0.0
+        least_delay_us = sorted(every)[len(every) // 1000]  # a few may have wrong stamps
+        prompt_starts = sum(
+            least_delay_us <= each <= least_delay_us + _MOST_LATENCY_US for each in on_idle
+        )
+        is_ahead = prompt_starts >= 3 and _MOST_LATENCY_US < least_delay_us < _MOST_CLOCK_OFFSET_US
+        return least_delay_us - _USUAL_LATENCY_US if is_ahead or least_delay_us < 0 else 0.0
 
     def _launches_after_stream_waits(self) -> Iterator[int | None]:
         """A trace does not say which stream was told to wait, so it is the next one to get work.
@@ -130,7 +132,7 @@ class Activity:
                 told = False
                 yield correlation
 
-    def _ran_on(self, stream: Stream) -> Iterator[Ran]:
+    def _ran_on(self, stream: Stream) -> Iterator[GpuEvent]:
         queue = self._streams[stream]
         called_us = free_us = -math.inf
         # Those that come before its first recorded launch were queued before the trace began.
@@ -152,7 +154,7 @@ class Activity:
                 called_us = start_us
             end_us = max(start_us + event.duration_us, free_us)
             told = is_first and event.correlation in self._told_to_wait
-            yield Ran(
+            yield GpuEvent(
                 event, stream, called_us, max(start_us, free_us), end_us, is_first, waited, told
             )
             free_us = end_us
@@ -199,7 +201,7 @@ class Activity:
                 yield HostWait(call, Awaited.LAUNCH)
 
     def steps(self) -> list[ProfilerStep]:
-        """Those that launch something. A file of several ranks has each step once for each."""
+        """The steps that launch something. A file of several ranks has each once for each."""
         merged: list[ProfilerStep] = []
         for step in sorted(self._trace.steps, key=lambda step: step.start_us):
             if merged and step.name == merged[-1].name and step.start_us < merged[-1].end_us:

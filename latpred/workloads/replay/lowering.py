@@ -22,8 +22,8 @@ from latpred.workloads.replay.activity import (
     QUEUE_LAUNCHES,
     Activity,
     Awaited,
+    GpuEvent,
     HostWait,
-    Ran,
 )
 
 LAUNCH_MS = 1.0  # a trace gives the host's costs in ms
@@ -74,7 +74,7 @@ def lower(trace: Trace, group_of: Mapping[int, Hashable]) -> ReplaySchedule:
     first_us, last_us = min([ran[0].called_us, *marks_us]), max([ran[-1].called_us, *marks_us])
     # A wait stands where it ends, so that it holds up no launch that another thread made meanwhile.
     waits = (wait for wait in activity.host_waits() if first_us < wait.call.end_us <= last_us)
-    in_order: list[tuple[float, HostWait | Ran | None]] = [
+    in_order: list[tuple[float, HostWait | GpuEvent | None]] = [
         *((wait.call.end_us, wait) for wait in waits),
         *((at_us, None) for at_us in marks_us),
         *((each.called_us, each) for each in ran),
@@ -83,7 +83,7 @@ def lower(trace: Trace, group_of: Mapping[int, Hashable]) -> ReplaySchedule:
 
     builder, marked = _Builder(first_us), {}
     for at_us, item in in_order:
-        if isinstance(item, Ran):
+        if isinstance(item, GpuEvent):
             builder.launch(item, group_of[id(item.event)])
         elif isinstance(item, HostWait):
             builder.wait(item)
@@ -114,7 +114,7 @@ class _Builder:
         self._ends: dict[Stream, list[_End]] = {}  # of the launches so far
         self._queued: deque[_End] = deque()  # and of the latest calls
 
-    def launch(self, ran: Ran, group: Hashable) -> None:
+    def launch(self, ran: GpuEvent, group: Hashable) -> None:
         self._wait_for_room(ran)
         own = self._ends.setdefault(ran.stream, [])
         free_us = own[-1].at_us if own else -math.inf
@@ -136,7 +136,7 @@ class _Builder:
         if ran.is_first_of_call:
             self._queued.append(own[-1])
 
-    def _wait_for_room(self, ran: Ran) -> None:
+    def _wait_for_room(self, ran: GpuEvent) -> None:
         """A queue that had room in the trace may fill on a slower GPU."""
         if len(self._queued) == QUEUE_LAUNCHES:
             oldest = self._queued.popleft()

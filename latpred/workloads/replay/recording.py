@@ -30,7 +30,7 @@ from latpred.ops.query import check_shape
 from latpred.workloads.replay.lowering import ReplaySchedule, lower
 
 # Before torch fused it, this ran as several elementwise kernels, which a trace shows one by one.
-_OPENED = ("aten::rms_norm",)
+_DECOMPOSED_OPS = ("aten::rms_norm",)
 DEVICE_COPY, HOST_COPY = "device copy", "host copy"  # the groups of memcpys and memsets
 _FLAG = "--recorded-on"
 _HOST_COPIES = ("HtoD", "DtoH", "HtoH", "PtoP")
@@ -79,7 +79,7 @@ class Recording:
 
     @property
     def dtypes(self) -> set[str]:
-        """Those that its calls record, or that its kernels' names show."""
+        """The dtypes that its calls record, or that its kernels' names show."""
         recorded = {match.dtype for group in self.shaped for match in group.matches}
         named = {kernel_names.dtype(group.kernel) for group in self.unshaped}
         return set(filter(None, recorded | named))
@@ -172,7 +172,7 @@ def _groups(
             (name, repr(found), kernels, gpu), Shaped(name, found, kernels, gpu)
         )
 
-    for operator, kernels, reason in trace_calls.calls(trace, _OPENED):
+    for operator, kernels, reason in trace_calls.calls(trace, _DECOMPOSED_OPS):
         if operator:
             names = tuple(kernel.name for kernel in kernels)
             group = group_of(operator.name, operator.inputs, names, kernels[0].device)

@@ -47,7 +47,7 @@ def _rotate(rank: Rank, width: int) -> list[str]:
         return []
     if rank.engine.backend in _ATTENTION_ROTATES:
         return ["the rotary embedding"]
-    rank.copy("rotary_embedding", rank.tokens * width, "A rotation of Q and K")
+    rank.launch_copy("rotary_embedding", rank.tokens * width, "A rotation of Q and K")
     return []
 
 
@@ -65,7 +65,7 @@ def _grouped(rank: Rank, heads: Heads) -> None:
     if causal and rank.engine.backend in _ATTENTION_WRITES_KV:
         included.append("the write to the KV cache")
     elif causal:
-        rank.copy("kv_write", rank.tokens * kv_width, "A copy into the cache")
+        rank.launch_copy("kv_write", rank.tokens * kv_width, "A copy into the cache")
     if heads.indexer:
         _indexer(
             rank, heads.indexer, heads.top_k, query_width=hidden, dtype=rank.precision.activations
@@ -76,7 +76,7 @@ def _grouped(rank: Rank, heads: Heads) -> None:
     for group in rank.batch.groups:
         if causal:
             kept = min(heads.window or group.kv_len, group.kv_len)
-            rank.cache(group.bs * kept * kv_width, rank.precision.kv_dtype)
+            rank.add_cache(group.bs * kept * kv_width, rank.precision.kv_dtype)
         rank.launch(
             _label(rank, name, group),
             "attention",
@@ -122,9 +122,9 @@ def _latent(rank: Rank, heads: LatentHeads) -> None:
     included = [*_rotate(rank, (heads.n_heads + 1) * heads.rope_dim), "the write to the KV cache"]
     if heads.indexer:
         _indexer(rank, heads.indexer, heads.top_k, query_width=heads.q_rank or hidden, dtype="fp8")
-    rank.hold(heads.n_heads * (heads.nope_dim + heads.v_dim) * heads.kv_rank, "latent")
+    rank.add_weights(heads.n_heads * (heads.nope_dim + heads.v_dim) * heads.kv_rank, "latent")
     for group in rank.batch.groups:
-        rank.cache(group.bs * group.kv_len * cached_width, rank.precision.kv_dtype)
+        rank.add_cache(group.bs * group.kv_len * cached_width, rank.precision.kv_dtype)
         _latent_core(rank, heads, group, _includes(included))
     rank.linear("o_proj", "out", n=hidden, k=heads.n_heads * heads.v_dim)
 
@@ -143,7 +143,9 @@ def _latent_core(rank: Rank, heads: LatentHeads, group: Sequences, remark: str) 
         width = heads.n_heads * (heads.nope_dim + heads.v_dim)
         rank.multiply("kv_b_proj", "gemm", weights, M=keys, N=width, K=heads.kv_rank, bias=False)
         key_width = heads.n_heads * (heads.nope_dim + heads.rope_dim)
-        rank.copy("k_concat", keys * key_width, "A copy that joins each key to its rotary part")
+        rank.launch_copy(
+            "k_concat", keys * key_width, "A copy that joins each key to its rotary part"
+        )
     rank.launch(
         _label(rank, "sparse_attention" if top_k else "attention", group),
         "mla",
@@ -173,10 +175,10 @@ def _indexer(rank: Rank, indexer: Indexer, top_k: int, query_width: int, dtype: 
     rank.linear("indexer_weights_proj", None, n=n_heads, k=rank.model.hidden)
     rank.norm("indexer_k_norm", width=width)
     numel = rank.tokens * (n_heads + 1) * width
-    rank.copy("indexer_rotary_embedding", numel, "A rotation of Q and K")
-    rank.copy("indexer_quantise", numel, "Quantising Q, and K into its cache")
+    rank.launch_copy("indexer_rotary_embedding", numel, "A rotation of Q and K")
+    rank.launch_copy("indexer_quantise", numel, "Quantising Q, and K into its cache")
     for group in rank.batch.groups:
-        rank.cache(group.bs * group.kv_len * width, dtype)
+        rank.add_cache(group.bs * group.kv_len * width, dtype)
         # A decode replays one CUDA graph at every length, so it scores a short context too.
         if group.prefill and group.kv_len <= top_k:
             continue
@@ -209,14 +211,14 @@ def _recurrent(rank: Rank, heads: RecurrentHeads) -> None:
     rank.linear("in_proj", "recurrent_in", n=width, k=hidden)
     if delta_net:
         rank.linear("gates_proj", None, n=2 * heads.n_heads, k=hidden)
-        rank.copy("in_split", rank.tokens * width, "A copy that parts Q, K, V and the gate")
-        rank.copy("gates", rank.tokens * 2 * heads.n_heads, "The decay and the step size")
-    rank.hold(heads.conv_width * heads.conv_taps)
+        rank.launch_copy("in_split", rank.tokens * width, "A copy that parts Q, K, V and the gate")
+        rank.launch_copy("gates", rank.tokens * 2 * heads.n_heads, "The decay and the step size")
+    rank.add_weights(heads.conv_width * heads.conv_taps)
     for group in rank.batch.groups:
         # Each draft token leaves a state of its own, since any of them may be the last accepted.
         bs, seq = (group.bs, group.seq) if group.prefill else (group.tokens, 1)
-        rank.cache(bs * heads.v_width * heads.head_dim, _STATE_DTYPE)
-        rank.cache(bs * heads.conv_width * (heads.conv_taps - 1), rank.precision.activations)
+        rank.add_cache(bs * heads.v_width * heads.head_dim, _STATE_DTYPE)
+        rank.add_cache(bs * heads.conv_width * (heads.conv_taps - 1), rank.precision.activations)
         for name, stage in (("causal_conv", "conv"), ("linear_attention", "scan")):
             rank.launch(
                 _label(rank, name, group),

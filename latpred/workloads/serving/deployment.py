@@ -14,7 +14,7 @@ from latpred.core.locks import cached_property
 from latpred.errors import QueryError
 from latpred.ops.base import MAX_SIZE, Field
 from latpred.ops.query import check_value
-from latpred.schedule.folding import Fold, find_folds
+from latpred.schedule.folding import RepeatedPattern, find_folds
 from latpred.workloads.serving.engine import EngineConfig
 from latpred.workloads.serving.precision import LayerWeights, Precision, choose_precision
 
@@ -136,7 +136,7 @@ class Deployment:
         return list(map(Counter, self._stages))
 
     @cached_property
-    def layer_folds(self) -> list[list[Fold]]:
+    def layer_folds(self) -> list[list[RepeatedPattern]]:
         return list(map(find_folds, self._stages))
 
     @property

@@ -75,5 +75,5 @@ class EngineConfig(NamedTuple):
 
     @property
     def launch_ms(self) -> float:
-        """That engine's; for any other backend, the mean of the engines'."""
+        """The engine's time for a launch; for any other backend, the mean of the engines'."""
         return LAUNCH_MS.get(self.backend or "") or statistics.fmean(LAUNCH_MS.values())

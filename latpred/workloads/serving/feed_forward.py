@@ -16,6 +16,8 @@ _SMALL_SHARE = 0.25  # of the weights of a token's routed experts
 
 def feed_forward(rank: Rank, layer: Layer) -> None:
     if layer.inter and layer.experts:
+        # The dense MLP is then a shared expert. A small one runs beside the routed ones, so
+        # `simulate` hides its time, although `predict_model`'s sum of kernels keeps it.
         beside = rank.has_room_to_overlap and _is_small(layer.inter, layer.experts)
         with rank.on(SIDE if beside else COMPUTE, after=(COMPUTE, COMMUNICATION)):
             _mlp(rank, layer.inter, shared=True)
@@ -60,8 +62,8 @@ def _mlp(rank: Rank, inter: int, shared: bool) -> None:
 
 def _join_shared(rank: Rank) -> None:
     if rank.style.gates_shared_expert:
-        rank.copy("shared_gate_proj", rank.numel, "A dot product for each token")
-        rank.hold(rank.model.hidden)
+        rank.launch_copy("shared_gate_proj", rank.numel, "A dot product for each token")
+        rank.add_weights(rank.model.hidden)
         rank.launch("shared_gate", "silu_mul", stands_for="A sigmoid gate", numel=rank.numel)
     if rank.style.norms == "sandwich":
         # Gemma 4 normalises each branch by itself, so each is reduced by itself.
@@ -97,7 +99,7 @@ def _experts(rank: Rank, experts: Experts) -> None:
         gated=rank.style.gated,
     )
     matrices = 3 if rank.style.gated else 2
-    rank.hold(matrices * width * inter * experts.count / layout.ep, "experts")
+    rank.add_weights(matrices * width * inter * experts.count / layout.ep, "experts")
     _exchange(rank, "expert_combine", "reduce_scatter", experts, width)
     if experts.latent:
         rank.linear("latent_up_proj", "shared_down", n=hidden, k=width)

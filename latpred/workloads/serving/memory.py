@@ -73,7 +73,7 @@ def _layer_width(deployment: Deployment, layer: Layer) -> float:
 
 @functools.lru_cache(maxsize=256)
 def _bytes_per_token(deployment: Deployment) -> list[float]:
-    """Of activations, in each stage."""
+    """The activations of one token, in each stage."""
     element_bytes = DTYPES[deployment.precision.activations].element_bytes
     widths = [_layer_width(deployment, layer) for layer, _ in deployment.kinds]
     return [
@@ -83,7 +83,7 @@ def _bytes_per_token(deployment: Deployment) -> list[float]:
 
 @functools.lru_cache(maxsize=256)
 def _cache_bytes(deployment: Deployment, tokens: int) -> list[float]:
-    """Of one request, in each stage."""
+    """The cache of one request, in each stage."""
     batch = Batch(1, context=tokens) if deployment.model.causal else Batch(prefills=1, chunk=1)
     return [stage.cache_bytes for stage in Step(deployment, batch).held]
 
@@ -129,7 +129,7 @@ class Budget:
         )
 
     def _with_unsized_weights(self, batch: Batch, held: Sequence[Live]) -> tuple[bool | None, str]:
-        """They take more than nothing and no more than 16 bits, which may be enough to tell."""
+        """Bound the unknown weights between 0 and 16 bits. Either bound may settle it."""
         cause = f"latpred cannot tell the size of {self._deployment.precision.unsized} weights"
         if self.may_hold(batch, held):
             return True, f"It fits even with 16-bit weights; {cause}."

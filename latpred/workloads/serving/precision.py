@@ -11,7 +11,7 @@ from latpred.architectures.checkpoint import Checkpoint, Format, Part
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.ops.query import check_dtype
-from latpred.schedule.kernel import WIDENED_LIKE
+from latpred.schedule.kernel import UPCAST_LIKE
 
 _PARTS: tuple[Part, ...] = get_args(Part)
 # Published 4-bit checkpoints leave these in 16 bits, since they lose too much in 4.
@@ -21,7 +21,7 @@ _KEPT_FROM_4_BITS: tuple[Part, ...] = ("latent", "indexer", "recurrent_in", "rec
 class Weights(NamedTuple):
     dtype: str  # of the kernel that multiplies by them
     element_bytes: float  # in memory
-    widened: bool = False  # they have 8 bits, and the kernel makes them 16 as it reads them
+    upcast: bool = False  # they have 8 bits, and the kernel makes them 16 as it reads them
 
 
 LayerWeights = tuple[tuple[Part, Weights], ...]
@@ -125,17 +125,17 @@ def _running(stored: Format, gpu: GpuSpec, activations: str) -> Weights:
     # Otherwise a kernel widens them as it reads them.
     if stored.dtype and element_bytes < 1 and gpu.supports("int4"):
         return Weights("int4", element_bytes)
-    if stored.dtype and all(map(gpu.supports, WIDENED_LIKE)):
-        return Weights(stored.dtype if has_units else activations, element_bytes, widened=True)
+    if stored.dtype and all(map(gpu.supports, UPCAST_LIKE)):
+        return Weights(stored.dtype if has_units else activations, element_bytes, upcast=True)
     return Weights(activations, element_bytes)
 
 
 def _format_note(stored: Format, weights: Weights, checkpoint: Checkpoint, gpu: GpuSpec) -> str:
-    if weights.dtype == stored.dtype and not weights.widened:
+    if weights.dtype == stored.dtype and not weights.upcast:
         priced = "" if stored.name == weights.dtype else f", priced as {weights.dtype}"
         return f"Quantised linears are in {stored.name}{priced}, as {checkpoint.stated_by} says."
     reason = f"{gpu.id} has no units for it" if stored.dtype else "latpred has no kernels for it"
-    if weights.widened:
+    if weights.upcast:
         reason = "their inputs stay 16-bit" if stored.weights_only else reason
         return (
             f"The {stored.name} weights are timed as read like int8 and multiplied in "

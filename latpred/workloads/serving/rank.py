@@ -20,21 +20,25 @@ _HOST_COST = 1.0  # of every launch, in units of the engine's `launch_ms`
 _MOST_OVERLAPPED_TOKENS = 256  # with more, one kernel fills the GPU, and engines stop overlapping
 
 
-class _StandIn(NamedTuple):
-    like: str
+class _Substitute(NamedTuple):
+    price_as: str
     remark: str
 
 
-# TensorRT-LLM's tables time some kernels otherwise than it serves with. Its GEMMs include about
-# 8 us of finding scales, which checkpoints store, and its experts are those for large batches.
-_STATIC_SCALES = _StandIn(TYPICAL, "Priced as a typical GEMM: the scales are static.")
-_FAST_EXPERTS = _StandIn("sglang", "Priced as SGLang's, whose table has the low-latency kernels.")
-_TIMED_OTHERWISE: dict[tuple[str | None, str, str], _StandIn] = {
+# TensorRT-LLM's tables time different kernels from those that it serves with. Its GEMMs include
+# about 8 us of finding scales, which checkpoints store, and its experts are for large batches.
+_STATIC_SCALES = _Substitute(TYPICAL, "Priced as a typical GEMM: the scales are static.")
+_FAST_EXPERTS = _Substitute(
+    "sglang", "Priced as SGLang's, whose table has the low-latency kernels."
+)
+_SUBSTITUTES: dict[tuple[str | None, str, str], _Substitute] = {
     ("trtllm", "gemm", "fp8"): _STATIC_SCALES,
     ("trtllm", "gemm", "nvfp4"): _STATIC_SCALES,
     ("trtllm", "moe", "fp8_block"): _FAST_EXPERTS,
     ("trtllm", "moe", "nvfp4"): _FAST_EXPERTS,
-    ("trtllm", "moe", "mxfp4"): _StandIn("vllm", "Priced as vLLM's, whose table has more layouts."),
+    ("trtllm", "moe", "mxfp4"): _Substitute(
+        "vllm", "Priced as vLLM's, whose table has more layouts."
+    ),
 }
 
 
@@ -77,7 +81,7 @@ class Rank:
         self, name: str, op: str, weights: Weights, remark: str = "", **shape: ShapeValue
     ) -> None:
         """One call of a kernel that reads `weights`."""
-        self._add(name, op, weights.dtype, shape, "", remark, weights.widened)
+        self._add(name, op, weights.dtype, shape, "", remark, weights.upcast)
 
     def _add(
         self,
@@ -87,14 +91,14 @@ class Rank:
         shape: dict[str, ShapeValue],
         stands_for: str,
         remark: str,
-        widened: bool = False,
+        upcast: bool = False,
     ) -> None:
         kernel = as_op(name, op, dtype, shape, stands_for, remark)
-        if widened:
-            kernel = kernel._replace(widened=True)
-        if other := _TIMED_OTHERWISE.get((self.engine.backend, op, dtype)):
+        if upcast:
+            kernel = kernel._replace(upcast=True)
+        if other := _SUBSTITUTES.get((self.engine.backend, op, dtype)):
             remark = f"{remark} {other.remark}".lstrip()
-            kernel = kernel._replace(like=other.like, remark=remark)
+            kernel = kernel._replace(price_as=other.price_as, remark=remark)
         self.launches.append(Launch(kernel, self._stream, self._after, _HOST_COST))
 
     @property
@@ -112,33 +116,33 @@ class Rank:
     def weights_of(self, part: Part | None) -> Weights:
         return self._weights.get(part, self._unquantised)
 
-    def hold(self, elements: float, part: Part | None = None) -> None:
+    def add_weights(self, elements: float, part: Part | None = None) -> None:
         self.weight_bytes += elements * self.weights_of(part).element_bytes
 
-    def cache(self, elements: float, dtype: str) -> None:
+    def add_cache(self, elements: float, dtype: str) -> None:
         self.cache_bytes += elements * DTYPES[dtype].element_bytes
 
-    def copy(self, name: str, numel: int, stands_for: str) -> None:
+    def launch_copy(self, name: str, numel: int, stands_for: str) -> None:
         """Like relu, these kernels read each element once and write it once."""
         self.launch(name, "relu", stands_for=stands_for, numel=numel)
 
     def linear(self, name: str, part: Part | None, *, n: int, k: int, bias: bool = False) -> None:
         """A GEMM on every token, and its weights. With no `part` it is never quantised."""
         self.multiply(name, "gemm", self.weights_of(part), M=self.tokens, N=n, K=k, bias=bias)
-        self.hold(n * k, part)
+        self.add_weights(n * k, part)
         if bias:
-            self.hold(n)
+            self.add_weights(n)
 
     def norm(self, name: str, *, residual: bool = False, width: int = 0, heads: int = 1) -> None:
         rows, width = self.tokens * heads, width or self.model.hidden
         if self.style.norm == "rms_norm":
             self.launch(name, "rms_norm", rows=rows, hidden=width, residual=residual)
-            self.hold(width)
+            self.add_weights(width)
             return
         if residual:
             self.launch("residual_add", "add", numel=self.numel)
         self.launch(name, "layer_norm", rows=rows, hidden=width)
-        self.hold(2 * width)
+        self.add_weights(2 * width)
 
     def collective(self, name: str, op: str, *, numel: int, gpus: int) -> None:
         if gpus > 1:

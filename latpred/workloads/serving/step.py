@@ -50,7 +50,7 @@ class Step:
 
     @property
     def schedule(self) -> Schedule[Kernel]:
-        """That of all the stages, each of which starts when the one before it has sent."""
+        """The launches of all the stages, each of which starts when the one before it has sent."""
         whole = list(self.stages[0].schedule)
         for rank, stage in enumerate(self.stages[1:], start=1):
             whole += map_launches(stage.schedule, functools.partial(_on_later_stage, rank=rank))
@@ -83,13 +83,13 @@ def _stages(deployment: Deployment, batch: Batch) -> list[Stage]:
 
 def _embedding(rank: Rank) -> Rank:
     model = rank.model
-    rank.copy("embedding", rank.numel, "A gather of rows")
-    rank.hold(model.vocab_shard(rank.layout.attention_tp) * model.hidden)
+    rank.launch_copy("embedding", rank.numel, "A gather of rows")
+    rank.add_weights(model.vocab_shard(rank.layout.attention_tp) * model.hidden)
     rank.all_reduce("embedding_all_reduce")
     if rank.style.positions == "learned":
-        rank.copy("position_embedding", rank.numel, "A gather of rows")
+        rank.launch_copy("position_embedding", rank.numel, "A gather of rows")
         rank.launch("position_add", "add", numel=rank.numel)
-        rank.hold(model.max_positions * model.hidden)
+        rank.add_weights(model.max_positions * model.hidden)
     if rank.style.norms == "post" or rank.style.positions == "alibi":
         rank.norm("embedding_norm")
     return rank
@@ -180,7 +180,7 @@ def _drafting_pass(deployment: Deployment, batch: Batch) -> Rank:
     """A layer like the model's last, between a projection and the model's own lm_head."""
     model = deployment.model
     rank = Rank(deployment, batch, deployment.precision.layers[-1])
-    rank.copy("embedding", rank.numel, "A gather of rows")
+    rank.launch_copy("embedding", rank.numel, "A gather of rows")
     rank.norm("embedding_norm")
     rank.norm("hidden_norm")
     rank.linear("input_proj", None, n=model.hidden, k=2 * model.hidden)

@@ -159,7 +159,7 @@ class Load:
         launch_ms = deployment.engine.launch_ms
         cases = [self.latencies(decode, mixed, launch_ms, x) for x in (_ESTIMATE, _LOW, _HIGH)]
         ttft, tpot, cycle = map(Interval._make, zip(*cases, strict=True))
-        # A queue is a difference of times, which need not grow with them.
+        # A queue is a difference of times, which need not grow with them, so the ends may cross.
         ttft = ttft.including(*ttft)
         output_tokens = self.bs * self.traffic.output_tokens
         memory = self._footprint.memory(pricer.gpu, self.bs)
@@ -187,7 +187,7 @@ class Load:
         )
 
     def _own_shares(self, decode: PricedStep, mixed: PricedStep) -> OwnShares:
-        """Of the kernels' time in all the steps of a request's life."""
+        """The user's shares of the kernels' time in all the steps of a request's life."""
         decode_steps = self._decode_steps - self._shared_steps
         mixed_steps = self._chunks + self._shared_steps
         return OwnShares.of(

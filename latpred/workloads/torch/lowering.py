@@ -81,7 +81,7 @@ def _matches(call: Invocation, tf32: bool | None) -> list[Match]:
 
 
 def _flops(found: Match) -> float:
-    """Of a product in a dtype that no op of ours takes."""
+    """The FLOPs of a product in a dtype that no op of ours takes."""
     size = {name: value for name, value in found.shape.items() if type(value) is int}
     if found.op in _PRODUCTS:
         return 2.0 * math.prod(size.get(name, 1) for name in ("bs", "M", "N", "K"))

@@ -17,7 +17,7 @@ from latpred.ops.query import as_numbers, check_shape
 from latpred.predicting import fast
 from latpred.predicting.fast import shape_reader, shortcuts
 from latpred.predicting.model.evaluator import Evaluator
-from latpred.predicting.predictor import asker, predict_plainly, selector_of
+from latpred.predicting.predictor import predict_on_gpu, predict_plainly, selector_of
 from random_queries import random_queries
 
 ODD_VALUES = [0, -1, 1, 2**31, 2**41, 10**400, 1.0, 2.5, float("nan"), True, None, "8", "x", [1]]
@@ -77,7 +77,9 @@ def assert_fast_equals_plain(monkeypatch, table):
     for call, answer in zip(calls, quick, strict=True):
         op, gpu, backend = call.pop("op"), call.pop("gpu"), call.pop("backend", None)
         assert answer == predict_plainly(selector, op, gpu, None, backend, "cold", call)
-        assert answer == asker(predictor, resolve_gpu(gpu))(op, answer.dtype, backend, call)
+        assert answer == predict_on_gpu(predictor, resolve_gpu(gpu))(
+            op, answer.dtype, backend, call
+        )
     return quick
 
 

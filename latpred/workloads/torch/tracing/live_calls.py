@@ -1,4 +1,4 @@
-"""The adapter from calls on live tensors to the rules of `torch_ops`."""
+"""The adapter from calls on live tensors to the rules of `ops.aten`."""
 
 from __future__ import annotations
 

@@ -27,6 +27,7 @@ POWER_CONSTANTS = {
     "onset_exponent": Constant(0.7, 0.2, 2.0, "How sharply it sets in", sd=0.5),
 }
 _USUAL_CLOCK_GHZ = 1.8
+_THROTTLE_SHARPNESS = 12.0  # of the soft maximum that sets in at the power limit
 _CAPPED_EFFICIENCY = 1.08
 # Of one SM in 16 bits. Hopper's mma.sync reaches about 62% of the rate of its wgmma.
 _MMA_SYNC_FLOPS_PER_CLOCK = 2400.0
@@ -47,7 +48,10 @@ def blend(xp: Any, a: Value, b: Value, sharpness: Value) -> Value:
 
 
 def mma_rate(xp: Any, hw: Hardware, k: Constants) -> Value:
-    """The FLOPs per us of a kernel that stalls part of the time. A capped rate hides the stalls."""
+    """The FLOPs per us of a kernel that stalls part of the time.
+
+    A card with a capped tensor rate, such as a GeForce or an H20, has slack that absorbs stalls.
+    """
     hidden = xp.minimum(k.mma_efficiency * hw.headroom, _CAPPED_EFFICIENCY)
     return hw.flops_per_us * xp.maximum(k.mma_efficiency, hidden)
 
@@ -96,7 +100,7 @@ def throttle(xp: Any, busy_us: Value, ideal_us: Value, hw: Hardware, k: Constant
     at_boost = at_least_voltage * xp.power(hw.clock_ghz / k.least_voltage_ghz, k.voltage_exponent)
     stretch = xp.maximum(at_least_voltage, xp.power(at_boost, 1 / (1 + k.voltage_exponent)))
     onset = xp.power(k.throttle_onset_us / busy_us, k.onset_exponent)
-    return 1 + (blend(xp, 1.0, stretch, 12.0) - 1) / (1 + onset)
+    return 1 + (blend(xp, 1.0, stretch, _THROTTLE_SHARPNESS) - 1) / (1 + onset)
 
 
 def fill(xp: Any, size: Value, step: Value) -> Value:
