@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import enum
+import functools
 import math
 import re
 from collections import defaultdict
@@ -29,8 +30,6 @@ QUEUE_LAUNCHES = 1024  # that the driver holds. Beyond them, each call waits for
 _FULL_QUEUE = QUEUE_LAUNCHES // 2  # events fill it too, and they are not counted here
 _BLOCKING_LAUNCH_SHARE = 0.9  # of kernels that end within their launch: CUDA_LAUNCH_BLOCKING=1
 
-_WAITS_FOR_DEVICE = re.compile(r"(Device|Ctx|Thread)Synchronize|Free$")
-_WAITS_FOR_STREAM = re.compile(r"StreamSynchronize|Memcpy(?!.*Async)")
 _MAY_BE_PAGEABLE = re.compile(r"(DtoH|HtoD)(?!.*Pinned)")  # ROCm does not say which
 
 
@@ -58,8 +57,18 @@ class HostWait(NamedTuple):
     awaited: Awaited
 
 
+@functools.lru_cache(256)
+def _awaited_by_name(call_name: str) -> Awaited | None:
+    if re.search(r"(Device|Ctx|Thread)Synchronize|Free$", call_name):
+        return Awaited.DEVICE
+    if re.search(r"StreamSynchronize|Memcpy(?!.*Async)", call_name):
+        return Awaited.STREAM
+    return Awaited.LAUNCH if "EventSynchronize" in call_name else None
+
+
 def has_between(sorted_us: list[float], start_us: float, end_us: float) -> bool:
-    return bisect.bisect_left(sorted_us, start_us) < bisect.bisect_left(sorted_us, end_us)
+    first = bisect.bisect_left(sorted_us, start_us)
+    return first < len(sorted_us) and sorted_us[first] < end_us
 
 
 class Activity:
@@ -144,10 +153,7 @@ class Activity:
             waited = start_us - free_us > BACK_TO_BACK_US
             if call:
                 is_backlog, called_us = False, max(called_us, min(call.at_us, start_us))
-                # In a call that blocks, the host waits for the stream and not the other way round.
-                blocked = call.at_us < free_us and self._blocks(call, event)
-                prompt = start_us - call.end_us <= _PROMPT_START_US
-                waited = waited and is_first and prompt and not blocked
+                waited = waited and is_first and self._was_late(call, event, start_us, free_us)
             elif is_backlog:
                 waited, called_us = False, self._began_us
             elif waited:  # the trace lacks its launch, which is the likeliest cause of the gap
@@ -169,9 +175,15 @@ class Activity:
             - 1
         )
 
+    def _was_late(self, call: ApiCall, event: KernelEvent, start_us: float, free_us: float) -> bool:
+        """Whether a stream that was free from `free_us` started as soon as this call let it."""
+        if call.at_us < free_us and self._blocks(call, event):
+            return False  # the host waited for the stream, and not the other way round
+        return start_us - call.end_us <= _PROMPT_START_US
+
     def _blocks(self, call: ApiCall, event: KernelEvent | None) -> bool:
         """Whether the call returns only when its stream has got that far."""
-        if _WAITS_FOR_STREAM.search(call.name):
+        if _awaited_by_name(call.name) is Awaited.STREAM:
             return True
         if not (event and "Memcpy" in call.name and _MAY_BE_PAGEABLE.search(event.name)):
             return False
@@ -185,19 +197,23 @@ class Activity:
         launching = {id(call.thread) for call, _ in launches if call}
         ended_within = sum(each.end_us <= call.end_us for call, each in launches if call)
         launches_block = ended_within > _BLOCKING_LAUNCH_SHARE * len(launches)
+
+        def queued_at(at_us: float) -> int:
+            return bisect.bisect(called_us, at_us) - bisect.bisect(ends_us, at_us)
+
         for correlation, call in self._calls.items():
-            event = self._first_of_call.get(correlation)
             saw_an_end = has_between(ends_us, call.at_us, call.end_us)
             # Another thread's wait counts only if the launches stopped for it.
-            stalled = saw_an_end and not has_between(called_us, call.at_us, call.end_us)
-            if id(call.thread) not in launching and not stalled:
+            if id(call.thread) not in launching and (
+                not saw_an_end or has_between(called_us, call.at_us, call.end_us)
+            ):
                 continue
-            queued = bisect.bisect(called_us, call.at_us) - bisect.bisect(ends_us, call.at_us)
-            if _WAITS_FOR_DEVICE.search(call.name):
-                yield HostWait(call, Awaited.DEVICE)
-            elif self._blocks(call, event) or (event and launches_block):
+            event = self._first_of_call.get(correlation)
+            if awaited := _awaited_by_name(call.name):
+                yield HostWait(call, awaited)
+            elif event and (launches_block or self._blocks(call, event)):
                 yield HostWait(call, Awaited.STREAM)
-            elif "EventSynchronize" in call.name or (saw_an_end and queued >= _FULL_QUEUE):
+            elif saw_an_end and queued_at(call.at_us) >= _FULL_QUEUE:
                 yield HostWait(call, Awaited.LAUNCH)
 
     def steps(self) -> list[ProfilerStep]:

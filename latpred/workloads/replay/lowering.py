@@ -27,6 +27,7 @@ from latpred.workloads.replay.activity import (
 )
 
 LAUNCH_MS = 1.0  # a trace gives the host's costs in ms
+_ROOM_EVERY = 16  # launches. A wait before every one would double the schedule
 _CLOCK_SLACK_US = 5.0  # by which the GPU's clock and the host's may still differ
 
 
@@ -138,8 +139,8 @@ class _Builder:
 
     def _wait_for_room(self, ran: GpuEvent) -> None:
         """A queue that had room in the trace may fill on a slower GPU."""
-        if len(self._queued) == QUEUE_LAUNCHES:
-            oldest = self._queued.popleft()
+        if len(self._queued) == QUEUE_LAUNCHES + _ROOM_EVERY:
+            oldest = [self._queued.popleft() for _ in range(_ROOM_EVERY)][-1]
             if oldest.at_us <= ran.called_us:
                 self.schedule.append(Wait((oldest.event,), self._host_works_until(ran.called_us)))
 
