@@ -69,9 +69,6 @@ class GpuSpec:
     link_gbs: float | None = None  # to a peer GPU, in one direction
     device_names: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
-    def __hash__(self) -> int:
-        return hash(self.id)  # specs are the keys of many caches, so this must be quick
-
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)

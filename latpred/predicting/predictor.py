@@ -169,7 +169,7 @@ def selector_of(predictor: Predictor) -> ModelSelector:
 def predict_on_gpu(predictor: Predictor, gpu: GpuSpec) -> Callable[..., Prediction]:
     """`predict` on one GPU, from an op, a dtype, a backend and a shape.
 
-    Use it for one step or plan: it may miss measurements that are stored after it was made.
+    Use it for one step or plan: it does not see measurements that are stored after it was made.
     """
     return predictor._shortcuts.predict_on_gpu(gpu)
 

@@ -89,7 +89,7 @@ class Prices:
 class Pricer:
     """Prices kernels on one GPU. Those that differ only in where they stand are asked for once.
 
-    Use it for one step or plan: it may miss measurements that are stored after it was made.
+    Use it for one step or plan: it does not see measurements that are stored after it was made.
     """
 
     def __init__(self, gpu: GpuSpec, backend: str | None, predictor: PredictorLike) -> None:

@@ -130,6 +130,12 @@ def test_a_shape_whose_kernel_has_no_launch_cannot_hide_in_a_large_batch():
     assert trace.read_samples(labelled(events, "xxxyyyzzz"), "xyz")[0] is None
 
 
+def test_a_kernel_without_a_launch_costs_only_the_shapes_that_it_may_belong_to():
+    events = made_up([{"a": 3}] * 3 + [{"a": 3, "b": 4}] * 3 + [{"a": 3}] * 3, launches=False)
+    first, second, third = trace.read_samples(labelled(events, "xxxyyyzzz"), "xyz")
+    assert (first.times_ms, second, third.times_ms) == ([0.003] * 3, None, [0.003] * 3)
+
+
 def run(batches, seconds_each=0.0):
     pauses, ticks = [], itertools.count()
     take, now = iter(batches).__next__, lambda: next(ticks) * seconds_each

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,11 +23,12 @@ def _device_work(events: Sequence[Event]) -> list[KernelEvent]:
 
 def kernels_by_span(
     events: Sequence[Event], spans: Sequence[Event]
-) -> tuple[list[list[KernelEvent]], list[KernelEvent]]:
-    """The kernels launched in each span of host time, and those whose launch is not in the trace.
+) -> tuple[list[list[KernelEvent]], list[range]]:
+    """The kernels launched in each span of host time, and the orphans.
 
     Spans must be in order, and not overlap. A kernel belongs to the span in which it was launched,
-    because it runs later, and on another clock.
+    because it runs later, and on another clock. An orphan is a kernel whose launch is not in the
+    trace. It is given as the spans that it may belong to.
     """
     launched_us: dict[int | None, float] = {}
     op_started_us: dict[int | None, float] = {}
@@ -42,10 +44,22 @@ def kernels_by_span(
     starts_us = [span["ts"] for span in spans]
     found: list[list[KernelEvent]] = [[] for _ in spans]
     orphans = []
+    numbers = sorted(filter(None, launched_us))
+
+    def possible_spans(correlation: int | None) -> range:
+        """Launches are numbered in order, so it lies between the two with the nearest numbers."""
+        if correlation is None:
+            return range(len(spans))
+        at = bisect.bisect(numbers, correlation)
+        after_us = launched_us[numbers[at - 1]] if at else -math.inf
+        before_us = launched_us[numbers[at]] if at < len(numbers) else math.inf
+        first = max(bisect.bisect(starts_us, after_us) - 1, 0)
+        return range(first, bisect.bisect(starts_us, before_us))
+
     for kernel in sorted(_device_work(events), key=lambda k: k.start_us):
         host_us = launched_us.get(kernel.correlation, op_started_us.get(kernel.external_id))
         if host_us is None:
-            orphans.append(kernel)
+            orphans.append(possible_spans(kernel.correlation))
             continue
         at = bisect.bisect_right(starts_us, host_us) - 1
         if at >= 0 and host_us <= starts_us[at] + spans[at]["dur"]:
@@ -65,8 +79,9 @@ def read_samples(events: Sequence[Event], labels: Sequence[str]) -> list[Samples
     launched, orphans = kernels_by_span(events, spans)
     for span, kernels in zip(spans, launched, strict=True):
         calls[span["name"]].append(kernels)
-    # The kernels without a launch could all be one label's, which would then look fast.
-    return [_summed(own) if 2 * len(orphans) < len(own) else None for own in calls.values()]
+    # A label whose kernels are orphans would look fast.
+    doubts = Counter(name for places in orphans for name in {spans[at]["name"] for at in places})
+    return [_summed(own) if 2 * doubts[name] < len(own) else None for name, own in calls.items()]
 
 
 def _summed(calls: list[list[KernelEvent]]) -> Samples | None:

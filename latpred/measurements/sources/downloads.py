@@ -151,7 +151,9 @@ def _obtain(
             raise Unreachable("it has not been downloaded")
         if file.is_wheel:
             return _retrieve(file, cached, lambda to: pip_download(file.path, to))
-        return _retrieve(file, cached, lambda to: host.download(file.location, to, advance))
+        return _retrieve(
+            file, cached, lambda to: host.download(file.location, file.bytes, to, advance)
+        )
     except Unreachable as outage:
         if cached.is_file():
             raise DataError(

@@ -30,6 +30,10 @@ class Unreachable(Exception):
     """A file that cannot be had now. The message is a clause that says why."""
 
 
+class _TooLong(Exception):
+    """Ends a download that could otherwise fill the disk."""
+
+
 def _timeout_s() -> float:
     setting = os.environ.get("LATPRED_TIMEOUT_S") or _DEFAULT_TIMEOUT_S
     with contextlib.suppress(ValueError):
@@ -56,14 +60,17 @@ class _ProgressBar:
     """The methods of tqdm that pooch calls. They pass on the bytes that have arrived."""
 
     advance: Callable[[int], None]
-    done_bytes: int = 0
+    file: Path
+    most_bytes: int
 
-    def update(self, more_bytes: int) -> None:
-        self.done_bytes += more_bytes
-        self.advance(self.done_bytes)
+    def update(self, _chunk_bytes: int) -> None:
+        done_bytes = self.file.stat().st_size  # pooch counts a short chunk as a whole one
+        if done_bytes > self.most_bytes:
+            raise _TooLong
+        self.advance(done_bytes)
 
     def reset(self) -> None:
-        self.done_bytes = 0
+        """Nothing is counted here."""
 
     def close(self) -> None:
         """The caller owns the display."""
@@ -79,14 +86,20 @@ class Host:
         self._why_down: str | None = None
         self._why_refused: dict[tuple[str, ...], str] = {}  # by owner and repository
 
-    def download(self, location: str, to: Path, advance: Callable[[int], None]) -> None:
+    def download(
+        self, location: str, size_bytes: int, to: Path, advance: Callable[[int], None]
+    ) -> None:
+        """What is written may be wrong, or cut off where it is too long. Check its checksum."""
         base, name = _base_url()
         repo = tuple(location.split("/")[:2])
         if reason := self._why_down or self._why_refused.get(repo):
             raise Unreachable(reason)
-        get = pooch.HTTPDownloader(_ProgressBar(advance), _CHUNK_BYTES, timeout=_timeout_s())
+        progress = _ProgressBar(advance, to, size_bytes)
+        get = pooch.HTTPDownloader(progress, _CHUNK_BYTES, timeout=_timeout_s())
         try:
             get(f"{base}/{quote(location)}", to, None)
+        except _TooLong:
+            return
         except requests.HTTPError as error:
             status = cast(requests.Response, error.response).status_code
             reason = f"{name} answered HTTP {status} for {location}"
@@ -96,16 +109,18 @@ class Host:
         except requests.exceptions.ChunkedEncodingError as error:
             raise Unreachable(f"{name} broke off in {location}") from error
         except requests.RequestException as error:
-            self._why_down = f"{name} {_symptom(error)}"
+            self._why_down = f"{name} {_symptom(error, begun=to.stat().st_size > 0)}"
             raise Unreachable(self._why_down) from error
+        except ValueError as error:
+            raise Unreachable(f"{name} sent a malformed answer for {location}") from error
 
 
-def _symptom(error: requests.RequestException) -> str:
+def _symptom(error: requests.RequestException, begun: bool) -> str:
     if isinstance(error, requests.Timeout):
         return f"did not answer within {_timeout_s():g} s (LATPRED_TIMEOUT_S)"
     if isinstance(error, requests.exceptions.SSLError):
         return "failed the TLS handshake"
-    return "could not be reached"
+    return "fell silent within a file (LATPRED_TIMEOUT_S)" if begun else "could not be reached"
 
 
 def _pip() -> list[str]:

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 from latpred.core.catalog import listed_gpus, resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
-from latpred.ops import OPS
-from latpred.ops.query import Context, Query, check_cache
+from latpred.ops import resolve_op
+from latpred.ops.query import Context, Query, check_cache, check_dtype
 from latpred.predicting import notes
 from latpred.predicting.fast import shape_reader
 from latpred.predicting.fast.environment import encoded_setting
@@ -38,6 +38,7 @@ _CHECK_EVERY_S = 500e-6
 _CHECKS_IN_A_TIGHT_LOOP = 16
 _MOST_KEPT = 256  # GPUs, and shortcuts for each
 
+Key = tuple[Any, ...]  # the op, dtype, backend, cache and the fields' names, as they were given
 Shortcut = Callable[[dict[str, Any]], Prediction]  # from a shape as the caller wrote it
 FromNumbers = Callable[..., Prediction]  # from a checked shape, as formulas take it
 
@@ -48,12 +49,12 @@ class _HomeState:
 
     home: object
     user_data: UserData
-    # By the GPU as the caller named it; then by op, dtype, backend, cache and the fields' names.
-    by_gpu: dict[object, dict[tuple[object, ...], Shortcut]]
+    # By the GPU as the caller named it.
+    by_gpu: dict[object, dict[Key, Shortcut]]
     next_check_s: float = 0.0
     checks_in_a_row: int = 0
 
-    def shortcuts_for(self, gpu: object) -> dict[tuple[object, ...], Shortcut]:
+    def shortcuts_for(self, gpu: object) -> dict[Key, Shortcut]:
         if len(self.by_gpu) >= _MOST_KEPT:
             self.by_gpu.clear()
         return self.by_gpu.setdefault(gpu, {})
@@ -98,24 +99,32 @@ class Shortcuts:
         # A spec's file or a stored spec may change; a GpuSpec or a listed GPU cannot.
         spec = gpu if isinstance(gpu, GpuSpec) else listed_gpus().get(first.gpu)
         if spec and resolve_gpu(gpu) is spec:
-            backend, cache = self._selector.check_backend(backend), check_cache(cache)
-            context = Context(OPS[first.op], spec, first.dtype, backend, cache)
-            shortcuts = state.shortcuts_for(gpu)
-            if len(shortcuts) >= _MOST_KEPT:
-                shortcuts.clear()
-            shortcuts[key] = _shortcut(self._selector, state.user_data, context, tuple(shape))
+            self._add(state, state.shortcuts_for(gpu), spec, key)
         return first
 
     def predict_on_gpu(self, gpu: GpuSpec) -> Callable[..., Prediction]:
-        """`predict` for one piece of work, which checks the home and hashes the spec only once."""
-        shortcuts = self._current_state().shortcuts_for(gpu)
+        """`predict` for one step or plan, whose answers all come from the home as it is now."""
+        state = self._current_state()
+        shortcuts = state.shortcuts_for(gpu)
 
         def ask(op: str, dtype: str, backend: str | None, shape: dict[str, Any]) -> Prediction:
-            if shortcut := shortcuts.get((op, dtype, backend, "cold", *shape)):
-                return shortcut(shape)
-            return self.predict(op, gpu, dtype, backend, "cold", shape)
+            key = (op, dtype, backend, "cold", *shape)
+            return (shortcuts.get(key) or self._add(state, shortcuts, gpu, key))(shape)
 
         return ask
+
+    def _add(
+        self, state: _HomeState, shortcuts: dict[Key, Shortcut], spec: GpuSpec, key: Key
+    ) -> Shortcut:
+        op, dtype, backend, cache, *fields = key
+        backend, cache = self._selector.check_backend(backend), check_cache(cache)
+        context = Context(resolve_op(op), spec, check_dtype(spec, dtype), backend, cache)
+        if len(shortcuts) >= _MOST_KEPT:
+            shortcuts.clear()
+        shortcut = shortcuts[key] = _shortcut(
+            self._selector, state.user_data, context, tuple(fields)
+        )
+        return shortcut
 
     def _current_state(self) -> _HomeState:
         state, home, now_s = self._state, encoded_setting("LATPRED_HOME"), perf_counter()

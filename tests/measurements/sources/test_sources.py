@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import pytest
 
 from latpred import LatpredError
-from latpred.measurements.sources import downloads
+from latpred.measurements.sources import downloads, transport
 
 WHEEL = "toy_tables-1.0-cp311-abi3-manylinux_2_28_x86_64.whl"
 BODIES = {
@@ -175,6 +175,12 @@ def test_a_bad_download_is_an_error_and_is_not_kept(server, home, body):
     with pytest.raises(LatpredError, match=r"a b\.csv fails its SHA-256.*LATPRED_BASE_URL"):
         downloads.fetch()
     assert cache_files(home) == []
+
+
+def test_a_download_stops_soon_after_its_pinned_size(server, tmp_path):
+    server.bodies["one/long"] = bytes(10**7)
+    transport.Host().download("one/long", 1000, tmp_path / "long", lambda _: None)
+    assert 1000 < (tmp_path / "long").stat().st_size < 10**5
 
 
 def test_a_bad_mirror_file_is_an_error(mirror):

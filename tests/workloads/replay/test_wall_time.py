@@ -310,6 +310,13 @@ def test_any_program_replays_on_its_own_gpu_as_it_ran(replay, steps):
     assert r.steps["wall_ms"].tolist() == pytest.approx(r.steps["measured_wall_ms"], abs=0.01)
 
 
+def test_a_replay_writes_its_timeline(replay, tmp_path):
+    replay(data_parallel(), SLOWER).write_timeline(tmp_path / "a.json")
+    events = json.loads((tmp_path / "a.json").read_text())["traceEvents"]
+    streams = [event["args"]["name"] for event in events if event["name"] == "thread_name"]
+    assert streams == ["stream 7", "stream 9"]
+
+
 def test_the_command_shows_each_step(tmp_path, cli):
     program = Program().step(lambda p: p.launch(3000)).step(lambda p: p.launch(1000))
     code, out, _ = cli("replay", save(tmp_path, program), "--gpu", "H100", "--gpu", "B200")
