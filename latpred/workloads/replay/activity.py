@@ -154,7 +154,7 @@ class Activity:
             if call:
                 is_backlog, called_us = False, max(called_us, min(call.at_us, start_us))
                 waited = waited and is_first and self._was_late(call, event, start_us, free_us)
-            elif is_backlog:
+            elif is_backlog and event.correlation not in self._trace.api_calls:
                 waited, called_us = False, self._began_us
             elif waited:  # the trace lacks its launch, which is the likeliest cause of the gap
                 called_us = start_us

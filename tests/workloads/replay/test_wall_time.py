@@ -271,6 +271,12 @@ def test_a_lost_time_stamp_is_not_the_start_of_the_trace(replay, lost):
     assert replay(program, "H100").wall_ms == pytest.approx(5, rel=0.01)
 
 
+def test_a_launch_that_lost_its_time_stamp_stays_in_its_step(replay):
+    program = Program().step(lambda p: p.launch(1000).launch(1000))
+    program.events[0]["ts"] = None
+    assert replay(program, "H100").steps["wall_ms"].tolist() == pytest.approx([2.008])
+
+
 def test_what_a_trace_leaves_open_is_noted(replay):
     def notes(program):
         return " ".join(replay(program, SLOWER).notes)
