@@ -11,13 +11,12 @@ from typing import Any
 from latpred.architectures.builtin import load_architecture
 from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.version import VERSION
+from latpred.core.version import PREDICTED_MARK, VERSION
 from latpred.errors import QueryError, suggest
 from latpred.exporting import aiconfigurator, folder, llmservingsim, vidur
 from latpred.exporting.grids import TableLimits
 from latpred.exporting.job import Job, Profile, check_name, file_name
 from latpred.exporting.tally import Tally
-from latpred.measurements.tables.table import EXPORT_MARK
 from latpred.schedule.pricing import PredictorLike, Pricer
 from latpred.workloads.serving.deployment import Layout, check_size, deploy, layout_notes
 from latpred.workloads.serving.engine import USUAL_BATCH_TOKENS, EngineConfig
@@ -51,7 +50,7 @@ class Export:
     notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        return {EXPORT_MARK: VERSION, **vars(self)}
+        return {PREDICTED_MARK: VERSION, **vars(self)}
 
 
 def export(

@@ -9,9 +9,8 @@ from pathlib import Path
 import pandas as pd
 
 from latpred.core import paths
-from latpred.core.version import VERSION
+from latpred.core.version import PREDICTED_MARK, VERSION
 from latpred.errors import DataError
-from latpred.measurements.tables.table import EXPORT_MARK
 
 _TIME_FORMAT = "%.6g"
 
@@ -33,7 +32,7 @@ def write(folder: Path, tables: Mapping[str, pd.DataFrame], texts: Mapping[str, 
         for name in (*tables, *texts):
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         for name, table in tables.items():
-            _write_table(table.assign(**{EXPORT_MARK: VERSION}), scratch / name)
+            _write_table(table.assign(**{PREDICTED_MARK: VERSION}), scratch / name)
         for name, text in texts.items():
             (scratch / name).write_text(text, encoding="utf-8")
 

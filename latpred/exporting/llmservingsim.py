@@ -11,13 +11,12 @@ from pathlib import Path
 import pandas as pd
 
 from latpred.architectures.architecture import Architecture
-from latpred.core.version import VERSION
+from latpred.core.version import PREDICTED_MARK, VERSION
 from latpred.errors import QueryError
 from latpred.exporting import blocks
 from latpred.exporting.blocks import Part
 from latpred.exporting.grids import product, sizes
 from latpred.exporting.job import Job, Profile, check_name, file_name
-from latpred.measurements.tables.table import EXPORT_MARK
 from latpred.schedule.kernel import Kernel, as_op
 from latpred.workloads.serving.deployment import Batch
 
@@ -182,7 +181,7 @@ def _meta(job: Job) -> str:
     """It warns of a run that goes past `engine_effective`."""
     return (
         "# Predicted by latpred. Nothing here was measured.\n"
-        f'{EXPORT_MARK}: "{VERSION}"\n'
+        f'{PREDICTED_MARK}: "{VERSION}"\n'
         "engine_effective:\n"
         f"  max_num_batched_tokens: {job.limits.max_batch_tokens}\n"
         f"  max_num_seqs: {job.limits.max_bs}\n"

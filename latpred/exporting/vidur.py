@@ -107,9 +107,7 @@ def _as_profiled(job: Job, kernels: Counter[Kernel], tokens: int) -> Counter[Ker
         own = kernel.op in ("rms_norm", "silu_mul")
         plain[kernel if own else kernel._replace(price_as="torch")] += count
     if not any(kernel.name == "residual_add" for kernel in plain):
-        add = as_op(
-            "residual_add", "add", job.activations, {"numel": tokens * job.model.hidden}, ""
-        )
+        add = as_op("residual_add", "add", job.activations, {"numel": tokens * job.model.hidden})
         plain[add._replace(price_as="torch")] = len(job.model.layers)
     return plain
 

@@ -16,12 +16,10 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, UNSTATED_COPIES, Hardware, hardware
 from latpred.ops import OPS
 from latpred.ops.base import CostModel, Field, Op, Work
+from latpred.ops.formula_parts import baseline_us
 from latpred.ops.query import Query, as_numbers, variant_of
 
 Array = npt.NDArray[np.float64]
-
-_BASELINE_EFFICIENCY = 0.8
-BASELINE_FLOOR_US = 3.0
 
 
 def by_op(rows: pd.DataFrame) -> Iterator[tuple[Op, npt.NDArray[np.intp]]]:
@@ -119,8 +117,7 @@ def _starts(model: CostModel) -> SimpleNamespace:
 
 
 def baseline_ms(rows: pd.DataFrame) -> Any:
-    """max(FLOPs / peak, bytes / bandwidth) / 0.8 + 3 us: the figure that stands beside ours."""
     flops, moved = work(rows)
     hw = hardware_columns(rows)
     roofline_us = np.maximum(flops / hw.flops_per_us, moved / hw.dram_bytes_per_us)
-    return (roofline_us / _BASELINE_EFFICIENCY + BASELINE_FLOOR_US) / 1e3
+    return baseline_us(roofline_us) / 1e3

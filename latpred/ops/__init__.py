@@ -1,8 +1,8 @@
 """Each op's fields and formulas, and the registry of ops.
 
 `base` says what an op declares, and `query` checks a question against it. The pieces that several
-ops' formulas share are in `physics`, `tiling`, `streaming`, `fused` and `masks`. `aten/` is the one
-map from torch's operators to these ops.
+ops' formulas share are in `formula_parts`, `tiling`, `streaming`, `fused` and `masks`. `aten/` is
+the one map from torch's operators to these ops.
 """
 
 from __future__ import annotations

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 from latpred.core.hardware import Hardware, Value
 from latpred.ops.base import Constant, Constants
 
+_BASELINE_EFFICIENCY = 0.8
+BASELINE_FLOOR_US = 3.0
+
 MEMORY_CONSTANTS = {
     "hbm_efficiency": Constant(0.88, 0.3, 1.0, "Share of HBM's peak rate reached", sd=0.12),
     "gddr_efficiency": Constant(0.92, 0.3, 1.0, "Share of GDDR's peak rate reached", sd=0.12),
@@ -138,3 +141,8 @@ def of_case(xp: Any, starts: Mapping[str, Case], position: Value, k: Constants) 
     first = next(iter(starts.values()))
     columns = ([getattr(k, f"{case}_{figure}") for case in starts] for figure in first._fields)
     return first._make(pick(xp, position, column) for column in columns)
+
+
+def baseline_us(roofline_us: Value) -> Value:
+    """The figure that stands beside ours, from max(FLOPs / peak, bytes / bandwidth)."""
+    return roofline_us / _BASELINE_EFFICIENCY + BASELINE_FLOOR_US

@@ -12,6 +12,7 @@ from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import cached_property
 from latpred.errors import QueryError
+from latpred.ops.formula_parts import baseline_us
 from latpred.predicting.prediction import Prediction
 from latpred.predicting.predictor import Predictor, default_predictor, load, predict_on_gpu
 from latpred.schedule.interval import Interval
@@ -19,9 +20,6 @@ from latpred.schedule.kernel import TYPICAL, UPCAST_LIKE, Kernel
 from latpred.schedule.launches import Schedule, count_kernels
 from latpred.schedule.own_data import OwnShares
 
-# The same roofline that stands as the baseline beside every accuracy figure.
-_ROOFLINE_EFFICIENCY = 0.8
-_ROOFLINE_FLOOR_MS = 3e-3
 _ROOFLINE_SPREAD = 2.0  # a rule of thumb: nothing measures the ops that we do not model
 
 PredictorLike = Predictor | str | os.PathLike[str] | None
@@ -141,7 +139,7 @@ def _roofline(kernel: Kernel, gpu: GpuSpec) -> Prediction:
     dtype = DTYPES.get(kernel.dtype)
     fast = dtype and dtype.tensor_cores and not dtype.quantised and gpu.supports(kernel.dtype)
     compute_ms = kernel.flops / gpu.peak_tflops(kernel.dtype if fast else "fp32") / 1e9
-    time_ms = max(memory_ms, compute_ms) / _ROOFLINE_EFFICIENCY + _ROOFLINE_FLOOR_MS
+    time_ms = baseline_us(1e3 * max(memory_ms, compute_ms)) / 1e3
     return Prediction(
         *Interval.around(time_ms, _ROOFLINE_SPREAD),
         op=kernel.op,

@@ -89,7 +89,7 @@ def mla_rows(job: Job) -> Rows:
         sides = {"pre": (rank, shape["nope_dim"]), "post": (shape["v_dim"], rank)}
         table = product(num_heads=[heads], num_tokens=token_counts(job, per_doubling=2))
         for name, (n, k) in sides.items():
-            bmm = as_op(name, "bmm", job.activations, {"bs": heads, "N": n, "K": k}, "")
+            bmm = as_op(name, "bmm", job.activations, {"bs": heads, "N": n, "K": k})
             times_ms = job.tally.sweep_ms(bmm, M=table["num_tokens"])
             labels = {"op_name": f"mla_gen_{name}", "bmm_dtype": "bfloat16"}
             yield "mla_bmm/mla_bmm", table.assign(latency=times_ms, **labels)

@@ -36,9 +36,9 @@ def gemm_rows(job: Job) -> Rows:
     table = pd.concat([exact, coarse], ignore_index=True).drop_duplicates()
     # It gives every linear the checkpoint's format, even those that the checkpoint leaves out.
     dtypes = [job.activations, *(kernel.dtype for kernel in own), job.deployment.precision.main]
-    kernels = {dtype_label(x, GEMM_DTYPES): as_op("gemm", "gemm", x, {}, "") for x in dtypes}
+    kernels = {dtype_label(x, GEMM_DTYPES): as_op("gemm", "gemm", x, {}) for x in dtypes}
     if any(kernel.upcast for kernel in own):
-        kernels["int8_wo"] = as_op("gemm", "gemm", job.activations, {}, "")._replace(upcast=True)
+        kernels["int8_wo"] = as_op("gemm", "gemm", job.activations, {})._replace(upcast=True)
     for label, kernel in kernels.items():
         times_ms = job.tally.sweep_ms(kernel, M=table["m"], N=table["n"], K=table["k"])
         yield "gemm/gemm", table.assign(op_name="gemm", gemm_dtype=label, latency=times_ms)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.version import VERSION
+from latpred.core.version import PREDICTED_MARK, VERSION
 from latpred.exporting.job import Job
-from latpred.measurements.tables.table import EXPORT_MARK
 from latpred.workloads.serving.deployment import NETWORK_GBS, NODE_GPUS
 
 NCCL_VERSION = "2.27.3"  # only names the folder of the collectives' table
@@ -56,7 +55,7 @@ def system_yaml(job: Job) -> str:
     }
     rates = [f"  {name}_tc_flops: {rate * 1e12:.0f}" for name, rate in rates_tflops.items() if rate]
     return _TEMPLATE.format(
-        mark=EXPORT_MARK,
+        mark=PREDICTED_MARK,
         version=VERSION,
         name=job.hardware_name,
         mem_bw=gpu.mem_bw_gbs * 1e9,

@@ -15,13 +15,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from latpred.core.text import name_key
+from latpred.core.version import PREDICTED_MARK
 from latpred.errors import DataError
 from latpred.measurements.tables import delimited, files, json_text, numbers
 
 # What a spreadsheet would run as a formula. Writing adds an apostrophe, and reading removes it.
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
-# The column that `latpred export` puts in every table. Its value is latpred's version.
-EXPORT_MARK = "predicted_by_latpred"
 
 # Given a table's header and one name in it: whether the caller will discard that column.
 IsDropped = Callable[[Sequence[str], str], bool]
@@ -189,11 +188,11 @@ def load_table(
     that latpred wrote is refused, since it would pass for that simulator's measurements.
     So is text that cannot be decoded, except in a column that the caller drops.
     """
-    table = _load(path, [*headers, (EXPORT_MARK,)], is_dropped)
-    if table is not None and table.has([EXPORT_MARK]):
+    table = _load(path, [*headers, (PREDICTED_MARK,)], is_dropped)
+    if table is not None and table.has([PREDICTED_MARK]):
         raise table.fault(
             None,
-            f"`latpred export` wrote it (it has the column {EXPORT_MARK}): its times are "
+            f"`latpred export` wrote it (it has the column {PREDICTED_MARK}): its times are "
             "predictions, and cannot pass as measurements.",
         )
     return table

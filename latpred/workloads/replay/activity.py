@@ -87,6 +87,7 @@ class Activity:
         self._told_to_wait = set(self._launches_after_stream_waits())
         ran = (each for stream in self._streams for each in self._ran_on(stream))
         self.ran = sorted(ran, key=lambda each: (each.called_us, each.start_us))
+        self._called_us = [each.called_us for each in self.ran]
 
     def _by_stream(self, events: list[KernelEvent]) -> dict[Stream, list[KernelEvent]]:
         several_gpus = len({event.device for event in events}) > 1
@@ -181,17 +182,16 @@ class Activity:
             return False  # the host waited for the stream, and not the other way round
         return start_us - call.end_us <= _PROMPT_START_US
 
-    def _blocks(self, call: ApiCall, event: KernelEvent | None) -> bool:
+    def _blocks(self, call: ApiCall, event: KernelEvent) -> bool:
         """Whether the call returns only when its stream has got that far."""
         if _awaited_by_name(call.name) is Awaited.STREAM:
             return True
-        if not (event and "Memcpy" in call.name and _MAY_BE_PAGEABLE.search(event.name)):
+        if not ("Memcpy" in call.name and _MAY_BE_PAGEABLE.search(event.name)):
             return False
         inside_us = call.end_us - (event.start_us - self._offset_us)
         return inside_us >= min(event.duration_us, _STAGED_COPY_US)
 
     def host_waits(self) -> Iterator[HostWait]:
-        called_us = [each.called_us for each in self.ran]
         ends_us = sorted(each.end_us for each in self.ran)
         launches = [(self._calls.get(each.event.correlation), each) for each in self.ran]
         launching = {id(call.thread) for call, _ in launches if call}
@@ -199,13 +199,13 @@ class Activity:
         launches_block = ended_within > _BLOCKING_LAUNCH_SHARE * len(launches)
 
         def queued_at(at_us: float) -> int:
-            return bisect.bisect(called_us, at_us) - bisect.bisect(ends_us, at_us)
+            return bisect.bisect(self._called_us, at_us) - bisect.bisect(ends_us, at_us)
 
         for correlation, call in self._calls.items():
             saw_an_end = has_between(ends_us, call.at_us, call.end_us)
             # Another thread's wait counts only if the launches stopped for it.
             if id(call.thread) not in launching and (
-                not saw_an_end or has_between(called_us, call.at_us, call.end_us)
+                not saw_an_end or has_between(self._called_us, call.at_us, call.end_us)
             ):
                 continue
             event = self._first_of_call.get(correlation)
@@ -224,8 +224,7 @@ class Activity:
                 merged[-1] = merged[-1]._replace(end_us=max(step.end_us, merged[-1].end_us))
             else:
                 merged.append(step)
-        called_us = [each.called_us for each in self.ran]
-        return [step for step in merged if has_between(called_us, step.start_us, step.end_us)]
+        return [each for each in merged if has_between(self._called_us, each.start_us, each.end_us)]
 
     def doubts(self) -> Iterator[str]:
         """What the trace leaves open about its wall time on another GPU."""

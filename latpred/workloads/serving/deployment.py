@@ -12,7 +12,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
 from latpred.core.locks import cached_property
 from latpred.errors import QueryError
-from latpred.ops.base import MAX_SIZE, Field
+from latpred.ops.base import Field
 from latpred.ops.query import check_value
 from latpred.schedule.folding import RepeatedPattern, find_folds
 from latpred.workloads.serving.engine import EngineConfig
@@ -26,15 +26,16 @@ def ceil_div(count: int, parts: int) -> int:
     return -(-count // parts)
 
 
+_field = functools.cache(Field)
+
+
 def check_size(name: str, value: object) -> int:
-    plain = type(value) is int and 0 < value <= MAX_SIZE
-    return cast(int, value if plain else check_value(Field(name), value))
+    return cast(int, check_value(_field(name), value))
 
 
 def check_count(name: str, value: object) -> int:
     """As `check_size`, but 0 is allowed."""
-    plain = type(value) is int and 0 <= value <= MAX_SIZE
-    return cast(int, value if plain else check_value(Field(name, "count"), value))
+    return cast(int, check_value(_field(name, "count"), value))
 
 
 class Layout(NamedTuple):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import functools
-import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -151,11 +150,11 @@ class Budget:
         notes = whole.notes("weights, activations and KV cache")
         if whole.usable_bytes is None or not any(caches):
             return Memory(*sizes_gb, whole.fits, None, None, notes)
-        rooms = [whole.usable_bytes - w - a for w, a in zip(weights, activations, strict=True)]
-        if any(map(operator.lt, rooms, self._least_bytes)):
-            start = self._count(weights, self._least_bytes, activations)
+        start = self._count(weights, self._least_bytes, activations)
+        if not start.fits:
             least = f"weights, activations and the least KV cache ({self._least_tokens:,} tokens)"
             return Memory(*sizes_gb, False, 0.0, 0, notes or start.notes(least))
+        rooms = [whole.usable_bytes - w - a for w, a in zip(weights, activations, strict=True)]
         # The stage whose room holds the fewest such batches sets the limit.
         batches, room_bytes = min((r / c, r) for r, c in zip(rooms, caches, strict=True) if c)
         dp = self._deployment.layout.dp

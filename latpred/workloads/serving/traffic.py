@@ -209,7 +209,7 @@ class Load:
         mixed_ms = mixed_period_ms(
             mixed.stage_times_ms(case, launch_ms) if case.launches_delay_decodes else without_host
         )
-        own_prompt_ms = self._chunks * max(mixed_period_ms(with_host), mixed_ms)
+        own_prompt_ms = self._chunks * mixed_period_ms(with_host)
 
         shared_ms = self._shared_steps * mixed_ms
         decoding_ms = shared_ms + (self._decode_steps - self._shared_steps) * decode_ms

@@ -28,22 +28,28 @@ class _Change(NamedTuple):
     schedule: Schedule[Kernel]
 
 
-def advise(step: TorchStep, choices: Choices, pricer: Pricer, *, host_bound: bool) -> list[Advice]:
-    def times_ms(schedule: Schedule[Kernel]) -> tuple[float, float]:
-        prices = pricer.price(schedule)
-        return prices.total.ms, simulate(schedule, prices.time_ms, choices.launch_us / 1e3).wall_ms
-
-    as_it_is = step.schedule(pricer.gpu, choices)
+def advise(
+    step: TorchStep,
+    choices: Choices,
+    pricer: Pricer,
+    as_it_is: Schedule[Kernel],
+    *,
+    time_ms: float,
+    wall_ms: float,
+    host_bound: bool,
+) -> list[Advice]:
+    """`as_it_is` is the step's schedule with `choices`, and the keywords are what came of it."""
     changes = list(_of_the_model(step, as_it_is))
     for code, text, changed in _of_the_run(step, choices, host_bound):
-        changes.append(_Change(code, text, step.schedule(pricer.gpu, changed)))
-    time_ms, wall_ms = times_ms(as_it_is)
+        if changed != choices:
+            changes.append(_Change(code, text, step.schedule(pricer.gpu, changed)))
     found = []
     for code, text, schedule in changes:
         if schedule == as_it_is:
             continue
-        new_ms, new_wall_ms = times_ms(schedule)
-        saves_ms, saves_wall_ms = time_ms - new_ms, wall_ms - new_wall_ms
+        prices = pricer.price(schedule)
+        played = simulate(schedule, prices.time_ms, choices.launch_us / 1e3)
+        saves_ms, saves_wall_ms = time_ms - prices.total.ms, wall_ms - played.wall_ms
         if saves_ms > _LEAST_SAVING * time_ms or saves_wall_ms > _LEAST_SAVING * wall_ms:
             found.append(
                 Advice(code=code, text=text, saves_ms=saves_ms, saves_wall_ms=saves_wall_ms)

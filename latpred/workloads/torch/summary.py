@@ -26,6 +26,15 @@ def summarise(step: TorchStep, choices: Choices, pricer: Pricer) -> StepPredicti
     host_cost = sum(times * launch.host_cost for launch, times in counted(schedule))
     peak = step.peak(choices)
     fit = count_memory(gpu, TORCH_RESERVE, [peak])
+    advice = advise(
+        step,
+        choices,
+        pricer,
+        schedule,
+        time_ms=prices.total.ms,
+        wall_ms=wall_ms,
+        host_bound=host_bound,
+    )
 
     ops = ops_table(prices)
     ops.insert(0, "phase", [row.kernel.phase for row in prices.rows])
@@ -44,7 +53,7 @@ def summarise(step: TorchStep, choices: Choices, pricer: Pricer) -> StepPredicti
         optimizer_gb=peak.optimizer_bytes / 1e9,
         peak_memory_gb=fit.needed_bytes / 1e9,
         fits=fit.fits,
-        advice=advise(step, choices, pricer, host_bound=host_bound),
+        advice=advice,
         train=graph.train,
         autocast=graph.autocast,
         optimizer=choices.optimizer,

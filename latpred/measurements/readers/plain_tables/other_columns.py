@@ -22,6 +22,7 @@ from latpred.measurements.readers.found import Found, backend_notes
 from latpred.measurements.runs import Run
 from latpred.measurements.store import keys
 from latpred.ops import FIELDS, OPS
+from latpred.ops.formula_parts import BASELINE_FLOOR_US
 
 # Names are matched in lower case, without punctuation.
 _IMPLEMENTATION = re.compile(r"impl(ementation)?|provider|lib(rary)?|framework|engine|backendname")
@@ -77,7 +78,7 @@ def _may_be_many_calls(rows: pd.DataFrame, calls: pd.Series, spec: GpuSpec | Non
     """Which rows are well over their usual time, and long enough for that many calls."""
     slowness = other_kernels.slowness(rows, calls > 1, spec)
     # A batch shares its launch, which is most of a small call's time.
-    work_share = 1 - features.BASELINE_FLOOR_US / 1e3 * slowness / rows["gpu_time_ms"]
+    work_share = 1 - BASELINE_FLOOR_US / 1e3 * slowness / rows["gpu_time_ms"]
     usual, least = (
         other_kernels.median_by_label(rows, x, calls) for x in (slowness, work_share * calls / 2)
     )
