@@ -5,5 +5,6 @@ activity.py     who waited for whom in the trace
 lowering.py     that, as a schedule
 ratios.py       a call of known shape, on the other GPU
 rules.py        any other kernel, on the other GPU
-predict.py      `replay`: the totals and the wall time, with their `notes`
+wall_time.py    the schedule, played with those times
+predict.py      `replay`: all of that, with its `notes`
 """

@@ -57,6 +57,15 @@ class HostWait(NamedTuple):
     awaited: Awaited
 
 
+class Doubt(NamedTuple):
+    """Something that a trace leaves open, and which way it may move the wall time elsewhere."""
+
+    cause: str
+    may_be_shorter: bool = True
+    may_be_longer: bool = True
+    gaps_may_be_kernels: bool = False
+
+
 @functools.lru_cache(256)
 def _awaited_by_name(call_name: str) -> Awaited | None:
     if re.search(r"(Device|Ctx|Thread)Synchronize|Free$", call_name):
@@ -226,25 +235,21 @@ class Activity:
                 merged.append(step)
         return [each for each in merged if has_between(self._called_us, each.start_us, each.end_us)]
 
-    def doubts(self) -> Iterator[str]:
-        """What the trace leaves open about its wall time on another GPU."""
+    def doubts(self) -> Iterator[Doubt]:
         if sum(each.event.correlation in self._calls for each in self.ran) < len(self.ran) / 2:
-            yield "Most kernels' launches are not in the trace, so gaps are put down to the host."
+            yield Doubt("Most kernels' launches are not in the trace")
         launches = [number for number, call in self._calls.items() if "LaunchKernel" in call.name]
         lost = sum(number not in self._first_of_call for number in launches)
         if lost > NOTED_SHARE * len(launches):
-            yield f"{lost:,} launches have no timed kernel. Wall time keeps their time unscaled."
+            yield Doubt(f"{lost:,} launches have no timed kernel", gaps_may_be_kernels=True)
         if any("EventSynchronize" in call.name for call in self._calls.values()):
-            yield (
-                "The trace does not say which events the host waited for. If they were older than "
-                "the last to end, the wall time on a slower GPU is too high."
-            )
+            # Each is played as a wait for the last kernel to end, and may be for an older one.
+            cause = "The trace does not say which events the host waited for"
+            yield Doubt(cause, may_be_longer=False)
         if len(self._trace.launching_processes) > 1:
-            yield "The wall time takes several processes for one. Replay each rank's own trace."
+            yield Doubt("The trace has several processes (replay each rank's own instead)")
         first = self._first_of_call
         graphs = (each.event for each in self.ran if each.event.correlation in self._calls)
         if any(event.stream != first[event.correlation].stream for event in graphs):
-            yield (
-                "A CUDA graph ran on several streams. Only the waits between them that held a "
-                "kernel up in the trace are known, so the wall time may be too low."
-            )
+            # Only the waits that held a kernel up in the trace are known.
+            yield Doubt("A CUDA graph ran on several streams", may_be_shorter=False)

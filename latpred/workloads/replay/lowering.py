@@ -22,6 +22,7 @@ from latpred.workloads.replay.activity import (
     QUEUE_LAUNCHES,
     Activity,
     Awaited,
+    Doubt,
     GpuEvent,
     HostWait,
 )
@@ -53,6 +54,7 @@ class StepEvents(NamedTuple):
     name: str
     start: tuple[Event, ...]
     end: tuple[Event, ...]
+    items: slice  # of the schedule
 
     def time_ms(self, at_ms: Mapping[Any, float]) -> float:
         return max(at_ms[event] for event in self.end) - max(at_ms[event] for event in self.start)
@@ -64,7 +66,7 @@ class ReplaySchedule(NamedTuple):
     # As the trace has them.
     wall_ms: float
     steps_ms: list[float]
-    doubts: list[str]  # about the wall time on another GPU
+    doubts: list[Doubt]
 
 
 def lower(trace: Trace, group_of: Mapping[int, Hashable]) -> ReplaySchedule:
@@ -82,15 +84,19 @@ def lower(trace: Trace, group_of: Mapping[int, Hashable]) -> ReplaySchedule:
     ]
     in_order.sort(key=lambda pair: pair[0])
 
-    builder, marked = _Builder(first_us), {}
+    builder, marked, places = _Builder(first_us), {}, {}
     for at_us, item in in_order:
         if isinstance(item, GpuEvent):
             builder.launch(item, group_of[id(item.event)])
         elif isinstance(item, HostWait):
             builder.wait(item)
         else:
+            places[at_us] = len(builder.schedule)
             marked[at_us] = builder.mark(at_us)
-    events = [StepEvents(step.name, marked[step.start_us], marked[step.end_us]) for step in steps]
+    events = [
+        StepEvents(name, marked[start_us], marked[end_us], slice(places[start_us], places[end_us]))
+        for name, start_us, end_us in steps
+    ]
     return ReplaySchedule(
         schedule=builder.schedule,
         steps=events,

@@ -25,7 +25,8 @@ def replay_notes(
     yield from _unknown_shapes_note(recording, ops)
     if recording.gpus != [target]:
         yield from _scaling_notes(recording, ops, target)
-        yield from recording.lowered.doubts
+        for doubt in recording.lowered.doubts:
+            yield f"{doubt.cause}, which widens the wall time's interval."
         if host_bound:
             yield _HOST_BOUND
 

@@ -20,13 +20,8 @@ from latpred.schedule.interval import Interval
 from latpred.schedule.kernel import Kernel, describe_shape
 from latpred.schedule.own_data import OwnShares
 from latpred.schedule.pricing import PredictorLike, as_predictor
-from latpred.schedule.simulate import is_host_bound, simulate
 from latpred.schedule.timeline import Timeline, write_timeline
-from latpred.workloads.replay.lowering import (
-    LAUNCH_MS,
-    RecordedKernel,
-    ReplaySchedule,
-)
+from latpred.workloads.replay.lowering import RecordedKernel
 from latpred.workloads.replay.notes import replay_notes
 from latpred.workloads.replay.ratios import (
     Carried,
@@ -48,6 +43,7 @@ from latpred.workloads.replay.rules import (
     METHODS,
     Rules,
 )
+from latpred.workloads.replay.wall_time import play
 
 # A call is slow if it took this many times its prediction, and lies above its interval.
 SLOW_FACTOR = 1.5
@@ -73,7 +69,7 @@ class Replay:
     high_ms: float
     measured_ms: float  # the trace's own sum
     wall_ms: float  # with the trace's streams, gaps and host
-    wall_low_ms: float  # with every kernel at the low end of its interval
+    wall_low_ms: float  # from the kernels' intervals, and what the trace leaves open
     wall_high_ms: float
     measured_wall_ms: float  # the trace's own
     host_bound: bool  # whether the host adds over a tenth of wall_ms
@@ -107,16 +103,6 @@ class Replay:
             name: value for name, value in vars(self).items() if name not in ("_source", "timeline")
         }
         return fields | {name: fields[name].to_dict("records") for name in ("ops", "slow", "steps")}
-
-
-@dataclasses.dataclass(frozen=True)
-class _ScaledTime:
-    """A recorded kernel's time on the target, from the factor that its group's sum changed by."""
-
-    factors: dict[Hashable, float]
-
-    def __call__(self, kernel: RecordedKernel) -> float:
-        return kernel.measured_ms * self.factors[kernel.group]
 
 
 def _shape_text(match: Match) -> str:
@@ -188,27 +174,6 @@ def _unshaped_row(group: Unshaped, times_ms: list[float], rule: str, time: Inter
     }
 
 
-def _play(lowered: ReplaySchedule, factors: dict[Hashable, Interval], gpu: GpuSpec) -> Row:
-    """The fields of a `Replay` that come from playing its schedule, at each end of the interval."""
-    estimate, low, high = (
-        _ScaledTime({group: factor[end] for group, factor in factors.items()}) for end in range(3)
-    )
-    fields: Row = {"measured_wall_ms": lowered.wall_ms}
-    steps: Row = {"step": [step.name for step in lowered.steps]}
-    steps["measured_wall_ms"] = lowered.steps_ms
-    for name, time_ms in (("wall_ms", estimate), ("wall_low_ms", low), ("wall_high_ms", high)):
-        fields[name], clocks = simulate(lowered.schedule, time_ms, LAUNCH_MS)
-        steps[name] = [step.time_ms(clocks) for step in lowered.steps]
-    table = pd.DataFrame(steps)
-    # A step is a difference of times, which need not grow with them.
-    ends = table[["wall_ms", "wall_low_ms", "wall_high_ms"]]
-    return fields | {
-        "steps": table.assign(wall_low_ms=ends.min(axis=1), wall_high_ms=ends.max(axis=1)),
-        "host_bound": is_host_bound(lowered.schedule, estimate, fields["wall_ms"]),
-        "timeline": Timeline(gpu.id, lowered.schedule, estimate, LAUNCH_MS),
-    }
-
-
 def _replay(recording: Recording, predictor: Predictor, target: GpuSpec) -> Replay:
     ratios = Ratios(predictor)
     rules = Rules(ratios.bare, target)
@@ -240,7 +205,8 @@ def _replay(recording: Recording, predictor: Predictor, target: GpuSpec) -> Repl
     ops = ops.sort_values("gpu_time_ms", ascending=False, ignore_index=True)
     by_method = ops.groupby("method")["gpu_time_ms"].sum().reindex(METHODS, fill_value=0.0)
     slow.sort(key=lambda row: -row["excess_ms"])
-    own, played = OwnShares.of(answered), _play(recording.lowered, factors, target)
+    doubts = [] if recording.gpus == [target] else recording.lowered.doubts
+    own, played = OwnShares.of(answered), play(recording.lowered, factors, target, doubts)
     return Replay(
         trace=str(recording.path),
         gpu=target.id,

@@ -294,6 +294,66 @@ def test_what_a_trace_leaves_open_is_noted(replay):
     assert "launches are not in the trace" in notes(ranks)
 
 
+def waits_for_the_step_before(scale):
+    program, ended_us = Program(), 0
+
+    def body(p):
+        nonlocal ended_us
+        p.launch(1000 * scale).work(1100)._call("cudaEventSynchronize", ended_us + 2)
+        ended_us = p.work(4000).free_us[7]
+
+    for _ in range(20):
+        program.step(body)
+    return program
+
+
+def graph_with_hidden_waits(scale):
+    copy = (1000, "Memcpy HtoD (Pinned -> Device)", 7, "gpu_memcpy")  # as long on any GPU
+    program = Program().launch(*copy).launch(900 * scale, stream=9)
+    program.wait_stream(7, 9, recorded=False).launch(*copy)
+    for event in on_gpu(program):
+        event["args"]["correlation"] = 1
+    program.events = [program.events[0] | {"name": "cudaGraphLaunch"}, *on_gpu(program)]
+    return program
+
+
+def without_launches(scale):
+    program = repeat(10, lambda p: p.launch(1000 * scale).synchronize().work(5000))
+    program.events = on_gpu(program)
+    return program
+
+
+def with_lost_kernels(scale):
+    program = repeat(9, lambda p: p.launch(1000 * scale))
+    lost = on_gpu(program)[1:-1]
+    program.events = [event for event in program.events if event not in lost]
+    return program
+
+
+@pytest.mark.parametrize(
+    ("program", "gpu"),
+    [
+        (waits_for_the_step_before, "A100"),
+        (graph_with_hidden_waits, "A100"),
+        (without_launches, "A40"),
+        (without_launches, FASTER),
+        (with_lost_kernels, "A40"),
+        (with_lost_kernels, FASTER),
+    ],
+)
+def test_the_interval_holds_the_true_time_where_a_trace_leaves_it_open(replay, program, gpu):
+    own = replay(program(1), "H100")
+    assert own.wall_low_ms == own.wall_ms == own.wall_high_ms
+    r = own.on(gpu)
+    for kernels_ms in (r.low_ms, r.gpu_time_ms, r.high_ms):
+        true = replay(program(kernels_ms / r.measured_ms), "H100")
+        assert 0.995 * r.wall_low_ms <= true.measured_wall_ms <= 1.005 * r.wall_high_ms
+        true_ms = true.steps["measured_wall_ms"]
+        assert true_ms.between(
+            0.995 * r.steps["wall_low_ms"], 1.005 * r.steps["wall_high_ms"]
+        ).all()
+
+
 ACTIONS = st.one_of(
     st.tuples(st.just("launch"), st.sampled_from([2, 30, 900]), st.just(FUSED), st.integers(7, 9)),
     st.tuples(st.just("work"), st.sampled_from([1, 50, 2000])),
