@@ -27,6 +27,12 @@ _SWITCHING_ENERGY = {"6.0": 3.6, "6.1": 3.6, "7.0": 3.2, "7.5": 3.2, "8.6": 2.2,
 _SWITCHING_ENERGY |= {"8.9": 1.0, "9.0": 1.0, "12.0": 1.0, "gfx908": 1.45, "gfx90a": 1.35}
 _SWITCHING_ENERGY |= {"gfx942": 1.05}
 _NEWEST_SWITCHING_ENERGY = 0.9
+# Of one SM, from the CUDA programming guide and AMD's ISA guides. Other families have Hopper's.
+_SHARED_KB = {"6.0": 64, "6.1": 96, "7.0": 96, "7.5": 64, "8.0": 164, "8.6": 100, "8.9": 100}
+_SHARED_KB |= {"12.0": 100, "gfx908": 64, "gfx90a": 64, "gfx942": 64, "gfx950": 160}
+_MOST_WARPS = {"7.5": 32, "8.6": 48, "8.9": 48, "12.0": 48}
+_HOPPER_SHARED_KB, _HOPPER_WARPS, _AMD_WARPS = 228, 64, 32
+_BEFORE_AMPERE = ("6.0", "6.1", "7.0", "7.5")
 
 # Stand-ins for optional figures. A prediction that rests on one says so.
 ASSUMED = {"boost_mhz": 1800.0, "link_gbs": 32.0}
@@ -67,6 +73,11 @@ class Hardware(NamedTuple):
     switching_energy: Value  # of the chip's process, over an H100's
     inline_ecc: Value  # whether error correction takes a share of DRAM's own bandwidth
     split_l2: Value  # whether L2 is in two halves, each of which keeps its own copy of a line
+    shared_bytes: Value  # an SM's shared memory
+    most_warps: Value  # that an SM holds at once
+    warp_threads: Value
+    async_copy: Value  # whether it copies to shared memory without going through registers
+    tensor_memory: Value  # whether accumulators have a memory of their own, as on a B200
 
 
 def has_inline_ecc(spec: GpuSpec) -> bool:
@@ -100,6 +111,8 @@ def hardware(spec: GpuSpec, dtype: str, copies: float, *, fp16_apart: bool = Tru
     tensor_gain = spec.peak_tflops(dtype) / spec.fp32_tflops * traits.element_bytes
     half_rate = geforce or tensor_gain <= _HALF_RATE_TENSOR_GAIN
     async_mma = spec.family in _ASYNC_MMA_FAMILIES or spec.family not in _GENERATIONS_OLD
+    amd = spec.vendor == "amd"
+    shared_kb = spec.smem_per_sm_kb or _SHARED_KB.get(spec.family, _HOPPER_SHARED_KB)
     return Hardware(
         sms=float(spec.sms),
         clock_ghz=clock_ghz,
@@ -125,4 +138,9 @@ def hardware(spec: GpuSpec, dtype: str, copies: float, *, fp16_apart: bool = Tru
         switching_energy=_SWITCHING_ENERGY.get(spec.family, _NEWEST_SWITCHING_ENERGY),
         inline_ecc=float(has_inline_ecc(spec)),
         split_l2=float(spec.family == "8.0" or async_mma),
+        shared_bytes=shared_kb * 1024.0,
+        most_warps=float(_AMD_WARPS if amd else _MOST_WARPS.get(spec.family, _HOPPER_WARPS)),
+        warp_threads=64.0 if amd else 32.0,
+        async_copy=float(not amd and spec.family not in _BEFORE_AMPERE),
+        tensor_memory=float(spec.family == "10.0"),
     )

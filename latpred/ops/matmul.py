@@ -9,7 +9,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, Hardware, Value
 from latpred.ops import formula_parts, tiling
 from latpred.ops.base import Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
-from latpred.ops.tiling import Product
+from latpred.ops.tiling import Product, Tiling
 
 # Whether the left and the right operand are stored transposed: "nt" is x @ W.T.
 LAYOUTS = ("nt", "nn", "tn")
@@ -52,7 +52,9 @@ class _Traffic(NamedTuple):
     l2_saving_us: Value
 
 
-def _traffic(xp: Any, p: Product, moved: Value, hw: Hardware, k: Constants) -> _Traffic:
+def _traffic(
+    xp: Any, p: Product, moved: Value, reread: Value, hw: Hardware, k: Constants
+) -> _Traffic:
     """The right operand counts as the weights, which are the only ones that can be cold."""
     weights = p.batch * p.N * p.K * hw.element_bytes
     outputs = p.batch * p.M * p.N * hw.activation_bytes
@@ -61,11 +63,7 @@ def _traffic(xp: Any, p: Product, moved: Value, hw: Hardware, k: Constants) -> _
     working_set = moved + outputs * (xp.minimum(copies, k.output_copies) - 1)
     cached = weights * formula_parts.l2_share(xp, working_set + weights * (copies - 1), hw, k)
     cached = cached + (moved - weights) * formula_parts.l2_share(xp, working_set, hw, k)
-    # Each further row or column of tiles reads an operand again, from DRAM if it has left L2.
-    smaller = xp.minimum(weights, moved - weights - outputs)
-    passes = xp.maximum(xp.maximum(p.M, p.N) / tiling.LARGEST_SIDE - 1, 0.0)
-    evicted = 1 - formula_parts.l2_share(xp, smaller / p.batch, hw, k)
-    traffic = moved + k.reread_share * smaller * passes * evicted
+    traffic = moved + reread
     time_us = formula_parts.memory_us(xp, traffic, cached, hw, k)
     saving_us = formula_parts.memory_us(xp, traffic, 0.0, hw, k) - time_us
     # DRAM takes a while to reach its rate, which only a short read notices in full.
@@ -73,7 +71,9 @@ def _traffic(xp: Any, p: Product, moved: Value, hw: Hardware, k: Constants) -> _
     return _Traffic(time_us + k.ramp_us * dram_us / (dram_us + 1), dram_us, saving_us)
 
 
-class _TiledMatmul(Op):
+class TiledMatmul(Op):
+    """A library's product. `triton_matmul` keeps its `cost`, and replaces the choice of a tile."""
+
     kind = "matmul"
     family_fields = ("N", "K")
     aligned_fields = ("M", "N", "K")
@@ -110,17 +110,30 @@ class _TiledMatmul(Op):
         cold = xp.where(hw.copies < COLD_COPIES, 0.0, p.batch * p.N * p.K * hw.element_bytes)
         return xp.maximum(super().transfer_us(xp, s, hw), cold / hw.dram_bytes_per_us)
 
+    def tiled(self, xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> Tiling:
+        """The tile that runs, and the time that the SMs are busy with it."""
+        return tiling.best_tiling(xp, p, self.most_splits(xp, s, hw, k), hw, k)
+
+    def reread_bytes(self, xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> Value:
+        """Each further row or column of tiles reads an operand again, from DRAM if it left L2."""
+        weights = p.batch * p.N * p.K * hw.element_bytes
+        outputs = p.batch * p.M * p.N * hw.activation_bytes
+        smaller = xp.minimum(weights, self.work(xp, s, hw.element_bytes).bytes - weights - outputs)
+        passes = xp.maximum(xp.maximum(p.M, p.N) / tiling.LARGEST_SIDE - 1, 0.0)
+        evicted = 1 - formula_parts.l2_share(xp, smaller / p.batch, hw, k)
+        return k.reread_share * smaller * passes * evicted
+
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         """An empty kernel's time, plus quantising, plus a soft maximum of compute and memory."""
         p = self.product(xp, s)
         flops, moved = self.work(xp, s, hw.element_bytes)
-        tiled = tiling.best_tiling(xp, p, self.most_splits(xp, s, hw, k), hw, k)
+        tiled = self.tiled(xp, s, p, hw, k)
         ideal_us = flops / hw.flops_per_us
         busy_us = tiled.time_us * formula_parts.pick(
             xp, getattr(s, "layout", _NT), [1.0, k.nn_gain, k.tn_gain]
         )
         compute_us = busy_us * formula_parts.throttle(xp, busy_us, ideal_us, hw, k)
-        memory = _traffic(xp, p, moved, hw, k)
+        memory = _traffic(xp, p, moved, self.reread_bytes(xp, s, p, hw, k), hw, k)
 
         converted = p.batch * p.M * p.K * hw.quantises_input * getattr(s, "quantize_input", 1.0)
         quantise_us = k.quantise_cost * converted * (2 + hw.element_bytes) / hw.dram_bytes_per_us
@@ -145,7 +158,7 @@ class _TiledMatmul(Op):
         return Cost(time_us, tiled.tile_m, tiled.tile_n, tiled.waves, features)
 
 
-class Gemm(_TiledMatmul):
+class Gemm(TiledMatmul):
     """An [M, N] output with K as the inner side. Like torch, FLOPs leave out the bias."""
 
     name = "gemm"
@@ -178,7 +191,7 @@ class Gemm(_TiledMatmul):
         return xp.where(s.quantize_input > 0, activation_bytes(xp, element_bytes), element_bytes)
 
 
-class Bmm(_TiledMatmul):
+class Bmm(TiledMatmul):
     """`bs` products of [M, K] and [K, N]."""
 
     name = "bmm"
@@ -198,7 +211,7 @@ class Bmm(_TiledMatmul):
         return xp.where(s.bs > 1, 1.0, super().most_splits(xp, s, hw, k))
 
 
-class GroupedGemm(_TiledMatmul):
+class GroupedGemm(TiledMatmul):
     """M rows in all, shared evenly among `groups` weights of [N, K]."""
 
     name = "grouped_gemm"

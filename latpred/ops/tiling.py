@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
@@ -11,7 +12,7 @@ from latpred.ops.base import Constant, Constants
 _TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 32))
 LARGEST_SIDE = 256
 _MIN_SPLIT_DEPTH = 256  # of K, for each part of a split
-_COPY_BYTES = 16  # the fast kernels copy this many at a time
+COPY_BYTES = 16  # the fast kernels copy this many at a time
 _LINE_BYTES = 128
 
 CONSTANTS = {
@@ -54,6 +55,7 @@ class Tiling(NamedTuple):
     tile_n: Value
     waves: Value
     split_k: Value
+    features: Mapping[str, Value] = {}  # for the trees, besides those of `features`
 
 
 class _SmCosts(NamedTuple):
@@ -66,42 +68,62 @@ class _SmCosts(NamedTuple):
     tile: Value
 
 
-def _row_alignment(xp: Any, row: Value, hw: Hardware) -> Value:
+def row_alignment(xp: Any, row_bytes: Value) -> Value:
     """The greatest power of two that divides a row's bytes, up to a cache line."""
-    row_bytes = row * hw.activation_bytes
     return xp.power(2.0, formula_parts.power_of_two_part(xp, row_bytes, _LINE_BYTES))
 
 
 def alignments(xp: Any, p: Product, hw: Hardware) -> dict[str, Value]:
     """In bytes: of each matrix's rows, and the least of them."""
     rows = {"left": p.left_row, "right": p.right_row, "output": p.output_row}
-    each = {f"{name}_alignment": _row_alignment(xp, row, hw) for name, row in rows.items()}
+    each = {
+        f"{name}_alignment": row_alignment(xp, row * hw.activation_bytes)
+        for name, row in rows.items()
+    }
     left, right, output = each.values()
     return each | {"alignment": xp.minimum(xp.minimum(left, right), output)}
 
 
-def _sm_costs(xp: Any, p: Product, hw: Hardware, k: Constants) -> _SmCosts:
-    aligned = alignments(xp, p, hw)
-    # Unaligned rows rule out TMA and wide copies, and leave the kernels of older generations.
-    # A single row gets a GEMV, which has no such needs.
-    slow = (aligned["alignment"] < _COPY_BYTES) & (hw.tensor_cores > 0) & (p.M > 1)
-    by_words = aligned["alignment"] > 2
-    straddling = 1 - (aligned["left_alignment"] + aligned["right_alignment"]) / (2 * _LINE_BYTES)
+def load_clocks(xp: Any, value_bytes: Value, alignment: Value, hw: Hardware, k: Constants) -> Value:
+    """For an SM to load one value by wide copies, from rows with that alignment."""
+    straddling = 1 - alignment / _LINE_BYTES
+    load = value_bytes / (k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent))
+    return load * (1 + k.split_line_cost * straddling * straddling)
 
-    load = hw.element_bytes / (k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent))
-    load = load * (1 + k.split_line_cost * straddling * straddling)
-    slow_load = xp.maximum(xp.where(by_words, k.word_load_clocks, k.half_load_clocks), load)
+
+def narrow_load_clocks(xp: Any, alignment: Value, k: Constants) -> Value:
+    """The least for one value, where the rows' alignment rules out wide copies."""
+    return xp.where(alignment > 2, k.word_load_clocks, k.half_load_clocks)
+
+
+def store_clocks(xp: Any, narrow: Value, alignment: Value, hw: Hardware, k: Constants) -> Value:
+    """For an SM to store one value of the output."""
     store_rate = k.store_bytes_per_clock * xp.power(hw.sm_width, k.store_width_exponent)
     store = hw.activation_bytes / store_rate
-    slow_store = store + xp.where(by_words, k.word_store_clocks, k.half_store_clocks)
+    narrow_store = store + xp.where(alignment > 2, k.word_store_clocks, k.half_store_clocks)
+    return xp.where(narrow, narrow_store, store)
+
+
+def flop_us(xp: Any, older_kernel: Value, hw: Hardware, k: Constants) -> Value:
+    """For one FLOP on one SM. An older kernel lacks the instructions of Hopper and later."""
     rate = formula_parts.mma_rate(xp, hw, k) * xp.where(hw.async_mma > 0, k.async_mma_gain, 1.0)
+    older_rate = xp.minimum(rate, formula_parts.mma_sync_peak(xp, hw))
+    return hw.sms / xp.where(older_kernel, older_rate, rate)
+
+
+def _sm_costs(xp: Any, p: Product, hw: Hardware, k: Constants) -> _SmCosts:
+    left, right, _, least = alignments(xp, p, hw).values()
+    # Unaligned rows rule out TMA and wide copies, and leave the kernels of older generations.
+    # A single row gets a GEMV, which has no such needs.
+    slow = (least < COPY_BYTES) & (hw.tensor_cores > 0) & (p.M > 1)
+    load = load_clocks(xp, hw.element_bytes, (left + right) / 2, hw, k)
+    slow_load = xp.maximum(narrow_load_clocks(xp, least, k), load)
     tile_clocks = k.tile_clocks * xp.where(hw.async_mma > 0, 1.0, k.sync_tile_gain)
-    slow_rate = xp.minimum(rate, formula_parts.mma_sync_peak(xp, hw))
     clocks_per_us = hw.clock_ghz * 1e3
     return _SmCosts(
-        flop=hw.sms / xp.where(slow, slow_rate, rate),
+        flop=flop_us(xp, slow, hw, k),
         load=xp.where(slow, slow_load, load) / clocks_per_us,
-        store=xp.where(slow, slow_store, store) / clocks_per_us,
+        store=store_clocks(xp, slow, least, hw, k) / clocks_per_us,
         step=(k.step_clocks + xp.where(slow, k.unaligned_step_clocks, 0.0)) / clocks_per_us,
         tile=(tile_clocks + xp.where(slow, k.unaligned_tile_clocks, 0.0)) / clocks_per_us,
     )
@@ -129,7 +151,8 @@ def best_tiling(xp: Any, p: Product, most_splits: Value, hw: Hardware, k: Consta
     best, *others = (tiled(*tile) for tile in _TILES)
     for other in others:
         wins = other.time_us < best.time_us
-        best = Tiling(*(xp.where(wins, new, old) for new, old in zip(other, best, strict=True)))
+        pairs = zip(other[:-1], best[:-1], strict=True)  # neither has features
+        best = Tiling(*(xp.where(wins, new, old) for new, old in pairs))
     return best
 
 
@@ -148,4 +171,5 @@ def features(xp: Any, p: Product, tiling: Tiling, hw: Hardware) -> dict[str, Val
         "tile_m_fill_128": formula_parts.fill(xp, p.M, 128.0),
         "tile_n_fill_128": formula_parts.fill(xp, p.N, 128.0),
         **alignments(xp, p, hw),
+        **tiling.features,
     }
