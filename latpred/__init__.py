@@ -11,7 +11,10 @@ from latpred.errors import LatpredError, MissError
 from latpred.predicting.prediction import Prediction
 
 if TYPE_CHECKING:
+    from latpred.fitting.learning.command import HeldOutError, forget, learn, learned_ops
     from latpred.measurements.importing.reading import read
+    from latpred.predicting.configs.pruning import pruner
+    from latpred.predicting.configs.ranking import rank
     from latpred.predicting.predictor import Predictor, featurize, load, predict, predict_many
     from latpred.workloads.replay.predict import Replay, replay
     from latpred.workloads.result import ModelPrediction
@@ -27,6 +30,7 @@ __version__ = VERSION
 __all__ = [
     "DeploymentPlan",
     "GpuSpec",
+    "HeldOutError",
     "LatpredError",
     "MissError",
     "ModelPrediction",
@@ -36,6 +40,9 @@ __all__ = [
     "ServingPrediction",
     "StepPrediction",
     "featurize",
+    "forget",
+    "learn",
+    "learned_ops",
     "load",
     "plan_deployment",
     "predict",
@@ -44,6 +51,8 @@ __all__ = [
     "predict_module",
     "predict_serving",
     "predict_step",
+    "pruner",
+    "rank",
     "read",
     "replay",
     "trace_step",
@@ -52,12 +61,16 @@ __all__ = [
 # Imported on first use, so that a prediction does not wait for pandas or torch.
 _LAZY = {
     "DeploymentPlan": "workloads.serving.plan",
+    "HeldOutError": "fitting.learning.command",
     "ModelPrediction": "workloads.result",
     "Predictor": "predicting.predictor",
     "Replay": "workloads.replay.predict",
     "StepPrediction": "workloads.torch.prediction",
     "ServingPrediction": "workloads.serving.traffic",
     "featurize": "predicting.predictor",
+    "forget": "fitting.learning.command",
+    "learn": "fitting.learning.command",
+    "learned_ops": "fitting.learning.command",
     "load": "predicting.predictor",
     "plan_deployment": "workloads.serving.plan",
     "predict": "predicting.predictor",
@@ -66,6 +79,8 @@ _LAZY = {
     "predict_module": "workloads.torch.predict",
     "predict_step": "workloads.torch.predict",
     "predict_serving": "workloads.serving.predict",
+    "pruner": "predicting.configs.pruning",
+    "rank": "predicting.configs.ranking",
     "read": "measurements.importing.reading",
     "replay": "workloads.replay.predict",
     "trace_step": "workloads.torch.predict",

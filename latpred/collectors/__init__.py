@@ -2,6 +2,7 @@
 
     sweeps/      What to time: sweep files, their shapes, and the order to run them in.
     misses.py    What to time, too: the queries that a prediction could not answer well.
+    own_kernels.py  Timing a learned op's miss, which alone runs in the calling process.
     benchmarks/  The call that stands for each op, and the check of its output.
     timing/      How it is timed: the cache's state, the timers, and how many samples to take.
     workers/     Where it runs: subprocesses on this machine's devices, or on a Ray cluster's.

@@ -160,8 +160,9 @@ def _fill_shapes(op: Op, rows: Any, columns: dict[str, Any], bad_rows: _BadRows)
         given = {
             name: int(v) if v.is_integer() else v for name, v in cells.items() if not np.isnan(v)
         }
+        words = {f.name: f.choices[0] for f in op.fields if f.choices}  # checked by their columns
         try:
-            check_shape(op, given, "bf16")
+            check_shape(op, given | words, "bf16")
         except QueryError as error:
             return str(error)
         raise AssertionError("the column checks and the single checks disagree")
@@ -184,7 +185,7 @@ def _refuse_misspelt(frame: pd.DataFrame, ops: list[Op]) -> None:
     """A column such as `kv_head` would otherwise leave its field silently at the default."""
     optional = [field.name for op in ops for field in op.fields if not field.required]
     absent = [name for name in (*optional, "dtype", "backend", "cache") if name not in frame]
-    known = known_columns()
+    known = (*known_columns(), *(name for op in ops for name in op.field_names))
     for column in frame.columns:
         if column not in known and (near := _misspelt_name(str(column), absent)):
             raise QueryError(f"Unknown column {column!r}. Did you mean {near}? If not, rename it.")
@@ -258,24 +259,29 @@ def _field_column(
     )
     codes = np.array(dtypes.set_categories(names).codes)
     for code, own in by_op.items():
-        if own.choices:
+        if own.choices and own.required:
+            empty = np.flatnonzero((op_codes == code) & stated.isna())
+            bad_rows.add(empty, _always(f"{own.name} is empty. {suggest('', own.choices)}"))
+        elif own.choices:
             codes[op_codes == code] = own.choices.index(str(own.default))
     codes = np.where(stated.isna(), codes, stated.set_categories(names).codes)
     return pd.Categorical.from_codes(np.where(uses, codes, -1), names)
 
 
-def _check_shapes(frame: pd.DataFrame, bad_rows: _BadRows) -> tuple[dict[str, Any], pd.Categorical]:
+def _check_shapes(
+    frame: pd.DataFrame, bad_rows: _BadRows, own_op: Op | None = None
+) -> tuple[dict[str, Any], pd.Categorical]:
     _require_columns(frame)
-    ops = _labels(frame, "op", lambda name: resolve_op(name).name, bad_rows)
+    ops = _labels(frame, "op", lambda name: (own_op or resolve_op(name)).name, bad_rows)
     bad_rows.add(np.flatnonzero(ops.codes < 0), _always("op is empty. Name an op."))
     devices, dtypes = _devices(frame, bad_rows)
     ids = [getattr(device, "id", device) for device in devices.categories]
     gpus = _labels(pd.DataFrame({"at": devices.codes}), "at", [*ids, ""].__getitem__, bad_rows)
     columns: dict[str, Any] = {"op": ops, "gpu": gpus, "dtype": dtypes}
 
-    present = [OPS[name] for name in ops.categories]
+    present = [own_op or OPS[name] for name in ops.categories]
     _refuse_misspelt(frame, present)
-    for name in FIELDS:
+    for name in own_op.field_names if own_op else FIELDS:
         own = {
             i: field for i, op in enumerate(present) for field in op.fields if field.name == name
         }
@@ -283,7 +289,8 @@ def _check_shapes(frame: pd.DataFrame, bad_rows: _BadRows) -> tuple[dict[str, An
             columns[name] = _field_column(frame, own, ops.codes, dtypes, bad_rows)
     for code, op in enumerate(present):
         _fill_shapes(op, np.flatnonzero(ops.codes == code), columns, bad_rows)
-    columns["backend"] = _labels(frame, "backend", backend_name, bad_rows)
+    if "backend" not in columns:  # which a learned op may have as a field
+        columns["backend"] = _labels(frame, "backend", backend_name, bad_rows)
     return columns, devices
 
 
@@ -292,12 +299,17 @@ def _asked_cache(word: Any) -> str:
     return "cold" if str(word).strip().lower() == "rotating" else check_cache(word)
 
 
-def check_queries(frame: pd.DataFrame, row_word: str = "row") -> pd.DataFrame:
-    """A table of queries, checked. Its `device` column holds each row's GpuSpec, or "cpu"."""
+def check_queries(
+    frame: pd.DataFrame, row_word: str = "row", own_op: Op | None = None
+) -> pd.DataFrame:
+    """A table of queries, checked. Its `device` column holds each row's GpuSpec, or "cpu".
+
+    `own_op` is the op of every row, where that is a learned one.
+    """
     if not isinstance(frame, pd.DataFrame):
         raise QueryError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
     bad_rows = _BadRows(frame, row_word)
-    columns, devices = _check_shapes(frame, bad_rows)
+    columns, devices = _check_shapes(frame, bad_rows, own_op)
     cache = _labels(frame, "cache", _asked_cache, bad_rows)
     copies = _labels(frame[["op"]], "weight_copies", float, bad_rows)
     if "weight_copies" in frame:

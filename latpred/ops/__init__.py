@@ -2,7 +2,8 @@
 
 `base` says what an op declares, and `query` checks a question against it. The pieces that several
 ops' formulas share are in `formula_parts`, `tiling`, `streaming`, `fused` and `masks`. `aten/` is
-the one map from torch's operators to these ops.
+the one map from torch's operators to these ops. `triton_matmul` and `triton_block` price a product
+in a configuration that the caller chooses.
 """
 
 from __future__ import annotations
@@ -32,9 +33,14 @@ FIELDS: dict[str, Field] = {}
 _BY_SPELLING: dict[str, Op] = {}
 
 
+def spelling_of(name: object) -> str:
+    """Names that differ only in case, underscores or hyphens are the same op's."""
+    return str(name).strip().lower().replace("_", "").replace("-", "")
+
+
 def register(op: Op) -> Op:
     """Make `op` known to queries, tables, training and calibration."""
-    spelling = op.name.replace("_", "")
+    spelling = spelling_of(op.name)
     if spelling in _BY_SPELLING:
         raise ValueError(f"An op named {op.name} is registered already.")
     if "floor_us" not in op.constants:
@@ -50,9 +56,13 @@ def with_neighbours(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(op for name in names for op in (name, *OPS[name].neighbours)))
 
 
+def find_op(name: object) -> Op | None:
+    return _BY_SPELLING.get(spelling_of(name))
+
+
 def resolve_op(name: object) -> Op:
-    """The op of that name, in any case, with or without its underscore."""
-    op = _BY_SPELLING.get(str(name).strip().lower().replace("_", "").replace("-", ""))
+    """As `find_op`, but an unknown name is an error. A learned op is not among these."""
+    op = find_op(name)
     if op is None:
         raise QueryError(f"Unknown op {name!r}. {suggest(name, OPS)}")
     return op

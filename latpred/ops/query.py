@@ -13,8 +13,9 @@ from latpred.core.backends import KNOWN, backend_name
 from latpred.core.catalog import CPU, is_cpu, resolve_gpu
 from latpred.core.dtypes import DTYPES, dtype_of_width, resolve_dtype
 from latpred.core.gpu_spec import GpuSpec
+from latpred.core.text import name_key
 from latpred.errors import QueryError, suggest
-from latpred.ops import OPS, resolve_op
+from latpred.ops import OPS, resolve_op, triton_matmul
 from latpred.ops.base import Field, Op, Shape, Work
 
 ShapeValue = int | float | bool | str
@@ -101,6 +102,12 @@ def is_typical(query: Query, backend: object) -> bool:
     return not OPS[query.op].is_apart(backend, variant_of(query))
 
 
+def as_word(value: object) -> str:
+    """A choice's spelling. A table may have made 4.0 of a 4 that stands among words."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return str(value).strip().lower().removesuffix(".0" * is_whole)
+
+
 def check_value(field: Field, value: Any) -> ShapeValue:
     """`value` as the field's own type. Numbers may come as text, and whole floats are integers."""
     lowest = 1 if field.kind == "size" else 0
@@ -110,7 +117,7 @@ def check_value(field: Field, value: Any) -> ShapeValue:
     if field.kind == "dtype":
         return resolve_dtype(value)
     if field.kind == "choice":
-        if (word := str(value).strip().lower()) not in field.choices:
+        if (word := as_word(value)) not in field.choices:
             raise QueryError(f"{field.name}={value!r} must be one of: {', '.join(field.choices)}.")
         return word
     if field.kind == "flag":
@@ -163,7 +170,10 @@ def check_shape(op: Op, given: Mapping[str, Any], dtype: str) -> tuple[ShapeValu
 def _refuse_unknown_fields(op: Op, given: Mapping[str, Any]) -> None:
     for name in given:
         if name not in op.field_names:
-            raise QueryError(f"{op.name} has no field {name!r}. {suggest(name, op.field_names)}")
+            hint = suggest(name, op.field_names)
+            if name_key(name) in triton_matmul.SPELLINGS and triton_matmul.of(op):
+                hint = "It is the library's kernel. `rank` prices Triton's in a configuration."
+            raise QueryError(f"{op.name} has no field {name!r}. {hint}")
 
 
 @functools.cache

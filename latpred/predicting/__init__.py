@@ -6,6 +6,9 @@ selector      which estimator answers a query
 estimator     a kernel model, set up for one GPU, dtype and backend
 notes         what to distrust about an answer
 miss_policy   what happens to a query that is not answered well enough
+explanation   why an answer is what it is
+configs/      ranking a kernel's configurations, and pruning Triton's autotuner
+learned/      the ops that a user has taught it
 model/        the trained model: its files, formulas and trees
 calibration/  correcting the model from a GPU's own measurements
 fast/         compiled code and shortcuts, which change no answer

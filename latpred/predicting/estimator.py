@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from latpred.core.catalog import listed_gpus
 from latpred.core.dtypes import DTYPES
@@ -20,13 +20,14 @@ from latpred.core.hardware import COLD_COPIES, UNSTATED_COPIES, Value, hardware
 from latpred.core.memory import TORCH_RESERVE, usable_bytes
 from latpred.ops.base import Field
 from latpred.ops.collectives import link_class, names_other_link
-from latpred.ops.query import Context, default_number
+from latpred.ops.query import Context, as_values, default_number
 from latpred.predicting import fast, notes
 from latpred.predicting.model import similar_gpus
 from latpred.predicting.model.evaluator import Evaluator
 from latpred.predicting.model.forest import Array, Forest
 from latpred.predicting.model.formula import Answer, Formula, Parameters, runnable_graph
 from latpred.predicting.model.kernel_model import KernelModel, SeenGpu, Spread, in_model_key
+from latpred.predicting.prediction import Prediction, bound_of
 
 if TYPE_CHECKING:
     from latpred.predicting.calibration.apply import Calibration
@@ -55,6 +56,7 @@ class Estimator:
     evaluator: Evaluator
     support: Literal["seen", "calibrated", "unseen"]
     notes: tuple[str, ...]  # those that hold for every shape
+    interval_origin: str  # the errors that the interval was sized on, for an explanation
     newer_fields: tuple[Field, ...]  # the op's fields that the stored formula predates
     usable_bytes: float  # of the GPU's memory, for a kernel's operands; infinite if unknown
     calibration: Calibration | None = None  # set on a copy that describes corrected answers
@@ -69,6 +71,34 @@ class Estimator:
 
     def notes_of(self, shape: list[float], answer: Answer) -> list[str]:
         return [*self.notes, *notes.of_shape(self, shape, answer)]
+
+    def prediction(self, shape: list[float], answer: Answer) -> Prediction:
+        c, hw, intensity = self.context, self.parameters.hw, answer.flops / answer.bytes
+        prediction = Prediction(
+            gpu_time_ms=answer.time_us / 1e3,
+            low_ms=answer.low_us / 1e3,
+            high_ms=answer.high_us / 1e3,
+            op=c.op.name,
+            gpu=c.spec.id,
+            dtype=c.dtype,
+            source="model",
+            support=self.support,
+            in_range=answer.in_range,
+            notes=self.notes_of(shape, answer),
+            flops=answer.flops,
+            bytes=answer.bytes,
+            intensity=intensity,
+            bound=bound_of(intensity, hw.dram_bytes_per_us, hw.flops_per_us),
+            tile=(int(answer.tile_m), int(answer.tile_n)),
+        )
+        prediction._basis = self, shape
+        return prediction
+
+    def arguments(self, shape: Sequence[float]) -> dict[str, Any]:
+        """Those of `predict` that ask about this shape."""
+        c = self.context
+        labels = {"gpu": c.spec, "dtype": c.dtype, "backend": c.backend, "cache": c.cache}
+        return {"op": c.op.name, **labels, **as_values(c.op, shape, c.dtype)}
 
     @property
     def has_special_cases(self) -> bool:
@@ -160,10 +190,14 @@ def _as_measured(c: Context, measured: Mapping[str, GpuSpec]) -> GpuSpec:
     return in_training if listed and in_training and in_training.supports(c.dtype) else c.spec
 
 
-def _interval(
-    model: KernelModel, c: Context, spec: GpuSpec, sibling: GpuSpec | None
-) -> tuple[Spread, list[str], bool]:
-    """The interval, the notes on why it is that wide, and whether the answer counts as seen."""
+class _Interval(NamedTuple):
+    spread: Spread
+    origin: str
+    notes: list[str]  # on why it is that wide
+    is_seen: bool
+
+
+def _interval(model: KernelModel, c: Context, spec: GpuSpec, sibling: GpuSpec | None) -> _Interval:
     # Start from the errors on held-out families, or on the sibling's held-out shapes.
     sibling_rows = model.gpus[sibling.id] if sibling else None
     unseen_spread = spread = _UNSIZED
@@ -173,6 +207,11 @@ def _interval(
     if sibling_rows:
         named = sibling_rows.named_spreads.get(c.backend or "")
         spread = named or sibling_rows.spread or _UNSIZED
+    held = f"shapes of {sibling.id}" if sibling else "GPU families"
+    origin = f"the errors on {held} that were held out of training"
+    sized = spread
+    if spread == _UNSIZED:
+        origin = "a fixed factor, for want of held-out rows"
 
     # Then widen it for each thing that the rows behind the answer lack.
     borrowed = []
@@ -197,7 +236,9 @@ def _interval(
         # Families that are held out in turn say nothing of another vendor's libraries.
         spread = spread.widest(Spread.of_factor(model.other_vendor_factor))
         partial.append(notes.other_vendor(model, spec))
-    return spread, [*borrowed, *lacking, *partial], not (borrowed or lacking)
+    if spread != sized:
+        origin += ", widened for what the notes say that the rows lack"
+    return _Interval(spread, origin, [*borrowed, *lacking, *partial], not (borrowed or lacking))
 
 
 def _unaligned_interval(
@@ -227,7 +268,7 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
     real = similar_gpus.real_card(spec, c.dtype, measured.values(), by_sms=model.anchors_by_sms)
     sibling = similar_gpus.nearest_sibling(real, measured.values())
     constants, forest = _blend_levels(model, c, real, sibling)
-    spread, warnings, is_seen = _interval(model, c, spec, sibling)
+    spread, origin, warnings, is_seen = _interval(model, c, spec, sibling)
 
     # A measured GPU's narrow interval holds only within the range of its own rows.
     own = model.gpus[spec.id] if sibling == spec else None
@@ -270,6 +311,7 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
         evaluator=fast.CompiledEvaluator(graph, fields, parameters.read, forest),
         support="seen" if is_seen else "unseen",
         notes=(*warnings, *notes.assumptions(model, c)),
+        interval_origin=origin,
         newer_fields=tuple(field for field in c.op.fields if field.name not in formula.fields),
         usable_bytes=math.inf if memory_bytes is None else memory_bytes,
     )

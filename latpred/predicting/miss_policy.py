@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args
 
 from latpred.core.catalog import find_gpu, save_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import MissError, QueryError, suggest
 from latpred.ops.query import Query
+from latpred.predicting.prediction import Prediction
 
 OnMiss = Literal["predict", "measure", "raise"]
 
@@ -49,6 +50,38 @@ class MissPolicy:
             "the model has not seen this GPU, op and dtype": answers["support"] == "unseen",
             "its interval is wider than the tolerance": too_wide,
         }
+
+    def apply(
+        self,
+        describe: Callable[[], str],
+        modelled: Prediction | None,
+        measure: Callable[[], Prediction | str | None],
+        no_model: Callable[[str | None], MissError],
+    ) -> Prediction:
+        """The model's answer, unless it is a miss and the caller asked to raise or to measure.
+
+        `measure` gives the measured answer or a sentence on why there is none, and `no_model` makes
+        of that sentence the error for a query that has no modelled answer either.
+        """
+        if modelled:
+            if self.on_miss == "predict":
+                return modelled
+            reasons = [why for why, holds in self.reasons(modelled.to_dict()).items() if holds]
+            if not reasons:
+                return modelled
+            if self.on_miss == "raise":
+                raise MissError(
+                    f"{describe()} ({modelled.low_ms:.4g} to {modelled.high_ms:.4g} ms) is a miss: "
+                    f"{' and '.join(reasons)}. {ADVICE}"
+                )
+        outcome = measure() if self.on_miss == "measure" else None
+        if isinstance(outcome, Prediction):
+            return outcome
+        if modelled is None:
+            raise no_model(outcome)
+        if outcome:
+            modelled.notes.append(outcome)
+        return modelled
 
 
 ALWAYS_PREDICT = MissPolicy()

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from latpred.predicting.estimator import Estimator
+    from latpred.predicting.explanation import Explanation
 
 Bound = Literal["compute", "memory"]
 
@@ -12,8 +17,16 @@ def bound_of(intensity: float, bytes_per_us: float, flops_per_us: float) -> Boun
     return "compute" if intensity * bytes_per_us > flops_per_us else "memory"
 
 
+class _Explainable:
+    """Not a field of the dataclass, so that comparing, printing and `asdict` leave it out."""
+
+    __slots__ = ("_basis",)
+    # The estimator that answered and the shape; or in a pickled copy, the arguments of `predict`.
+    _basis: tuple[Estimator, Sequence[float]] | dict[str, Any] | None
+
+
 @dataclasses.dataclass(slots=True)
-class Prediction:
+class Prediction(_Explainable):
     """How long an op takes on the device, and how far to trust that."""
 
     gpu_time_ms: float
@@ -35,6 +48,19 @@ class Prediction:
 
     def __float__(self) -> float:
         return self.gpu_time_ms
+
+    def explain(self) -> Explanation:
+        """Why it takes this long, as text. The figures are in the result's `parts`."""
+        from latpred.predicting.explanation import explain
+
+        return explain(self, getattr(self, "_basis", None))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An estimator holds machine code, which means nothing in another process.
+        basis = getattr(self, "_basis", None)
+        asked = basis[0].arguments(basis[1]) if isinstance(basis, tuple) else basis
+        values = tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+        return Prediction, values, (None, {"_basis": asked})
 
     def to_dict(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

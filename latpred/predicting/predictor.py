@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from latpred.core import paths
 from latpred.core.catalog import CPU, is_cpu, resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import SETTING_UP
-from latpred.errors import MissError, ModelError, QueryError
+from latpred.errors import ModelError, QueryError
 from latpred.measurements.store import lookup
-from latpred.ops import OPS, resolve_op
+from latpred.ops import OPS, find_op
 from latpred.ops.query import Context, Query, as_numbers, check_cache, check_dtype, check_shape
 from latpred.predicting import fast, miss_policy
 from latpred.predicting.miss_policy import ALWAYS_PREDICT, MissPolicy, OnMiss
 from latpred.predicting.model import model_folder
-from latpred.predicting.prediction import Prediction, bound_of
+from latpred.predicting.prediction import Prediction
 from latpred.predicting.selector import ModelSelector
 from latpred.predicting.user_data import UserData
 
@@ -39,7 +40,8 @@ def predict_plainly(
     # Check the query, and fill in its defaults.
     if op is None or gpu is None:
         raise QueryError("A query needs an op and a gpu, such as op='gemm', gpu='H100'.")
-    definition = resolve_op(op)
+    if (definition := find_op(op)) is None:
+        return _predict_learned(selector, op, gpu, dtype, backend, cache, shape, policy)
     spec = None if is_cpu(gpu) else resolve_gpu(gpu)
     dtype = check_dtype(spec, dtype)
     backend, cache = selector.check_backend(backend), check_cache(cache)
@@ -53,7 +55,25 @@ def predict_plainly(
 
     # There is no model of a cpu, so there every other query is a miss.
     modelled = _ask_the_model(selector, user_data, query, spec) if spec else None
-    return _apply_miss_policy(policy, query, spec, modelled)
+    measure, no_model = partial(_measure, query, spec), partial(miss_policy.cpu_miss, query)
+    return policy.apply(query.__str__, modelled, measure, no_model)
+
+
+def _predict_learned(
+    selector: ModelSelector,
+    op: object,
+    gpu: object,
+    dtype: object,
+    backend: object,
+    cache: object,
+    shape: dict[str, Any],
+    policy: MissPolicy,
+) -> Prediction:
+    # Imported here, so that only those who have learned an op pay for it.
+    from latpred.predicting.learned import answering, storage
+
+    asked = answering.Asked.of(storage.require(op), gpu, dtype, selector.use_measurements)
+    return answering.predict(asked, backend, cache, shape, policy)
 
 
 def _ask_the_model(
@@ -70,52 +90,12 @@ def _ask_the_model(
     # Correct that from the user's measurements of like shapes, which changes the notes too.
     if calibration := user_data.calibration(estimator, selector.estimator):
         estimator, answer = calibration.apply(shape, answer)
-
-    hw, intensity = estimator.parameters.hw, answer.flops / answer.bytes
-    return Prediction(
-        gpu_time_ms=answer.time_us / 1e3,
-        low_ms=answer.low_us / 1e3,
-        high_ms=answer.high_us / 1e3,
-        op=query.op,
-        gpu=query.gpu,
-        dtype=query.dtype,
-        source="model",
-        support=estimator.support,
-        in_range=answer.in_range,
-        notes=estimator.notes_of(shape, answer),
-        flops=answer.flops,
-        bytes=answer.bytes,
-        intensity=intensity,
-        bound=bound_of(intensity, hw.dram_bytes_per_us, hw.flops_per_us),
-        tile=(int(answer.tile_m), int(answer.tile_n)),
-    )
+    return estimator.prediction(shape, answer)
 
 
-def _apply_miss_policy(
-    policy: MissPolicy, query: Query, spec: GpuSpec | None, modelled: Prediction | None
-) -> Prediction:
-    """The model's answer, unless it is a miss and the caller asked to raise or to measure."""
-    if modelled:
-        if policy.on_miss == "predict":
-            return modelled
-        reasons = [reason for reason, holds in policy.reasons(modelled.to_dict()).items() if holds]
-        if not reasons:
-            return modelled
-        if policy.on_miss == "raise":
-            raise MissError(
-                f"{query} ({modelled.low_ms:.4g} to {modelled.high_ms:.4g} ms) is a miss: "
-                f"{' and '.join(reasons)}. {miss_policy.ADVICE}"
-            )
-    why_not_measured = None
-    if policy.on_miss == "measure":
-        why_not_measured = miss_policy.measure({query: spec}).get(query)
-        if measured := UserData(lookup.current()).measured(query, spec):
-            return measured
-    if modelled is None:
-        raise miss_policy.cpu_miss(query, why_not_measured)
-    if why_not_measured:
-        modelled.notes.append(why_not_measured)
-    return modelled
+def _measure(query: Query, spec: GpuSpec | None) -> Prediction | str | None:
+    why_not = miss_policy.measure({query: spec}).get(query)
+    return UserData(lookup.current()).measured(query, spec) or why_not
 
 
 class Predictor:
@@ -218,7 +198,7 @@ def predict(
     """The device time of one op, in ms, with a 90% interval.
 
     Args:
-        op: The kind of kernel, such as "gemm" or "attention".
+        op: The kind of kernel, such as "gemm" or "attention", or a name given to `learn`.
         gpu: A name such as "H100", a `GpuSpec`, or the path of a spec's TOML or JSON file.
         dtype: A name such as "fp8", or a torch or numpy dtype. By default bf16, or on a card
             without it fp16, or else fp32.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from latpred.ops import OPS
 from latpred.ops.query import Context, Query
 from latpred.predicting import miss_policy
 from latpred.predicting.estimator import Estimator
+from latpred.predicting.learned import tables as learned_tables
+from latpred.predicting.learned.storage import LearnedOp
 from latpred.predicting.miss_policy import ALWAYS_PREDICT, MissPolicy
 from latpred.predicting.model.formula import Answer
 from latpred.predicting.selector import ModelSelector
@@ -103,7 +105,7 @@ class _Answers:
             maybe &= self.rows[name].isin({kind[at] for kind in stored.kinds}).to_numpy()
         asked = keys.of_rows(self.rows[maybe])
         maybe[np.flatnonzero(maybe)] = np.isin(asked, stored.index.measured(asked))
-        is_unmodified_spec = functools.cache(lookup.is_unmodified_spec)
+        is_unmodified_spec = cache(lookup.is_unmodified_spec)
         for query, spec, at in self.distinct(maybe):
             if is_unmodified_spec(spec) and (
                 found := lookup.summarise(query, stored.timings(query))
@@ -178,7 +180,38 @@ def _keep_own_columns(frame: pd.DataFrame, added: Iterable[str]) -> pd.DataFrame
 
 
 def _has_earlier_notes(frame: pd.DataFrame) -> bool:
-    return "notes" in frame and len(frame) > 0 and isinstance(frame["notes"].iloc[0], tuple)
+    has_notes = isinstance(frame, pd.DataFrame) and "notes" in frame and len(frame) > 0
+    return has_notes and isinstance(frame["notes"].iloc[0], tuple)
+
+
+def with_answers(frame: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
+    """`frame` with the columns added, and with nothing of the user's lost under their names."""
+    kept = _keep_measured(_keep_own_columns(frame, columns))
+    if kept.columns.isin(list(columns)).any():
+        return kept.assign(**columns)
+    return pd.concat([kept, pd.DataFrame(columns, kept.index, copy=False)], axis=1)
+
+
+def _answer_columns(
+    selector: ModelSelector,
+    frame: pd.DataFrame,
+    policy: MissPolicy,
+    with_notes: bool,
+    row_word: str,
+    user_data: UserData,
+) -> dict[str, Any]:
+    rows = schema.check_queries(frame, row_word)
+    answers = _Answers(rows, with_notes)
+    for estimator, at, shapes in by_estimator(selector, rows, row_word):
+        modelled = estimator.many(shapes)
+        if calibration := user_data.calibration(estimator, selector.estimator):
+            for calibrated, own, answer in calibration.apply_many(shapes, modelled):
+                answers.add_modelled(calibrated, at[own], shapes[own], answer)
+        else:
+            answers.add_modelled(estimator, at, shapes, modelled)
+    answers.add_measured(user_data.measurements)
+    _handle_misses(answers, policy, row_word)
+    return answers.columns()
 
 
 def predict_table(
@@ -190,24 +223,19 @@ def predict_table(
     user_data: UserData | None = None,
 ) -> pd.DataFrame:
     """`user_data` stands in for the user's stored measurements and calibrations."""
-    rows = schema.check_queries(frame, row_word)
-    answers = _Answers(rows, with_notes or _has_earlier_notes(frame))
-    user_data = user_data or selector.user_data()
-    for estimator, at, shapes in by_estimator(selector, rows, row_word):
-        modelled = estimator.many(shapes)
-        if calibration := user_data.calibration(estimator, selector.estimator):
-            for calibrated, own, answer in calibration.apply_many(shapes, modelled):
-                answers.add_modelled(calibrated, at[own], shapes[own], answer)
-        else:
-            answers.add_modelled(estimator, at, shapes, modelled)
-    answers.add_measured(user_data.measurements)
-    _handle_misses(answers, policy, row_word)
-    columns = answers.columns()
-    return _keep_measured(_keep_own_columns(frame, columns)).assign(**columns)
+    with_notes = with_notes or _has_earlier_notes(frame)
+    options = {"policy": policy, "with_notes": with_notes, "row_word": row_word}
+    of_usual = partial(_answer_columns, selector, user_data=user_data or selector.user_data())
+    of_learned = partial(learned_tables.answer_columns, use_measurements=selector.use_measurements)
+    columns = learned_tables.by_op(
+        frame, partial(of_usual, **options), partial(of_learned, **options)
+    )
+    return with_answers(frame, columns)
 
 
 def with_column_notes(frame: pd.DataFrame, answers: pd.DataFrame, with_notes: bool) -> pd.DataFrame:
     """Say which of the caller's columns were not used, and warn of a kernel's configuration."""
+    frame = learned_tables.without_learned_fields(frame)
     for name in own_columns.tuning(frame):
         warnings.warn(own_columns.unused_note(frame, name), stacklevel=3)
     if not (with_notes and (unused := tuple(own_columns.unused_notes(frame)))):
@@ -215,22 +243,38 @@ def with_column_notes(frame: pd.DataFrame, answers: pd.DataFrame, with_notes: bo
     return answers.assign(notes=answers["notes"].map(lambda own: own + unused))
 
 
-def feature_table(selector: ModelSelector, frame: pd.DataFrame) -> pd.DataFrame:
-    rows = schema.check_queries(frame)
+def _features(count: int, groups: Iterable[tuple[Estimator, Any, Array]]) -> dict[str, Any]:
     names = ("flops", "bytes", "tile_m", "tile_n", "waves", "analytic_us")
-    values = np.full((len(names) + 1, len(rows)), np.nan)
-    for estimator, at, shapes in by_estimator(selector, rows):
+    values = np.full((len(names) + 1, count), np.nan)
+    for estimator, at, shapes in groups:
         answer, hw = estimator.many(shapes), estimator.parameters.hw
         values[:-1, at] = [getattr(answer, name) for name in names]
         values[-1, at] = hw.flops_per_us / hw.dram_bytes_per_us
+    return dict(zip((*names, "ridge"), values, strict=True))
+
+
+def feature_table(
+    selector: ModelSelector, frame: pd.DataFrame, row_word: str = "row"
+) -> pd.DataFrame:
+    def of_usual(part: pd.DataFrame) -> dict[str, Any]:
+        rows = schema.check_queries(part, row_word)
+        return _features(len(part), by_estimator(selector, rows, row_word))
+
+    def of_learned(learned: LearnedOp, part: pd.DataFrame) -> dict[str, Any]:
+        groups = learned_tables.groups(learned, part, row_word, use_measurements=False)
+        on_gpus = ((a.spec and learned.estimator(a.spec, a.dtype), *rest) for a, *rest in groups)
+        return _features(len(part), ((found, at, x) for found, at, x in on_gpus if found))
+
+    values = learned_tables.by_op(frame, of_usual, of_learned).values()
     flops, moved, tile_m, tile_n, waves, analytic_us, ridge = values
-    if np.isnan(flops).any():
+    if np.isnan(analytic_us).any():
         raise QueryError("A cpu has no features. Leave its rows out, or name a GPU.")
+    sides = np.where(flops / moved > ridge, "compute", "memory").astype(object)
     return frame.assign(
         flops=flops,
         bytes=moved,
         intensity=flops / moved,
-        bound=np.where(flops / moved > ridge, "compute", "memory"),
+        bound=np.where(np.isnan(flops / moved), None, sides),
         tile_m=tile_m.astype(int),
         tile_n=tile_n.astype(int),
         waves=waves,

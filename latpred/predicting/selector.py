@@ -57,8 +57,8 @@ def _best_kernel_model(model: Model, context: Context) -> KernelModel | None:
 
 
 @functools.cache
-def _bundled() -> Model:
-    return model_folder.load(model_folder.bundled_folder())
+def bundled_selector() -> ModelSelector:
+    return ModelSelector(model_folder.load(model_folder.bundled_folder()))
 
 
 class ModelSelector:
@@ -66,15 +66,15 @@ class ModelSelector:
 
     def __init__(self, model: Model, use_measurements: bool = False) -> None:
         self.model = model
-        self._use_measurements = use_measurements
+        self.use_measurements = use_measurements
         self._estimators: dict[Context, Estimator] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         # Without the estimators, whose machine code means nothing in another process.
-        return ModelSelector, (self.model, self._use_measurements)
+        return ModelSelector, (self.model, self.use_measurements)
 
     def user_data(self) -> UserData:
-        return UserData.current() if self._use_measurements else UserData()
+        return UserData.current() if self.use_measurements else UserData()
 
     def knows(self, op: str) -> bool:
         """Whether the model has data for the op, or for one that it can borrow from."""
@@ -159,7 +159,8 @@ class ModelSelector:
         op = context.op
         trained = {each.op for each in self.model.kernel_models.values()}
         may_use_bundled = op.name not in self.model.ops or trained & {op.name, *op.neighbours}
-        if not (may_use_bundled and (kernel_model := _best_kernel_model(_bundled(), context))):
+        kernel_model = may_use_bundled and _best_kernel_model(bundled_selector().model, context)
+        if not kernel_model:
             raise ModelError(
                 f"This model has no data for {op.name}; it knows {', '.join(sorted(trained))}. "
                 "Train with rows of that op, or use the bundled model."

@@ -2,18 +2,46 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import NamedTuple
 
+from latpred.core.catalog import CPU
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.measurements.store import lookup
+from latpred.ops.base import Work
 from latpred.ops.query import Query, query_work
 from latpred.predicting.calibration import storage
 from latpred.predicting.calibration.apply import Calibration, Corrections
 from latpred.predicting.calibration.fit import EstimatorOf
 from latpred.predicting.estimator import Estimator
 from latpred.predicting.prediction import Prediction, bound_of
+
+
+def measured_prediction(
+    found: lookup.Measured, op: str, spec: GpuSpec | None, dtype: str, work: Work
+) -> Prediction:
+    """A cpu has no `spec`, and unknown work is NaN."""
+    intensity = work.flops / work.bytes
+    hw = hardware(spec, dtype, COLD_COPIES) if spec and not math.isnan(intensity) else None
+    return Prediction(
+        gpu_time_ms=found.time_ms,
+        low_ms=found.low_ms,
+        high_ms=found.high_ms,
+        op=op,
+        gpu=spec.id if spec else CPU,
+        dtype=dtype,
+        source="measured",
+        support="seen",
+        in_range=True,
+        notes=list(found.notes),
+        flops=work.flops,
+        bytes=work.bytes,
+        intensity=intensity,
+        bound=bound_of(intensity, hw.dram_bytes_per_us, hw.flops_per_us) if hw else None,
+        tile=None,
+    )
 
 
 class UserData(NamedTuple):
@@ -32,25 +60,7 @@ class UserData(NamedTuple):
         found = lookup.find(self.measurements, query, spec)
         if found is None:
             return None
-        flops, moved = query_work(query)
-        hw = hardware(spec, query.dtype, COLD_COPIES) if spec else None
-        return Prediction(
-            gpu_time_ms=found.time_ms,
-            low_ms=found.low_ms,
-            high_ms=found.high_ms,
-            op=query.op,
-            gpu=query.gpu,
-            dtype=query.dtype,
-            source="measured",
-            support="seen",
-            in_range=True,
-            notes=list(found.notes),
-            flops=flops,
-            bytes=moved,
-            intensity=flops / moved,
-            bound=bound_of(flops / moved, hw.dram_bytes_per_us, hw.flops_per_us) if hw else None,
-            tile=None,
-        )
+        return measured_prediction(found, query.op, spec, query.dtype, query_work(query))
 
     def calibration(self, estimator: Estimator, estimator_of: EstimatorOf) -> Calibration | None:
         """What corrects this estimator's answers, if anything does."""

@@ -9,13 +9,14 @@ from __future__ import annotations
 from latpred.collectors.benchmarks.entries import BUILT_IN
 from latpred.collectors.benchmarks.entries.attention import SDPA_BACKENDS
 from latpred.collectors.benchmarks.entries.base import FLOATS as FLOATS
+from latpred.collectors.benchmarks.entries.base import TRITON_BACKENDS
 from latpred.collectors.benchmarks.entries.base import Collector as Collector
 from latpred.core.catalog import CPU
 from latpred.core.gpu_spec import GpuSpec
 from latpred.ops import OPS
 from latpred.ops.query import Query, changed_fields, is_typical
 
-COMPILED_BACKENDS = ("inductor", "triton")  # those that compile a kernel for the shape
+COMPILED_BACKENDS = ("inductor", *TRITON_BACKENDS)  # those that compile a kernel for the shape
 BACKENDS = ("torch", *COMPILED_BACKENDS, *SDPA_BACKENDS)
 
 REGISTRY: dict[str, Collector] = dict(BUILT_IN)
@@ -46,7 +47,7 @@ def with_backend(query: Query) -> Query:
 
 
 def _device_limit(query: Query, collector: Collector, spec: GpuSpec | None) -> str | None:
-    if query.gpu == CPU and query.backend == "triton":
+    if query.gpu == CPU and query.backend in TRITON_BACKENDS:
         return "Triton kernels need a GPU"
     if query.gpu == CPU and query.dtype == "tf32":
         return "tf32 needs a GPU"

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from latpred.collectors.benchmarks import base
 from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Variant, exact, spread
+from latpred.collectors.benchmarks.entries.base import ALL_TILES, TRITON_BACKENDS
 from latpred.core.dtypes import DTYPES
 from latpred.ops.query import Query
+from latpred.ops.triton_matmul import USUAL_CONFIGS
 
 _CHECKED_ROWS = 24
 _CHECKED_COLUMNS = 96
@@ -54,10 +56,11 @@ def _gemm(query: Query, inputs: RandomInputs) -> Benchmark:
     offsets = inputs.normal(query.shape["N"]) if query.shape["bias"] else None
     rows, columns = _sampled(query)
 
-    if query.backend == "triton":
+    if query.backend in TRITON_BACKENDS:
         from latpred.collectors.benchmarks.triton_kernels import gemm
 
-        configs = gemm.configs(len(left), left.element_size())
+        few = gemm.configs(len(left), left.element_size())
+        configs = USUAL_CONFIGS if query.backend == ALL_TILES else few
         variants = base.triton_variants(gemm.launch, configs, left, right.T, offsets)
     else:
         variants = [Variant(_product(query.shape["layout"], left, right, offsets), {})]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latpred.collectors.benchmarks.entries.base import ALL_TILES
 from latpred.collectors.sweeps import Expansion, fingerprint
 from latpred.collectors.timing import sampling
 from latpred.core.gpu_spec import GpuSpec
@@ -27,7 +28,7 @@ _BUDGET_SHARE = 0.05  # a shape that would take more of the budget than this goe
 # What a shape costs beside its kernel: inputs, the check, profiler sessions and compiling.
 # These are guesses for the estimate of a sweep's duration, and enter no measurement.
 _EAGER_SETUP_S = 0.25
-_SETUP_S = {"triton": 1.5, "inductor": 2.5}
+_SETUP_S = {"triton": 1.5, ALL_TILES: 1.5, "inductor": 2.5}
 _TYPICAL_ROUNDS = 3
 _BATCHED_CALLS = sampling.BATCHED_SAMPLES + 2  # one is checked, and one warms up
 _FLUSH_S = 1e-4  # emptying the cache before a sample

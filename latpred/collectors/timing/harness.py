@@ -19,7 +19,7 @@ import torch
 
 from latpred.collectors.benchmarks import REGISTRY
 from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Unsupported, Variant, flat
-from latpred.collectors.messages import Result
+from latpred.collectors.messages import TRIALS, Result
 from latpred.collectors.timing import sampling
 from latpred.collectors.timing.devices import Target
 from latpred.collectors.timing.sampling import Clock, Samples
@@ -80,67 +80,47 @@ def _result(detail: dict[str, Any], timer: str, config: dict[str, Any], shared: 
     return Result(detail["median_ms"], detail, timer, kernel or None)
 
 
-class Harness:
+class Sampler:
+    """Times calls on one device. It changes none of torch's settings."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.companions = 0  # our own other processes on the device, which wait while this times
-        torch.set_grad_enabled(False)
-        torch.set_float32_matmul_precision("highest")  # TF32 off
 
-    def measure(self, query: Query, needed_bytes: float = 0) -> Result:
-        """Check and time one shape alone, with the first timer that works."""
-        # A host would promise memory that it lacks, and then kill some process.
-        if needed_bytes > (free := self.target.free_bytes()):
-            raise MemoryError(f"it needs {needed_bytes / 1e9:,.1f} GB of {free / 1e9:,.1f} GB")
-        benchmark = self.build(query)
-        prepare = self.preparation(query, benchmark)
-        with benchmark.context():
-            variants = checked_variants(benchmark)
-            calls = [TimedCall(prepare, variant.run, self.target.clock) for variant in variants]
-            for timer in self.target.timers:
-                try:
-                    best = self._fastest(timer, calls)
-                    count = sampling.round_size(self.warm_up(calls[best]))
-                    take_round = functools.partial(_one_round, timer, calls[best], count)
-                    detail = sampling.sample_until_stable(take_round)
-                except _NoSamples:
-                    continue
-                return _result(detail, timer.name, variants[best].config, self.is_shared())
+    def time_fastest(self, variants: Sequence[Variant], prepare: Callable[[], None]) -> Result:
+        """Time the fastest variant with the first timer that works, and keep the others' trials."""
+        calls = [TimedCall(prepare, variant.run, self.target.clock) for variant in variants]
+        for timer in self.target.timers:
+            try:
+                trials_ms = self._trials_ms(timer, calls)
+                best = trials_ms.index(min(trials_ms)) if trials_ms else 0
+                count = sampling.round_size(self.warm_up(calls[best]))
+                take_round = functools.partial(_one_round, timer, calls[best], count)
+                detail = sampling.sample_until_stable(take_round)
+            except _NoSamples:
+                continue
+            if trials_ms:
+                timed = zip(variants, trials_ms, strict=True)
+                detail[TRIALS] = [{"config": each.config, "median_ms": ms} for each, ms in timed]
+            return _result(detail, timer.name, variants[best].config, self.is_shared())
         raise Unsupported("no timer saw any work on the device")
 
-    def _fastest(self, timer: type[Timer], calls: list[TimedCall]) -> int:
-        """The position of the fastest call. These trials' samples are not kept."""
+    def _trials_ms(self, timer_type: type[Timer], calls: list[TimedCall]) -> list[float]:
+        """Each call's median over a few samples; none for a lone call. One timer takes them all."""
         if len(calls) == 1:
-            return 0
+            return []
         self.warm_up(calls[0])
-        trials = [_one_round(timer, call, _TUNING_SAMPLES) for call in calls]
-        medians_ms = [statistics.median(trial.times_ms) for trial in trials]
-        return medians_ms.index(min(medians_ms))
-
-    def most_bytes_in_batch(self) -> float:
-        """The largest operands that fit this process's share of the device's memory."""
-        return self.target.free_bytes() / (self.companions + 1) / _MEMORY_FACTOR
-
-    def check_for_batch(self, query: Query) -> bool:
-        """Check the shape's output. False where it has variants, which are compared alone."""
+        timer = timer_type()
         try:
-            benchmark = self.build(query)
-            if len(benchmark.variants) != 1:
-                return False
-            with benchmark.context():
-                checked_variants(benchmark)
-            return True
+            for call in calls:
+                timer.sample(call, _TUNING_SAMPLES)
         finally:
-            # A library may report a fault as a refusal. The next shape must not get the blame.
-            self.target.synchronize()
-
-    def build(self, query: Query) -> Benchmark:
-        return build(query, self.target.torch_device, self.target.device.compute_capability)
-
-    def preparation(self, query: Query, benchmark: Benchmark) -> Callable[[], None]:
-        """What comes before each sample."""
-        cold = query.cache == "cold"
-        return functools.partial(self.flush_cache, benchmark.activations) if cold else lambda: None
+            found = timer.finish()
+        trials = (
+            samples or _one_round(timer_type, call, _TUNING_SAMPLES)
+            for call, samples in zip(calls, found, strict=True)
+        )
+        return [statistics.median(trial.times_ms) for trial in trials]
 
     @functools.cached_property
     def _flush_buffer(self) -> torch.Tensor:
@@ -167,6 +147,54 @@ class Harness:
     def is_shared(self) -> bool:
         """Whether a process that is not ours is on the device."""
         return self.target.other_processes() > self.companions
+
+
+class Harness(Sampler):
+    """Builds, checks and times latpred's own benchmarks, in a worker's process."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        torch.set_grad_enabled(False)
+        torch.set_float32_matmul_precision("highest")  # TF32 off
+
+    def measure(self, query: Query, needed_bytes: float = 0) -> Result:
+        """Check and time one shape alone."""
+        # A host would promise memory that it lacks, and then kill some process.
+        if needed_bytes > (free := self.target.free_bytes()):
+            raise MemoryError(f"it needs {needed_bytes / 1e9:,.1f} GB of {free / 1e9:,.1f} GB")
+        benchmark = self.build(query)
+        with benchmark.context():
+            fitting = checked_variants(benchmark)
+            result = self.time_fastest(fitting, self.preparation(query, benchmark))
+        if TRIALS in result.detail:
+            unfit = (each for each in benchmark.variants if each not in fitting)
+            result.detail[TRIALS] += [{"config": each.config, "median_ms": None} for each in unfit]
+        return result
+
+    def most_bytes_in_batch(self) -> float:
+        """The largest operands that fit this process's share of the device's memory."""
+        return self.target.free_bytes() / (self.companions + 1) / _MEMORY_FACTOR
+
+    def check_for_batch(self, query: Query) -> bool:
+        """Check the shape's output. False where it has variants, which are compared alone."""
+        try:
+            benchmark = self.build(query)
+            if len(benchmark.variants) != 1:
+                return False
+            with benchmark.context():
+                checked_variants(benchmark)
+            return True
+        finally:
+            # A library may report a fault as a refusal. The next shape must not get the blame.
+            self.target.synchronize()
+
+    def build(self, query: Query) -> Benchmark:
+        return build(query, self.target.torch_device, self.target.device.compute_capability)
+
+    def preparation(self, query: Query, benchmark: Benchmark) -> Callable[[], None]:
+        """What comes before each sample."""
+        cold = query.cache == "cold"
+        return functools.partial(self.flush_cache, benchmark.activations) if cold else lambda: None
 
 
 class TimedBatch:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -10,6 +12,7 @@ from scipy.optimize import least_squares
 from latpred.core.hardware import UNSTATED_COPIES
 from latpred.fitting.training.sample import Sample
 from latpred.measurements.features import Array
+from latpred.ops.base import Constant
 
 # Errors beyond this many log units count linearly, so that odd kernels do not steer the fit.
 _TYPICAL_LOG_ERROR = 0.08
@@ -21,12 +24,27 @@ _FEW_ROWS = 200
 _COPIES_TO_TRY = (3.0, 1.0, 2.0, 4.0, 6.0, 10.0, 30.0, 900.0)
 
 
-def refine(sample: Sample, prior: dict[str, float], stiffness: float) -> dict[str, float]:
+class Fittable(Protocol):
+    """Measured rows with a formula for them: a `Sample`, or the rows of a user's own op."""
+
+    log_us: Array
+
+    @property
+    def limits(self) -> Mapping[str, Constant]: ...
+
+    def log_analytic_us(self, constants: Mapping[str, float], /) -> Array: ...
+
+    def gradient(self, constants: Mapping[str, float], /) -> dict[str, Array]: ...
+
+
+def refine(
+    sample: Fittable, prior: dict[str, float], stiffness: float, steps: int = _STEPS
+) -> dict[str, float]:
     """The constants that bring the sample's analytic times closest to its measured ones.
 
     `stiffness` is the mean log error worth accepting to keep a constant within a factor of e.
     """
-    log_us, limits = sample.log_us, sample.group.cost_model.constants
+    log_us, limits = sample.log_us, sample.limits
     free = list(limits)
     if np.quantile(log_us, 0.01) > np.log(_FAR_ABOVE_FLOOR * prior["floor_us"]):
         free.remove("floor_us")
@@ -64,7 +82,7 @@ def refine(sample: Sample, prior: dict[str, float], stiffness: float) -> dict[st
         np.zeros(len(free)),
         jacobian,
         bounds=(low - start, high - start),
-        max_nfev=_STEPS,
+        max_nfev=steps,
         ftol=1e-3,
     )
     return {name: float(f"{value:.5g}") for name, value in constants(start + fit.x).items()}
@@ -72,7 +90,7 @@ def refine(sample: Sample, prior: dict[str, float], stiffness: float) -> dict[st
 
 def fit_from_scratch(sample: Sample, stiffness: float) -> dict[str, float]:
     """As `refine`, with the op's own starting values as the prior."""
-    start = {name: constant.start for name, constant in sample.group.cost_model.constants.items()}
+    start = {name: constant.start for name, constant in sample.limits.items()}
     fitted = refine(sample, start, stiffness)
     if "unstated_copies" not in start or (sample.hw.copies != UNSTATED_COPIES).all():
         return fitted

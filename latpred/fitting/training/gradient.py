@@ -44,8 +44,12 @@ def trace_time(op: Op, model: CostModel) -> FormulaGraph:
     return tracer.graph({"time_us": model.cost(tracer, shape, hw, k).time_us})
 
 
-def log_time_gradient(graph: FormulaGraph, inputs: Mapping[str, Value]) -> dict[str, Value]:
+def log_time_gradient(
+    graph: FormulaGraph, shape: Mapping[str, Value], hw: Hardware, k: Mapping[str, float]
+) -> dict[str, Value]:
     """d log(time) / d log(constant) for each row, by the name of each constant that has a say."""
+    groups = {"shape": shape, "hw": hw._asdict(), "k": k}
+    inputs = {f"{group}.{name}": x for group, each in groups.items() for name, x in each.items()}
     last = graph.outputs["time_us"]
     values = graph.values(np, inputs.__getitem__, sum)
     varies: list[bool] = []

@@ -51,9 +51,9 @@ def _quantiles(errors: Array, weights: Array) -> Array:
     return np.interp([_TAIL, 1 - _TAIL], reached, errors[order])
 
 
-def _spread(parts: list[LogErrors]) -> Spread | None:
+def spread_of(parts: list[LogErrors], fewest_rows: int = _FEWEST_ROWS) -> Spread | None:
     """The errors' tails by time, each part weighing the same."""
-    if sum(len(errors) for _, errors in parts) < _FEWEST_ROWS:
+    if sum(len(errors) for _, errors in parts) < fewest_rows:
         return None
     log_us, errors = (np.concatenate(column) for column in zip(*parts, strict=True))
     weights = np.concatenate([np.ones(len(part)) / max(len(part), 1) for _, part in parts])
@@ -83,7 +83,7 @@ def _unseen_spread(families: list[LogErrors]) -> Spread | None:
     """The spread of held-out families' errors, never narrower than a measured card's minimum."""
     few = len(families) < _FAMILIES_WITH_TAILS
     least = _SPREAD_OF_FEW_FAMILIES if few else _OTHER_SOURCE.times(_NEXT_FAMILY_WIDENING)
-    spread = _spread(families)
+    spread = spread_of(families)
     return spread and spread.times(_NEXT_FAMILY_WIDENING).widest(least)
 
 
@@ -235,13 +235,13 @@ def size_seen_spreads(
             if len(older):
                 some = draw(group, older, _SCORED_ROWS, fit.rng)
                 errors.across_sources += _older_library_errors(trial, some)
-    model.unaligned_spread = _spread(_joined(errors.unaligned))
-    other_source = (_spread(errors.across_sources) or _OTHER_SOURCE).widest(_OTHER_SOURCE)
+    model.unaligned_spread = spread_of(_joined(errors.unaligned))
+    other_source = (spread_of(errors.across_sources) or _OTHER_SOURCE).widest(_OTHER_SOURCE)
     for gpu, seen in model.gpus.items():
         # A GPU with too few rows to test on is little better known than an unseen one.
-        spread = _spread(errors.of(gpu, ALL_BACKENDS)) or model.unseen_spread
+        spread = spread_of(errors.of(gpu, ALL_BACKENDS)) or model.unseen_spread
         for backend in seen.backends:
-            if named := _spread(errors.of(gpu, backend)) or spread:
+            if named := spread_of(errors.of(gpu, backend)) or spread:
                 seen.named_spreads[backend] = named
         # One source agrees with itself better than with whatever the user will run.
         seen.spread = spread and spread.widest(other_source)

@@ -20,7 +20,7 @@ from latpred.fitting.training.kernel_groups import KernelGroup
 from latpred.measurements import features
 from latpred.measurements.features import Array
 from latpred.ops import OPS
-from latpred.ops.base import Cost
+from latpred.ops.base import Constant, Cost
 from latpred.predicting.model.forest import Positions
 
 # Each level is fitted once for all backends together, and again for each backend by its name.
@@ -80,6 +80,10 @@ class Sample:
                 columns[name][at] = values
         return Cost(time_us, 0.0, 0.0, 0.0, columns)
 
+    @property
+    def limits(self) -> Mapping[str, Constant]:
+        return self.group.cost_model.constants
+
     def log_analytic_us(self, constants: Mapping[str, float]) -> Array:
         log_us: Array = np.log(self.cost(constants).time_us)
         return log_us
@@ -88,10 +92,10 @@ class Sample:
         """The gradient of `log_analytic_us`, by the log of each constant."""
         columns = {name: np.zeros(len(self)) for name in constants}
         for op, at, shape, hw in self._by_op:
-            groups = {"shape": vars(shape), "hw": hw._asdict(), "k": constants}
-            inputs = {f"{g}.{name}": v for g, group in groups.items() for name, v in group.items()}
             graph = _traced(OPS[op], self.group.cost_models[op])
-            for name, column in gradient.log_time_gradient(graph, inputs).items():
+            for name, column in gradient.log_time_gradient(
+                graph, vars(shape), hw, constants
+            ).items():
                 columns[name][at] = column
         return columns
 

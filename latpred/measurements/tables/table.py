@@ -47,8 +47,11 @@ class Table:
 
     def named(self, names: Iterable[str]) -> Table:
         """The table with these spellings for the columns that differ only in case and spacing."""
-        spelling = {name_key(name): name for name in names}
-        cells = self.cells.rename(columns=lambda name: spelling.get(name_key(name), name))
+        exact = dict.fromkeys(names)  # a learned op may have both a K and a k
+        spelling = {name_key(name): name for name in exact}
+        cells = self.cells.rename(
+            columns=lambda name: name if name in exact else spelling.get(name_key(name), name)
+        )
         if cells.columns.has_duplicates:
             twice = cells.columns[cells.columns.duplicated()][0]
             raise self.fault(None, f"it has two columns named {twice!r}. Keep one.")

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from latpred.core.catalog import listed_gpus, resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
-from latpred.ops import resolve_op
+from latpred.ops import OPS, resolve_op
 from latpred.ops.query import Context, Query, check_cache, check_dtype
 from latpred.predicting import notes
 from latpred.predicting.fast import shape_reader
@@ -96,9 +96,10 @@ class Shortcuts:
             return shortcut(shape)
 
         first = self._predict_plainly(self._selector, op, gpu, dtype, backend, cache, shape)
-        # A spec's file or a stored spec may change; a GpuSpec or a listed GPU cannot.
+        # A spec's file or a stored spec may change; a GpuSpec or a listed GPU cannot. A learned op
+        # may be learned again or removed.
         spec = gpu if isinstance(gpu, GpuSpec) else listed_gpus().get(first.gpu)
-        if spec and resolve_gpu(gpu) is spec:
+        if spec and resolve_gpu(gpu) is spec and first.op in OPS:
             self._add(state, state.shortcuts_for(gpu), spec, key)
         return first
 
@@ -213,7 +214,7 @@ def _predicting(estimator: Estimator) -> FromNumbers:
             all_notes = estimator.notes_of(list(map(float, numbers)), Answer(*answer))
         intensity = flops / moved
         # Keywords would add a tenth to the time of the whole call.
-        return Prediction(
+        prediction = Prediction(
             time_us / 1e3,
             low_us / 1e3,
             high_us / 1e3,
@@ -230,5 +231,7 @@ def _predicting(estimator: Estimator) -> FromNumbers:
             bound_of(intensity, bytes_per_us, flops_per_us),
             (int(tile_m), int(tile_n)),
         )
+        prediction._basis = estimator, numbers
+        return prediction
 
     return predict

@@ -157,6 +157,13 @@ def _interpolate(xp: Any, log_time: Value, heights: Sequence[Value]) -> Value:
     return value
 
 
+def applied_correction(xp: Any, trees: Value, floor_share: Value, p: Parameters) -> Value:
+    """The log of the factor on the analytic time, from the sum of the trees."""
+    # Trees that saw no short kernel know nothing of the floor's share of the time.
+    correction = trees * (1 - p.floor_unmeasured * floor_share)
+    return _clip(xp, correction, -_MAX_LOG_CORRECTION, _MAX_LOG_CORRECTION)
+
+
 def _corrected(
     xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Trees
 ) -> tuple[Cost, Value]:
@@ -164,10 +171,8 @@ def _corrected(
     k = SimpleNamespace(**p.k)
     # On the GPU that was asked about, and on the real card that is most like it.
     cost, real = model.cost(xp, s, p.hw, k), model.cost(xp, s, p.trees_hw, k)
-    correction = trees(tree_inputs(op, s, real, p.hw))
-    # Trees that saw no short kernel know nothing of the floor's share of the time.
-    correction = correction * (1 - p.floor_unmeasured * real.features["floor_share"])
-    correction = _clip(xp, correction, -_MAX_LOG_CORRECTION, _MAX_LOG_CORRECTION)
+    summed = trees(tree_inputs(op, s, real, p.hw))
+    correction = applied_correction(xp, summed, real.features["floor_share"], p)
     # A what-if card that is no better than the real one must not come out faster, nor the reverse.
     # Without this it could: at one peak rate, fewer SMs mean wider ones, which the formula rewards.
     analytic_us = xp.where(p.weaker_card > 0, xp.maximum(cost.time_us, real.time_us), cost.time_us)

@@ -62,6 +62,7 @@ FLOATS = SimpleNamespace(
 )
 # Every other node is one of these, which go by their names in numpy.
 OPERATIONS = frozenset(vars(FLOATS))
+_TRUTH_VALUED = ("less", "less_equal", "equal", "not_equal", "logical_and", "logical_or")
 
 
 def _operator(operation: str, *, swap: bool = False) -> Callable[[Symbol, Any], Symbol]:
@@ -82,6 +83,7 @@ class Symbol:
     __mul__ = __rmul__ = _operator("multiply")
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", swap=True)
     __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
     __eq__: Any = _operator("equal")
@@ -95,7 +97,28 @@ class Symbol:
         return self - self.tracer.floor(self / other) * other
 
     def __bool__(self) -> bool:
-        raise TypeError("a formula cannot branch on its inputs; use xp.where")
+        return self.tracer.truth_of(self)
+
+    # The rest is for users' own formulas, which know nothing of `xp`.
+
+    def __floor__(self) -> Symbol:
+        return self.tracer.floor(self)
+
+    def __ceil__(self) -> Symbol:
+        return self.tracer.ceil(self)
+
+    def __floordiv__(self, other: Any) -> Symbol:
+        return self.tracer.floor(self / other)
+
+    def __rfloordiv__(self, other: Any) -> Symbol:
+        return self.tracer.floor(other / self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Value) -> Symbol:
+        if ufunc is np.log2:
+            return self.tracer.log(*operands) / math.log(2)
+        if ufunc in (np.greater, np.greater_equal):
+            return self.tracer.apply(ufunc.__name__.replace("greater", "less"), *operands[::-1])
+        return getattr(self.tracer, ufunc.__name__)(*operands)  # type: ignore[no-any-return]
 
 
 class Tracer:
@@ -116,6 +139,12 @@ class Tracer:
 
     def apply(self, operation: str, *operands: Value) -> Symbol:
         return self._record(operation, *map(self._position, operands))
+
+    def truth_of(self, symbol: Symbol) -> bool:
+        raise TypeError("a formula cannot branch on its inputs; use xp.where")
+
+    def is_truth_value(self, symbol: Symbol) -> bool:
+        return list(self._positions)[symbol.position][0] in _TRUTH_VALUED
 
     def where(self, condition: Value, a: Value, b: Value) -> Value:
         if isinstance(condition, Symbol):

@@ -21,6 +21,8 @@ FLOATS = tuple(
 EAGER = {"torch": FLOATS}
 COMPILED = EAGER | {"inductor": FLOATS}
 TRITON = {"triton": FLOATS}
+ALL_TILES = "triton_tiles"  # the Triton matmul in every usual configuration, and not in a few
+TRITON_BACKENDS = ("triton", ALL_TILES)
 
 # The most that a random shape may hold, which keeps it to a few milliseconds on an H100 and to
 # about 2 GB. A draw states its own limits as multiples of these.

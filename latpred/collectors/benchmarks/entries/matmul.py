@@ -14,6 +14,7 @@ from latpred.core.dtypes import DTYPES
 from latpred.ops.query import Query
 
 _FP8_ALIGNMENT = 16  # of N and K, in elements
+_SPECIALISED = 16  # Triton compiles a kernel of its own for sizes that this divides
 _GROUPED_ALIGNMENT_BYTES = 16  # of each row of an operand
 
 
@@ -24,8 +25,11 @@ def _gemm_limit(query: Query) -> str | None:
             return f"torch._scaled_mm needs N and K in multiples of {_FP8_ALIGNMENT}"
         if shape["layout"] != "nt":
             return "torch._scaled_mm takes only the layout nt"
-    if query.backend == "triton" and shape["layout"] != "nt":
+    if query.backend in base.TRITON_BACKENDS and shape["layout"] != "nt":
         return "the Triton kernel takes only the layout nt"
+    # Triton compiles every configuration again for other sizes, which would outlast the timeout.
+    if query.backend == base.ALL_TILES and (shape["N"] % _SPECIALISED or shape["K"] % _SPECIALISED):
+        return f"{base.ALL_TILES} needs N and K in multiples of {_SPECIALISED}"
     return None
 
 
@@ -88,7 +92,7 @@ _MODULE = f"{base.BENCHMARKS}.matmul"
 COLLECTORS = {
     "gemm": Collector(
         _MODULE,
-        {"torch": (*base.FLOATS, "tf32", "fp8")} | base.TRITON,
+        {"torch": (*base.FLOATS, "tf32", "fp8")} | base.TRITON | {base.ALL_TILES: ("bf16", "fp16")},
         _gemm_limit,
         honours=("bias", "layout", "quantize_input"),
         draw=_draw_gemm,

@@ -51,6 +51,12 @@ def unit_in(text: str) -> str | None:
     return units.pop() if len(units) == 1 else None
 
 
+def line_of(column: str) -> str | None:
+    """The line's name in a column such as "Triton (TFLOPS)"."""
+    labelled = _LABELLED.fullmatch(column)
+    return labelled[1] if labelled else None
+
+
 def _printed_names(header: str, row: str) -> list[str] | None:
     """pandas ends each name above the end of its column, and a name may hold spaces."""
     ends = [cell.end() for cell in re.finditer(r"\S+", row)]

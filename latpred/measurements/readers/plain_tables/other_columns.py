@@ -34,14 +34,6 @@ _BOTH_PASSES_VALUE = r"(?:fwd|forward).*(?:bwd|backward)|both"
 _OTHER_WORK = re.compile(r"(is)?(backward|bwd|residual|sparse|sparsity|epilogue)")
 _BATCH = re.compile(r"bs?|(num|n)?batch(es|size|count)?|(num|n)?groups")
 _LOOP = re.compile(r"(num|n)?(iters|iterations|reps|repeats|calls|launches|loops)")
-# These tell one repeat from another, or restate its result.
-_BOOKKEEPING = re.compile(
-    r"(trial|run|rep|repeat|repetition|iter|iteration|sample|step|seed|row|layer)"
-    r"(s|id|idx|no|index)?|i|id|idx|index|column\d+|unnamed\d*|notes?|comments?|remarks?"
-    r"|host(name)?|rank|device(id|index)?|(min|max|p\d\d)(ms|us)?|[mun]s"
-    r"|(?!runtime$).*(time|date|flop|tops|gbs|gbps|bandwidth|throughput|speedup|latency|std|mean"
-    r"|median).*"
-)
 _AGREEING = 1.25  # the upper quartile over the fastest, among timings of one kernel
 _TRUE, _FALSE = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _WARM = {  # the cells that say so, by their column's name
@@ -133,7 +125,7 @@ def _groups(table: pd.DataFrame) -> pd.Series:
 
 def _settings(unread: pd.DataFrame) -> list[str]:
     """The columns that may say what ran."""
-    return [name for name in unread if not _BOOKKEEPING.fullmatch(name_key(name))]
+    return [name for name in unread if not columns.is_bookkeeping(name)]
 
 
 def _by_time(rows: pd.DataFrame, unread: pd.DataFrame, spec: GpuSpec | None) -> Iterator[Doubt]:

@@ -1,0 +1,163 @@
+"""Let Triton's autotuner time only the configurations that latpred expects to be fastest."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from latpred.core.catalog import is_cpu, resolve_gpu
+from latpred.core.dtypes import DTYPES, find_dtype
+from latpred.core.gpu_spec import GpuSpec
+from latpred.core.hardware import COLD_COPIES, hardware
+from latpred.errors import QueryError, suggest
+from latpred.ops import triton_block
+from latpred.ops.base import Op
+from latpred.ops.query import check_dtype
+from latpred.predicting.configs import given, ranking
+from latpred.predicting.configs.ranking import Ranking
+from latpred.predicting.learned.storage import LearnedOp
+
+Gpu = str | GpuSpec | os.PathLike[str] | None
+# For each of our fields, the kernel's name for it, or a function of the kernel's arguments by name.
+Names = Mapping[str, str | Callable[[Mapping[str, Any]], Any]]
+
+# A kernel that does more than a matmul, such as a gated pair of them, needs more shared memory.
+# One pick is kept within this share of the limit, so that it launches even then.
+_SAFE_SHARED_SHARE = 2 / 3
+
+
+def _dtype(tensors: list[Any], spec: GpuSpec | None, learned: LearnedOp | None) -> str | None:
+    """That of the first tensor which has one of ours."""
+    dtype = next(filter(None, (find_dtype(tensor.dtype) for tensor in tensors)), None)
+    if learned and learned.op.dtype is None:
+        return None
+    if dtype != "fp32":
+        return dtype
+    if learned:
+        return "tf32" if "tf32" in learned.rows.dtype else dtype
+    # tl.dot rounds fp32 to TF32 unless it is told not to.
+    return "tf32" if spec and spec.vendor == "nvidia" and spec.supports("tf32") else dtype
+
+
+def _layout(tensors: list[Any], shape: Mapping[str, Any]) -> str | None:
+    """From which side of each operand is contiguous. It decides which sizes must be aligned."""
+    if len(tensors) < 2 or not all(len(getattr(x, "shape", ())) >= 2 for x in tensors[:2]):
+        return None
+    left_row, right_row = (x.shape[-1 if x.stride(-1) == 1 else -2] for x in tensors[:2])
+    if left_row == shape.get("M") != shape.get("K"):
+        return "tn"
+    return "nn" if right_row == shape.get("N") != shape.get("K") else None
+
+
+def _with_a_safe_pick(picks: list[int], ranked: Ranking, spec: GpuSpec, dtype: object) -> list[int]:
+    hw = hardware(spec, check_dtype(spec, dtype), COLD_COPIES)
+    limit_kb = _SAFE_SHARED_SHARE * triton_block.most_shared_bytes(hw) / 1024
+    is_safe = ranked.columns["fits"] & (ranked.columns["shared_kb"] <= limit_kb)
+    if len(picks) == 1 or is_safe[picks].any() or not is_safe.any():
+        return picks
+    return [*picks[:-1], int(ranked.order[np.argmax(is_safe[ranked.order])])]
+
+
+@dataclasses.dataclass
+class _Pruner:
+    op: str
+    top_k: int
+    gpu: Gpu
+    names: Names
+    dtype: object
+    _has_warned: bool = False
+
+    def __call__(
+        self, configs: Sequence[Any], named_args: Mapping[str, Any], /, **kwargs: Any
+    ) -> list[Any]:
+        """Triton's `early_config_prune`. Whatever goes wrong, the kernel must still run."""
+        try:
+            return [configs[at] for at in self._picks(configs, {**named_args, **kwargs})]
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                # Under `-W error`, the warning itself would stop the kernel.
+                with contextlib.suppress(Warning):
+                    text = f"latpred did not prune, so all {len(configs)} are timed: {error}"
+                    warnings.warn(text, RuntimeWarning, stacklevel=2)
+            return list(configs)
+
+    def _fields(
+        self, op: Op, columns: given.Columns, arguments: Mapping[str, Any]
+    ) -> tuple[given.Columns, dict[str, Any]]:
+        """The op's fields that the configurations give, and those that the arguments do."""
+        varying, shape = {}, {}
+        for field, name in self.names.items():
+            if field not in op.field_names:
+                raise QueryError(f"names has {field!r}. {suggest(field, op.field_names)}")
+            if callable(name):
+                shape[field] = name(arguments)
+            elif name in columns:
+                varying[field] = columns[name]
+            elif name in arguments:
+                shape[field] = arguments[name]
+            else:
+                raise QueryError(
+                    f"the kernel has no {name}. {suggest(name, [*arguments, *columns])}"
+                )
+
+        def others(named: Mapping[str, Any]) -> dict[str, Any]:
+            free = {name: x for name, x in named.items() if name not in self.names.values()}
+            return {f: x for f, x in given.by_field(op, free).items() if f not in self.names}
+
+        # A pointer may have a field's name, as `bias` does.
+        plain = {name: x for name, x in arguments.items() if isinstance(x, int | float | str)}
+        varying |= others(columns)
+        return varying, shape | {f: x for f, x in others(plain).items() if f not in varying}
+
+    def _picks(self, configs: Sequence[Any], arguments: Mapping[str, Any]) -> list[int]:
+        op, learned = ranking.rankable(self.op)
+        gpu = self.gpu
+        if gpu is None:
+            from latpred.collectors.own_kernels import current_gpu
+
+            gpu = current_gpu()
+        spec = None if is_cpu(gpu) else resolve_gpu(gpu)
+        arguments = {name: getattr(x, "value", x) for name, x in arguments.items()}  # constexprs
+        tensors = [x for x in arguments.values() if hasattr(x, "data_ptr")]
+        dtype = self.dtype or _dtype(tensors, spec, learned)
+        columns, shape = self._fields(op, given.columns_of(given.records_of(configs)), arguments)
+        if not learned and "layout" in op.field_names:
+            shape.setdefault("layout", _layout(tensors, shape))
+
+        ranked = ranking.rank_columns(self.op, columns, len(configs), gpu, dtype, shape)
+        picks = ranked.order[: min(self.top_k, ranked.columns["fits"].sum())].tolist()
+        if not picks:
+            raise QueryError(f"none is expected to fit: {ranked.columns['why_not'][0]}.")
+        return _with_a_safe_pick(picks, ranked, spec, dtype) if spec and not learned else picks
+
+
+def pruner(
+    op: str,
+    *,
+    top_k: int = 5,
+    gpu: Gpu = None,
+    names: Names | None = None,
+    dtype: object = None,
+) -> dict[str, Any]:
+    """The value of `triton.autotune`'s `prune_configs_by`, so that it times only the likeliest.
+
+    If latpred fails, it warns once and the autotuner times every configuration.
+
+    Args:
+        op: As in `rank`.
+        top_k: How many configurations to time for each shape.
+        gpu: As in `predict`. By default, the current CUDA device.
+        names: The kernel's names for our fields where they differ, such as {"M": "n_rows"}. In
+            place of a name, a function may work the field out from a dict of the arguments.
+        dtype: By default that of the first tensor, with fp32 taken as Triton's tf32.
+    """
+    if isinstance(top_k, bool) or not isinstance(top_k, int) or top_k < 1:
+        raise QueryError(f"top_k={top_k!r} must be a whole number from 1 up.")
+    return {"early_config_prune": _Pruner(op, top_k, gpu, dict(names or {}), dtype)}

@@ -1,0 +1,111 @@
+"""The rows of learned ops in a table of queries, which may have other ops' rows too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latpred.errors import LatpredError
+from latpred.measurements import features, schema
+from latpred.ops import find_op
+from latpred.predicting.learned import answering, storage
+from latpred.predicting.learned.answering import Asked
+from latpred.predicting.learned.storage import LearnedOp
+from latpred.predicting.miss_policy import MissPolicy
+from latpred.predicting.model.forest import Array
+
+Columns = dict[str, Any]
+
+
+def _learned_rows(frame: pd.DataFrame) -> dict[LearnedOp, Any]:
+    """A mask for each learned op. What is wrong with the table is left for the schema to say."""
+    is_table = isinstance(frame, pd.DataFrame) and list(frame.columns).count("op") == 1
+    masks: dict[LearnedOp, Any] = {}
+    if is_table and storage.names():
+        codes, names = pd.factorize(frame["op"].astype(str))
+        for code, name in enumerate(names):
+            if not find_op(name) and (learned := storage.find(name)):
+                masks[learned] = masks.get(learned, False) | (codes == code)
+    return masks
+
+
+def by_op(
+    frame: pd.DataFrame,
+    of_usual: Callable[[pd.DataFrame], Columns],
+    of_learned: Callable[[LearnedOp, pd.DataFrame], Columns],
+) -> Columns:
+    """The columns that the two functions give for their own rows, in the table's order."""
+    if not (masks := _learned_rows(frame)):
+        return of_usual(frame)
+    parts = []
+    if (usual := ~np.any(list(masks.values()), axis=0)).any():
+        columns = of_usual(without_learned_fields(frame)[usual])
+        parts.append(pd.DataFrame(columns, np.flatnonzero(usual)))
+    for learned, mask in masks.items():
+        parts.append(pd.DataFrame(of_learned(learned, frame[mask]), np.flatnonzero(mask)))
+    return {name: column.array for name, column in pd.concat(parts).sort_index().items()}
+
+
+def without_learned_fields(frame: pd.DataFrame) -> pd.DataFrame:
+    """The table without the cells that learned ops read, to see what is left unread."""
+    for learned, mask in _learned_rows(frame).items():
+        for name in frame.columns.intersection(list(learned.op.field_names)):
+            left = frame[name].mask(mask)
+            frame = frame.assign(**{name: left}) if left.notna().any() else frame.drop(columns=name)
+    return frame
+
+
+def groups(
+    learned: LearnedOp, frame: pd.DataFrame, row_word: str, use_measurements: bool
+) -> Iterator[tuple[Asked, Any, Array]]:
+    """Check one op's rows. Yields each GPU and dtype, with its rows' positions and shapes."""
+    op = learned.op
+    if op.dtype:
+        stated = frame["dtype"].astype(object) if "dtype" in frame else None
+        frame = frame.assign(dtype=op.dtype if stated is None else stated.fillna(op.dtype))
+    rows = schema.check_queries(frame, row_word, op)
+    if "backend" not in op.field_names and rows["backend"].notna().any():
+        answering.check_labels(op, rows["backend"].dropna().iloc[0], op.cache)
+    shapes = np.column_stack(list(vars(features.shape_columns(op, rows)).values()))
+    codes = rows[["device", "dtype"]].apply(lambda column: column.cat.codes)
+    for at in codes.groupby(["device", "dtype"]).indices.values():
+        gpu, dtype = rows["device"].iloc[at[0]], rows["dtype"].iloc[at[0]]
+        yield Asked.of(learned, gpu, dtype, use_measurements), at, shapes[at]
+
+
+def answer_columns(
+    learned: LearnedOp,
+    frame: pd.DataFrame,
+    *,
+    policy: MissPolicy,
+    with_notes: bool,
+    row_word: str,
+    use_measurements: bool,
+) -> Columns:
+    parts = []
+    for asked, at, shapes in groups(learned, frame, row_word, use_measurements):
+        columns, _, notes_of = answering.answer_many(asked, shapes)
+        part = pd.DataFrame(columns, at)
+        notes = [tuple(notes_of(row)) if with_notes else () for row in range(len(at))]
+        missed = part["gpu_time_ms"].isna()
+        if policy.on_miss != "predict":
+            missed |= np.any(list(policy.reasons(columns).values()), axis=0)
+        # Each is measured or raised as a single query is. A repeat of one finds it stored.
+        for row in np.flatnonzero(missed & (part["source"] == "model")):
+            try:
+                one = answering.answer_one(asked, shapes[row].tolist(), policy)
+            except LatpredError as error:
+                raise type(error)(f"{row_word} {frame.index[at[row]]}: {error}") from error
+            part.loc[at[row]], notes[row] = [getattr(one, name) for name in part], tuple(one.notes)
+        parts.append(part.assign(notes=pd.Series(notes, at, object)) if with_notes else part)
+    answers = pd.concat(parts).sort_index()
+    if with_notes:
+        caches = frame["cache"] if "cache" in frame else pd.Series(None, frame.index, object)
+        states = ["warm" if str(state).strip().lower() == "warm" else "cold" for state in caches]
+        answers["notes"] += pd.Series(
+            [tuple(answering.check_labels(learned.op, None, state)) for state in states]
+        )
+    return {name: column.array for name, column in answers.items()}
