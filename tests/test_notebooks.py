@@ -62,3 +62,10 @@ def test_whole_steps(execute, tmp_path, monkeypatch):
     monkeypatch.setenv("STEP_FILES", str(tmp_path / "missing"))
     text, pictures = execute("4_whole_steps")
     assert "Predictions alone" in text and "host-bound: True" in text and pictures == 1
+
+
+def test_your_own_kernel(execute, home):
+    pytest.importorskip("triton")
+    text, pictures = execute("5_your_own_kernel")
+    assert "Learned blocked_mm from 800 timings" in text and "Timing 5 of 16" in text
+    assert text.count("), measured") == 2 and pictures == 1 and not home.exists()

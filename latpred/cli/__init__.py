@@ -15,10 +15,12 @@ from latpred.cli import (
     export,
     gpus,
     importing,
+    learn,
     model,
     plan,
     plot,
     predict,
+    rank,
     replay,
     step,
     train,
@@ -30,6 +32,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 for _module in (
     predict,
+    rank,
+    learn,
     model,
     plan,
     step,

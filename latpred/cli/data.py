@@ -186,18 +186,27 @@ def summary(
 
 def export(
     out: Annotated[Path, typer.Option(help="A .csv, .tsv, .jsonl or .parquet file.")],
+    configs: Annotated[
+        bool,
+        typer.Option("--configs", help="A row for each Triton configuration tried, for `learn`."),
+    ] = False,
 ) -> None:
     """Write your usable kernel rows, cpu ones too, as the plain table that `import` reads.
 
     The names of your hosts and the ids of your devices are left out.
     """
     from latpred.measurements import schema, tables
-    from latpred.measurements.store import sharing, store
+    from latpred.measurements.store import sharing, store, trials
 
     tables.check_suffix(out)
     rows = sharing.anonymous(store.load())
-    tables.write_table(schema.plain(rows.drop(columns=["batch", "status"])), out)
-    say(f"Wrote {len(rows):,} rows to {out}.")
+    table = (
+        trials.as_rows(rows) if configs else schema.plain(rows.drop(columns=["batch", "status"]))
+    )
+    if configs and table.empty:
+        raise DataError("No stored row has any. `latpred collect --gpu --sweep tiles` times some.")
+    tables.write_table(table, out)
+    say(f"Wrote {len(table):,} rows to {out}.")
 
 
 def register(app: typer.Typer) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from latpred.errors import QueryError
 
 Config = Annotated[
     str,
@@ -86,3 +88,15 @@ TimelineFile = Annotated[
         help="Also write when each kernel runs to this .json or .json.gz file, for Perfetto.",
     ),
 ]
+
+
+def parse_fields(pairs: list[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (equals and name and value):
+            raise QueryError(f"{pair!r} is not FIELD=VALUE. Write sizes as in M=1 N=4096 K=4096.")
+        if name in fields:
+            raise QueryError(f"{name} is given twice. Give it once.")
+        fields[name] = value
+    return fields

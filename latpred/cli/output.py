@@ -101,6 +101,13 @@ def print_notes(results: Sequence[Result], but: Container[str] = ()) -> None:
             say(f"- {text}" if clear else f"- {', '.join(gpus)}: {text}")
 
 
+def variant_note(name: object) -> str | None:
+    """Which card a short name such as A100 was taken for, if it fits several."""
+    if others := other_variants(str(name)):
+        return f"{name} means {resolve_gpu(name).id}. Other variants: {', '.join(others)}."
+    return None
+
+
 def print_variants(names: Iterable[str]) -> None:
     """Which card each short name such as A100 was taken for, where it fits several."""
     for name in filter(other_variants, names):
@@ -115,6 +122,13 @@ def save_timeline(path: Path | None, results: Sequence[Result]) -> None:
 
         write_timeline(path, [vars(result)["timeline"] for result in results])
         warn(f"Wrote {path}, which Perfetto opens.")
+
+
+def format_cell(value: object) -> str:
+    """A table holds a whole number as a float, and an empty cell as NaN or None."""
+    if (ready := _json_ready(value)) is None:
+        return "-"
+    return str(int(ready)) if isinstance(ready, float) and ready.is_integer() else str(ready)
 
 
 def format_count(count: float | None) -> str:

@@ -14,8 +14,8 @@ from latpred.cli import options
 from latpred.cli.model import predict_on
 from latpred.cli.output import note, say
 from latpred.errors import DataError, QueryError, suggest
-from latpred.ops import OPS, resolve_op
-from latpred.ops.base import Field
+from latpred.ops import OPS
+from latpred.ops.base import Field, Op
 from latpred.ops.query import check_value
 from latpred.workloads.serving.engine import (
     USUAL_SKEW,
@@ -45,8 +45,14 @@ def _write(figure: Figure, out: Path) -> None:
     say(f"Wrote {out}")
 
 
+def _definition(op: str) -> Op:
+    from latpred.predicting.learned.storage import definition
+
+    return definition(op)
+
+
 def _fields(op: str, words: Sequence[str]) -> dict[str, str]:
-    names = resolve_op(op).field_names
+    names = _definition(op).field_names
     fields: dict[str, str] = {}
     for word in words:
         name, equals, value = word.partition("=")
@@ -86,7 +92,7 @@ def _values(field: Field, text: str) -> Any:
 
 
 def sweep(
-    op: Annotated[str, typer.Argument(help=f"One of: {', '.join(OPS)}.")],
+    op: Annotated[str, typer.Argument(help=f"A learned op, or one of: {', '.join(OPS)}.")],
     fields: Annotated[
         list[str],
         typer.Argument(help="NAME=VALUE. One is the axis: LOW:HIGH, LOW:HIGH:STEP or 1,2,4."),
@@ -105,10 +111,10 @@ def sweep(
 
     Example: latpred plot sweep gemm M=1:8192 N=28672 K=8192 --gpu A100 --gpu H100
     """
-    from latpred.measurements.tables import read_table
     from latpred.plotting import plot_sweep
+    from latpred.predicting.learned.tables import read_queries
 
-    known = {field.name: field for field in resolve_op(op).fields}
+    known = {field.name: field for field in _definition(op).fields}
     shape = {name: _values(known[name], text) for name, text in _fields(op, fields).items()}
     figure = plot_sweep(
         op,
@@ -116,7 +122,7 @@ def sweep(
         dtype=dtype,
         backend=backend,
         cache=cache,
-        measurements=read_table(data, note) if data else None,
+        measurements=read_queries(data, note) if data else None,
         predictor=folder,
         **shape,
     )
@@ -142,13 +148,13 @@ def roofline(
     """
     import pandas as pd
 
-    from latpred.measurements.tables import read_table
     from latpred.plotting import plot_roofline
+    from latpred.predicting.learned.tables import read_queries
 
     if bool(kernels) == bool(file):
         raise QueryError("Give either kernels, such as gemm M=1 N=4096 K=4096, or --file.")
     if file:
-        table = read_table(file, note)
+        table = read_queries(file, note)
     else:
         rows = _kernel_rows(" ".join(kernels or ()).split())
         table = pd.DataFrame(rows, index=range(1, len(rows) + 1))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from latpred.cli import output
-from latpred.cli.options import NoMeasurements, Trained
-from latpred.cli.output import JsonFlag, format_ms, print_json, print_table, say, warn
-from latpred.core.catalog import other_variants, resolve_gpu
+from latpred.cli.options import NoMeasurements, Trained, parse_fields
+from latpred.cli.output import JsonFlag, format_cell, format_ms, print_json, print_table, say, warn
 from latpred.errors import LatpredError, QueryError
-from latpred.ops import OPS, resolve_op
+from latpred.ops import OPS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,41 +28,21 @@ _FIELDS_HELP = "Fields, with the optional ones in brackets:\n\n" + "\n\n".join(
 _SHOWN_ROWS = 200
 
 
-def _parse_pairs(pairs: list[str]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not (equals and name and value):
-            raise QueryError(f"{pair!r} is not FIELD=VALUE. Write sizes as in M=1 N=4096 K=4096.")
-        if name in fields:
-            raise QueryError(f"{name} is given twice. Give it once.")
-        fields[name] = value
-    return fields
-
-
-def _variant_note(name: object) -> str | None:
-    """Which card a short name such as A100 was taken for, if it fits several."""
-    if others := other_variants(str(name)):
-        return f"Note: {name} means {resolve_gpu(name).id}. Other variants: {', '.join(others)}."
-    return None
-
-
 def _show(p: Prediction, asked_gpu: str) -> None:
     say(f"{format_ms(p.gpu_time_ms)} ms  {p.op} in {p.dtype} on {p.gpu}")
     spread = "90% interval" if p.source == "model" else "samples"
+    work = {"FLOPs": p.flops, "bytes": p.bytes, "FLOPs/byte": p.intensity}
     facts = {
         spread: f"{format_ms(p.low_ms)} to {format_ms(p.high_ms)} ms",
         "source": f"{p.source}; support {p.support}; {'in' if p.in_range else 'OUT OF'} range",
-        "work": f"{p.flops:.4g} FLOPs, {p.bytes:.4g} bytes, {p.intensity:.4g} FLOPs/byte",
+        "work": ", ".join(f"{x:.4g} {unit}" for unit, x in work.items() if not math.isnan(x)),
         "bound": p.bound,
         "tile": p.tile and "{} x {}".format(*p.tile),
     }
     for name, fact in facts.items():
         if fact:
             say(f"  {name:<13} {fact}")
-    if variant := _variant_note(asked_gpu):
-        say(variant)
-    for note in p.notes:
+    for note in filter(None, [output.variant_note(asked_gpu), *p.notes]):
         say(f"Note: {note}")
 
 
@@ -87,14 +67,16 @@ def _predict_file(
 ) -> None:
     from latpred.measurements import columns, tables
     from latpred.predicting import query_table
+    from latpred.predicting.learned import tables as learned_tables
     from latpred.predicting.miss_policy import MissPolicy
     from latpred.predicting.predictor import selector_of
 
     checked = MissPolicy(*policy)
     if out:
         tables.check_suffix(out)
-    table = tables.read_table(file, output.note)
-    for text in [*columns.unused_notes(table), *columns.stray_field_notes(table)]:
+    table = learned_tables.read_queries(file, output.note)
+    unread = learned_tables.without_learned_fields(table)
+    for text in [*columns.unused_notes(unread), *columns.stray_field_notes(unread)]:
         output.note(text)
     for name, value in defaults.items():
         _fill(table, name, value)
@@ -111,25 +93,26 @@ def _predict_file(
         print_json(answers.to_dict("records"))
     elif not out:
         _show_table(answers)
-    for variant in filter(None, map(_variant_note, answers["gpu"].unique())):
-        (warn if out or as_json else say)(variant)
+    for variant in filter(None, map(output.variant_note, answers["gpu"].unique())):
+        (warn if out or as_json else say)(f"Note: {variant}")
 
 
 def _show_table(answers: Any) -> None:
     import pandas as pd
 
-    def cell(value: Any) -> str:
-        return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    from latpred.predicting.learned.storage import definition
 
     def shape(row: dict[str, Any]) -> str:
-        fields = resolve_op(row["op"]).field_names
-        return " ".join(f"{k}={cell(v)}" for k, v in row.items() if k in fields and pd.notna(v))
+        fields = definition(row["op"]).field_names
+        return " ".join(
+            f"{k}={format_cell(v)}" for k, v in row.items() if k in fields and pd.notna(v)
+        )
 
     rows = [
         [
             row["op"],
             shape(row),
-            cell(row["gpu"]),
+            format_cell(row["gpu"]),
             *(format_ms(row[name]) for name in ("gpu_time_ms", "low_ms", "high_ms")),
             row["source"],
             row["support"],
@@ -145,7 +128,9 @@ def _show_table(answers: Any) -> None:
 
 
 def predict(
-    op: Annotated[str | None, typer.Argument(help=f"One of: {', '.join(OPS)}.")] = None,
+    op: Annotated[
+        str | None, typer.Argument(help=f"A learned op, or one of: {', '.join(OPS)}.")
+    ] = None,
     fields: Annotated[list[str] | None, typer.Argument(help="The shape, as FIELD=VALUE.")] = None,
     gpu: Annotated[
         str | None, typer.Option(help="A name such as H100, a TOML or JSON spec file, or cpu.")
@@ -167,6 +152,9 @@ def predict(
         float | None, typer.Option(help="Also a miss: an interval past this fraction of the time.")
     ] = None,
     no_measurements: NoMeasurements = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say how the time and its interval came about.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Predict a kernel's time, as in: latpred predict gemm M=1 N=28672 K=8192 --gpu A100"""
@@ -180,19 +168,26 @@ def predict(
     if tolerance is not None and not measure:
         output.note("--tolerance says what --measure times, and does nothing without it.")
     predictor = load(model, use_measurements=not no_measurements)
+    if explain and file:
+        raise QueryError("--explain is for one query. Give its op and sizes in place of --file.")
     if file and not op:
         _predict_file(predictor, file, out, given, (on_miss, tolerance), as_json)
         return
     if file or out or not op:
         raise QueryError("Give either an op and its sizes, or --file (and, if you like, --out).")
-    shape = _parse_pairs(fields or [])
+    shape = parse_fields(fields or [])
     if clash := shape.keys() & {*given, "op", "on_miss", "tolerance", "self"}:
         raise QueryError(f"{clash.pop()} is not a size. Give it once, as an option.")
     if gpu is None and "gpu" not in shape:
         raise QueryError("Name a GPU, as in --gpu H100. `latpred gpus` lists them.")
     prediction = predictor.predict(op, on_miss=on_miss, tolerance=tolerance, **given, **shape)
     if as_json:
-        print_json(prediction.to_dict())
+        why = {"explanation": prediction.explain().parts} if explain else {}
+        print_json(prediction.to_dict() | why)
+    elif explain:
+        say(prediction.explain())
+        if variant := output.variant_note(gpu or shape["gpu"]):
+            say(f"Note: {variant}")
     else:
         _show(prediction, gpu or shape["gpu"])
 

@@ -10,8 +10,6 @@ from latpred.errors import LatpredError
 from latpred.ops.query import Query
 
 CUDA = "cuda"
-# The key in a result's detail that lists each configuration tried, with its time if it launched.
-TRIALS = "trials"
 
 INSTALL_TORCH = "Install it with: pip install 'latpred[collect]'"
 

@@ -110,30 +110,30 @@ class TiledMatmul(Op):
         cold = xp.where(hw.copies < COLD_COPIES, 0.0, p.batch * p.N * p.K * hw.element_bytes)
         return xp.maximum(super().transfer_us(xp, s, hw), cold / hw.dram_bytes_per_us)
 
-    def tiled(self, xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> Tiling:
-        """The tile that runs, and the time that the SMs are busy with it."""
-        return tiling.best_tiling(xp, p, self.most_splits(xp, s, hw, k), hw, k)
-
-    def reread_bytes(self, xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> Value:
-        """Each further row or column of tiles reads an operand again, from DRAM if it left L2."""
+    def tiled(
+        self, xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants
+    ) -> tuple[Tiling, Value]:
+        """The tile that runs and its time on the SMs; and the bytes that it rereads from DRAM."""
+        tiled = tiling.best_tiling(xp, p, self.most_splits(xp, s, hw, k), hw, k)
+        # Each further row or column of tiles reads an operand again, from DRAM if it has left L2.
         weights = p.batch * p.N * p.K * hw.element_bytes
         outputs = p.batch * p.M * p.N * hw.activation_bytes
         smaller = xp.minimum(weights, self.work(xp, s, hw.element_bytes).bytes - weights - outputs)
         passes = xp.maximum(xp.maximum(p.M, p.N) / tiling.LARGEST_SIDE - 1, 0.0)
         evicted = 1 - formula_parts.l2_share(xp, smaller / p.batch, hw, k)
-        return k.reread_share * smaller * passes * evicted
+        return tiled, k.reread_share * smaller * passes * evicted
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         """An empty kernel's time, plus quantising, plus a soft maximum of compute and memory."""
         p = self.product(xp, s)
         flops, moved = self.work(xp, s, hw.element_bytes)
-        tiled = self.tiled(xp, s, p, hw, k)
+        tiled, reread = self.tiled(xp, s, p, hw, k)
         ideal_us = flops / hw.flops_per_us
         busy_us = tiled.time_us * formula_parts.pick(
             xp, getattr(s, "layout", _NT), [1.0, k.nn_gain, k.tn_gain]
         )
         compute_us = busy_us * formula_parts.throttle(xp, busy_us, ideal_us, hw, k)
-        memory = _traffic(xp, p, moved, self.reread_bytes(xp, s, p, hw, k), hw, k)
+        memory = _traffic(xp, p, moved, reread, hw, k)
 
         converted = p.batch * p.M * p.K * hw.quantises_input * getattr(s, "quantize_input", 1.0)
         quantise_us = k.quantise_cost * converted * (2 + hw.element_bytes) / hw.dram_bytes_per_us

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import tiling
 from latpred.ops.base import Shape
+from latpred.ops.matmul import LAYOUTS
 from latpred.ops.tiling import Product
 
 WARPGROUP_WARPS, WARPGROUP_ROWS = 4, 64  # that one of Hopper's instructions spans
@@ -33,7 +34,7 @@ class Operand(NamedTuple):
 
     values: Value
     value_bytes: Value
-    alignment: Value  # of its rows, in bytes
+    alignment: Value  # in bytes, of the pieces of rows that it is made of
 
     @property
     def bytes(self) -> Value:
@@ -63,14 +64,20 @@ def most_shared_bytes(hw: Hardware) -> Value:
 
 
 def _operands(xp: Any, s: Shape, p: Product, hw: Hardware) -> tuple[Operand, Operand]:
-    def operand(side: Value, row: Value, value_bytes: Value) -> Operand:
-        alignment = tiling.row_alignment(xp, row * xp.maximum(value_bytes, 1.0))
+    def operand(side: Value, row: Value, along_k: Value, value_bytes: Value) -> Operand:
+        row_bytes, piece_bytes = (
+            length * xp.maximum(value_bytes, 1.0)
+            for length in (row, xp.where(along_k, s.BLOCK_K, side))
+        )
+        # A tile that is narrower than a cache line wastes part of each, as a straddling row does.
+        alignment = xp.minimum(tiling.row_alignment(xp, row_bytes), piece_bytes)
         return Operand(side * s.BLOCK_K, value_bytes, alignment)
 
+    layout = getattr(s, "layout", LAYOUTS.index("nt"))
     left_bytes = xp.where(hw.quantises_input > 0, hw.element_bytes, hw.activation_bytes)
     return (
-        operand(s.BLOCK_M, p.left_row, left_bytes),
-        operand(s.BLOCK_N, p.right_row, hw.element_bytes),
+        operand(s.BLOCK_M, p.left_row, layout != LAYOUTS.index("tn"), left_bytes),
+        operand(s.BLOCK_N, p.right_row, layout == LAYOUTS.index("nt"), hw.element_bytes),
     )
 
 
@@ -106,6 +113,9 @@ def block(xp: Any, s: Shape, p: Product, hw: Hardware) -> Block:
     extra_buffers = xp.maximum(s.num_stages - xp.where(warpgroups, 1.0, 2.0), 0.0)
     shared_bytes = left.bytes * (1 + piped[0] * extra_buffers)
     shared_bytes = shared_bytes + right.bytes * (1 + piped[1] * extra_buffers)
+    # On AMD's cards, operands that are not pipelined take turns in one buffer.
+    take_turns = is_amd & (piped[0] + piped[1] == 0)
+    shared_bytes = xp.where(take_turns, xp.maximum(left.bytes, right.bytes), shared_bytes)
 
     warp_rows, warp_columns = _warp_sides(xp, s)
     warp_bytes = warp_rows * left.value_bytes + warp_columns * right.value_bytes  # for each of K

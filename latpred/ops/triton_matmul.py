@@ -75,16 +75,15 @@ OWN_CONSTANTS = {
 }
 
 
-class Schedule(NamedTuple):
+class _Grid(NamedTuple):
     """How the blocks of one launch run. Clocks are those of one block in one step."""
 
     block: Block
     tiles: Value
     steps: Value
     multiply_clocks: Value
-    shared_clocks: Value
     load_clocks: Value
-    busy_clocks: Value  # of the units that an SM's blocks share: those three, overlapped
+    busy_clocks: Value  # of the units that an SM's blocks share: those two, and shared memory
     stall_clocks: Value  # in which it uses none of them, and another block can
     time_us: Value
 
@@ -114,7 +113,7 @@ def _unit_clocks(
     return multiply, shared_bytes / k.shared_bytes_per_clock, load
 
 
-def _schedule(xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> Schedule:
+def _run_grid(xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> _Grid:
     b = triton_block.block(xp, s, p, hw)
     down, across = xp.ceil(p.M / s.BLOCK_M), xp.ceil(p.N / s.BLOCK_N)
     tiles = p.batch * down * across * s.SPLIT_K
@@ -148,12 +147,30 @@ def _schedule(xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> Sche
         overlapped = formula_parts.blend(xp, others, tile_stall, k.block_overlap)
         return xp.minimum(blocks, 1.0) * (tile_busy + overlapped)
 
-    most = xp.ceil(tiles / hw.sms)  # on the fullest SM
+    most = formula_parts.paid_waves(xp, tiles / hw.sms, k.wave_rigidity)  # on the fullest SM
     rounds = xp.floor(most / b.per_sm)
     clocks = rounds * together_clocks(b.per_sm) + together_clocks(most - rounds * b.per_sm)
-    clocks = clocks * formula_parts.paid_waves(xp, tiles / hw.sms, k.wave_rigidity) / most
     time_us = clocks / (hw.clock_ghz * 1e3)
-    return Schedule(b, tiles, steps, multiply, shared, load, busy, stall, time_us)
+    return _Grid(b, tiles, steps, multiply, load, busy, stall, time_us)
+
+
+def _reread_bytes(
+    xp: Any, s: Shape, p: Product, per_sm: Value, hw: Hardware, k: Constants
+) -> Value:
+    """Blocks that run at once cover a band of rows, and share its operands in L2."""
+    at_once = hw.sms * per_sm / s.SPLIT_K
+    down, across = xp.ceil(p.M / s.BLOCK_M), xp.ceil(p.N / s.BLOCK_N)
+    band_rows = xp.minimum(xp.maximum(s.GROUP_M, at_once / across), down)
+    waves_in_band = xp.maximum(band_rows * across / at_once, 1.0)
+    left, right = (side * p.K * hw.element_bytes for side in (p.M, p.N))
+    band = left * band_rows / down
+
+    def missed(footprint_bytes: Value) -> Value:
+        return 1 - formula_parts.l2_share(xp, footprint_bytes, hw, k)
+
+    reread = right * (down / band_rows - 1) * missed(right + band)
+    reread = reread + left * (waves_in_band - 1) * missed(right / waves_in_band + band)
+    return k.reread_share * p.batch * reread
 
 
 class TritonMatmul(TiledMatmul):
@@ -170,11 +187,10 @@ class TritonMatmul(TiledMatmul):
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         return self.library.work(xp, s, element_bytes)
 
-    def schedule(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Schedule:
-        return _schedule(xp, s, self.product(xp, s), hw, k)
-
-    def tiled(self, xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> Tiling:
-        run = _schedule(xp, s, p, hw, k)
+    def tiled(
+        self, xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants
+    ) -> tuple[Tiling, Value]:
+        run = _run_grid(xp, s, p, hw, k)
         waves = run.tiles / (hw.sms * run.block.per_sm)
         b = run.block
         features = {
@@ -194,23 +210,8 @@ class TritonMatmul(TiledMatmul):
             "load_share": run.load_clocks / run.busy_clocks,
             "stall_over_busy": run.stall_clocks / run.busy_clocks,
         }
-        return Tiling(run.time_us, s.BLOCK_M, s.BLOCK_N, waves, s.SPLIT_K, features)
-
-    def reread_bytes(self, xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> Value:
-        """Blocks that run at once cover a band of rows, and share its operands in L2."""
-        at_once = hw.sms * triton_block.block(xp, s, p, hw).per_sm / s.SPLIT_K
-        down, across = xp.ceil(p.M / s.BLOCK_M), xp.ceil(p.N / s.BLOCK_N)
-        band_rows = xp.minimum(xp.maximum(s.GROUP_M, at_once / across), down)
-        waves_in_band = xp.maximum(band_rows * across / at_once, 1.0)
-        left, right = (side * p.K * hw.element_bytes for side in (p.M, p.N))
-        band = left * band_rows / down
-
-        def missed(footprint_bytes: Value) -> Value:
-            return 1 - formula_parts.l2_share(xp, footprint_bytes, hw, k)
-
-        reread = right * (down / band_rows - 1) * missed(right + band)
-        reread = reread + left * (waves_in_band - 1) * missed(right / waves_in_band + band)
-        return k.reread_share * p.batch * reread
+        tiled = Tiling(run.time_us, s.BLOCK_M, s.BLOCK_N, waves, s.SPLIT_K, features)
+        return tiled, _reread_bytes(xp, s, p, b.per_sm, hw, k)
 
 
 @functools.cache

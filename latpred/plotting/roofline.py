@@ -16,6 +16,8 @@ from latpred.errors import QueryError
 from latpred.measurements import features, schema
 from latpred.ops import OPS
 from latpred.plotting import canvas
+from latpred.predicting.learned import tables as learned_tables
+from latpred.predicting.learned.own_op import OwnOp
 from latpred.schedule.pricing import PredictorLike, as_predictor
 
 _MOST_NAMED = 12  # beyond this the legend names ops, not kernels
@@ -40,8 +42,15 @@ def plot_roofline(
         raise QueryError("A roofline needs a table of at least one kernel.")
     asked = kernels.drop(columns=["gpu_time_ms", "low_ms", "high_ms"], errors="ignore")
     asked = asked.assign(gpu=[spec] * len(asked))
-    checked = schema.check_queries(asked, row_word)
-    flops, moved = features.work(checked)
+    described = learned_tables.by_op(
+        asked,
+        lambda part: _described(part, schema.check_queries(part, row_word), None),
+        lambda learned, part: _described(
+            part, learned_tables.checked(learned.op, part, row_word), learned.op
+        ),
+    )
+    checked = pd.DataFrame(described)
+    flops, moved = checked["flops"].to_numpy(), checked["bytes"].to_numpy()
     answers = as_predictor(predictor).predict_many(asked)
     intensity = flops / moved
     rate, most, least = (
@@ -99,12 +108,28 @@ def _draw_roofs(
     axes.set_xlim(left, right)
 
 
+def _described(asked: pd.DataFrame, checked: pd.DataFrame, own: OwnOp | None) -> dict[str, Any]:
+    """Each kernel's op, dtype and work, and the fields that were given, as text."""
+    if own and not own.has_work:
+        raise QueryError(f"{own.name} has no FLOPs and bytes to draw. Learn it with both.")
+    if own:
+        shape = features.shape_columns(own, checked)
+        flops, moved = own.work(np, shape, features.element_bytes(checked["dtype"]))
+    else:
+        flops, moved = features.work(checked)
+    sizes = [""] * len(asked)  # of more than the legend names
+    pairs = zip(*(t.head(_MOST_NAMED).to_dict("records") for t in (asked, checked)), strict=True)
+    for at, (given, row) in enumerate(pairs):
+        names = [name for name in (own or OPS[row["op"]]).field_names if pd.notna(given.get(name))]
+        sizes[at] = " ".join(f"{name}={str(row[name]).removesuffix('.0')}" for name in names)
+    labels = {name: checked[name].to_numpy(object) for name in ("op", "dtype")}
+    return labels | {"flops": flops, "bytes": moved, "sizes": sizes}
+
+
 def _labels(asked: pd.DataFrame, checked: pd.DataFrame) -> list[str]:
     mixed = checked["dtype"].nunique() > 1
     labels = []
     for given, row in zip(asked.to_dict("records"), checked.to_dict("records"), strict=True):
-        fields = [f for f in OPS[row["op"]].fields if pd.notna(given.get(f.name))]
-        sizes = [f"{f.name}={str(row[f.name]).removesuffix('.0')}" for f in fields]
-        described = " ".join([row["op"], *sizes, *[row["dtype"]] * mixed])
+        described = " ".join([row["op"], row["sizes"], *[row["dtype"]] * mixed])
         labels.append(str(given["name"]) if pd.notna(given.get("name")) else described)
     return labels

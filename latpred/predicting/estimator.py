@@ -91,7 +91,7 @@ class Estimator:
             bound=bound_of(intensity, hw.dram_bytes_per_us, hw.flops_per_us),
             tile=(int(answer.tile_m), int(answer.tile_n)),
         )
-        prediction._basis = self, shape
+        prediction._basis = self, shape  # type: ignore[misc]
         return prediction
 
     def arguments(self, shape: Sequence[float]) -> dict[str, Any]:

@@ -108,7 +108,7 @@ def _asked_again(p: Prediction, arguments: dict[str, Any] | None) -> Prediction:
     from latpred.predicting.predictor import predict
 
     again = predict(**arguments) if arguments else None
-    if again is None or again != p:
+    if again is None or (again.gpu_time_ms, again.high_ms) != (p.gpu_time_ms, p.high_ms):
         raise LatpredError(
             "This is a copy of a prediction that the default model does not give. Call explain() "
             "on the one that `predict` returned."

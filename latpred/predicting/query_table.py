@@ -175,8 +175,9 @@ def _keep_own_columns(frame: pd.DataFrame, added: Iterable[str]) -> pd.DataFrame
     """An earlier call's columns are replaced, but the user's own must not be lost under ours."""
     if "source" in frame and frame["source"].isin(["model", "measured"]).any():
         return frame
-    free = [name for name in added if name != "gpu_time_ms" and f"input_{name}" not in frame]
-    return frame.rename(columns={name: f"input_{name}" for name in free})
+    clashing = set(frame.columns.tolist()).intersection(added) - {"gpu_time_ms"}
+    renamed = {name: f"input_{name}" for name in clashing if f"input_{name}" not in frame}
+    return frame.rename(columns=renamed) if renamed else frame
 
 
 def _has_earlier_notes(frame: pd.DataFrame) -> bool:
@@ -187,7 +188,7 @@ def _has_earlier_notes(frame: pd.DataFrame) -> bool:
 def with_answers(frame: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
     """`frame` with the columns added, and with nothing of the user's lost under their names."""
     kept = _keep_measured(_keep_own_columns(frame, columns))
-    if kept.columns.isin(list(columns)).any():
+    if not columns.keys().isdisjoint(kept.columns.tolist()):
         return kept.assign(**columns)
     return pd.concat([kept, pd.DataFrame(columns, kept.index, copy=False)], axis=1)
 
@@ -262,19 +263,23 @@ def feature_table(
 
     def of_learned(learned: LearnedOp, part: pd.DataFrame) -> dict[str, Any]:
         groups = learned_tables.groups(learned, part, row_word, use_measurements=False)
-        on_gpus = ((a.spec and learned.estimator(a.spec, a.dtype), *rest) for a, *rest in groups)
-        return _features(len(part), ((found, at, x) for found, at, x in on_gpus if found))
+        on_gpus = (
+            (estimator, at, shapes)
+            for asked, at, shapes in groups
+            if asked.spec and (estimator := learned.estimator(asked.spec, asked.dtype))
+        )
+        return _features(len(part), on_gpus)
 
     values = learned_tables.by_op(frame, of_usual, of_learned).values()
     flops, moved, tile_m, tile_n, waves, analytic_us, ridge = values
     if np.isnan(analytic_us).any():
         raise QueryError("A cpu has no features. Leave its rows out, or name a GPU.")
-    sides = np.where(flops / moved > ridge, "compute", "memory").astype(object)
+    sides = pd.Series(np.where(flops / moved > ridge, "compute", "memory"))
     return frame.assign(
         flops=flops,
         bytes=moved,
         intensity=flops / moved,
-        bound=np.where(np.isnan(flops / moved), None, sides),
+        bound=sides.mask(np.isnan(flops / moved)).array,  # a learned op's work may be unknown
         tile_m=tile_m.astype(int),
         tile_n=tile_n.astype(int),
         waves=waves,

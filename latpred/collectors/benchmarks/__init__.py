@@ -17,7 +17,7 @@ from latpred.ops import OPS
 from latpred.ops.query import Query, changed_fields, is_typical
 
 COMPILED_BACKENDS = ("inductor", *TRITON_BACKENDS)  # those that compile a kernel for the shape
-BACKENDS = ("torch", *COMPILED_BACKENDS, *SDPA_BACKENDS)
+BACKENDS = ("torch", "inductor", "triton", *SDPA_BACKENDS)  # one for each implementation
 
 REGISTRY: dict[str, Collector] = dict(BUILT_IN)
 

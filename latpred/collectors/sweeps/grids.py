@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from latpred.collectors.benchmarks import BACKENDS, why_not
+from latpred.collectors.benchmarks.entries.base import ALL_TILES
 from latpred.collectors.messages import CUDA
 from latpred.collectors.sweeps import random_grids
 from latpred.collectors.sweeps.axes import axis, listed, whole
@@ -89,8 +90,8 @@ def _query(point: dict[str, Any], version: int, spec: GpuSpec | None, cache: str
     op = resolve_op(point["op"])
     dtype = resolve_dtype(point["dtype"]) if "dtype" in point else check_dtype(spec, None)
     backend = backend_name(point.get("backend", "torch"))
-    if backend not in BACKENDS:
-        raise DataError(f"No collector runs the backend {backend!r}. {suggest(backend, BACKENDS)}")
+    if backend not in (known := (*BACKENDS, ALL_TILES)):
+        raise DataError(f"No collector runs the backend {backend!r}. {suggest(backend, known)}")
     shape = {key: point[key] for key in point if key in FIELDS}
     if version == 1 and DTYPES[dtype].quantised and "quantize_input" in op.field_names:
         shape.setdefault("quantize_input", False)

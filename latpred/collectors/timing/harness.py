@@ -19,7 +19,7 @@ import torch
 
 from latpred.collectors.benchmarks import REGISTRY
 from latpred.collectors.benchmarks.base import Benchmark, RandomInputs, Unsupported, Variant, flat
-from latpred.collectors.messages import TRIALS, Result
+from latpred.collectors.messages import Result
 from latpred.collectors.timing import sampling
 from latpred.collectors.timing.devices import Target
 from latpred.collectors.timing.sampling import Clock, Samples
@@ -101,7 +101,7 @@ class Sampler:
                 continue
             if trials_ms:
                 timed = zip(variants, trials_ms, strict=True)
-                detail[TRIALS] = [{"config": each.config, "median_ms": ms} for each, ms in timed]
+                detail["trials"] = [{"config": each.config, "median_ms": ms} for each, ms in timed]
             return _result(detail, timer.name, variants[best].config, self.is_shared())
         raise Unsupported("no timer saw any work on the device")
 
@@ -166,9 +166,11 @@ class Harness(Sampler):
         with benchmark.context():
             fitting = checked_variants(benchmark)
             result = self.time_fastest(fitting, self.preparation(query, benchmark))
-        if TRIALS in result.detail:
+        if "trials" in result.detail:
             unfit = (each for each in benchmark.variants if each not in fitting)
-            result.detail[TRIALS] += [{"config": each.config, "median_ms": None} for each in unfit]
+            result.detail["trials"] += [
+                {"config": each.config, "median_ms": None} for each in unfit
+            ]
         return result
 
     def most_bytes_in_batch(self) -> float:

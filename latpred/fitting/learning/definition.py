@@ -18,7 +18,7 @@ from latpred.fitting.learning.work import WorkFormula
 from latpred.measurements import columns, features, schema
 from latpred.measurements.readers.kernel_benchmarks.perf_tables import BYTES_PER_MS, FLOPS_PER_MS
 from latpred.measurements.readers.launches.launch import MS_PER_UNIT
-from latpred.ops import find_op, triton_matmul
+from latpred.ops import OPS, find_op, triton_matmul
 from latpred.ops.base import Field, Op
 from latpred.ops.query import as_word, check_value
 from latpred.predicting.learned.own_op import OwnOp
@@ -68,7 +68,7 @@ def _count(rows: Any) -> str:
 def _words(cells: pd.DataFrame, name: str) -> pd.Series:
     """A column in lower case, with "" for an empty cell or an absent column."""
     column = cells[name].astype(object) if name in cells else pd.Series(None, cells.index, object)
-    return column.map(as_word, na_action="ignore").fillna("").astype(object)
+    return column.map(as_word).astype(object).where(column.notna(), "")
 
 
 def _own_rows(cells: pd.DataFrame, like: Op | None, notes: list[str]) -> pd.DataFrame:
@@ -116,7 +116,8 @@ def _field(cells: pd.DataFrame, name: str, is_size: bool) -> tuple[Field, dict[s
     is_blank = words == ""
     numbers = pd.to_numeric(words, errors="coerce").astype(float)
     is_number = numbers.between(0, _LARGEST)
-    field, spellings = Field(name, maximum=_LARGEST), {}
+    field = Field(name, maximum=_LARGEST)
+    spellings: dict[str, Any] = {}
     if words[~is_blank].isin(["true", "false"]).all():
         field = field._replace(kind="flag", default=False if is_blank.any() else None)
     elif is_size and not is_number.all():
@@ -141,8 +142,6 @@ def _field(cells: pd.DataFrame, name: str, is_size: bool) -> tuple[Field, dict[s
         usual = words.mode()[0] if name == "backend" else None
         default = _NO_WORD if is_blank.any() else usual
         field = field._replace(kind="choice", choices=tuple(sorted(spellings)), default=default)
-    if words.nunique() == 1:  # so that no query has to repeat it
-        field = field._replace(default=check_value(field, column.iloc[0]))
     return field, spellings
 
 
@@ -292,6 +291,18 @@ def _check_repeats(cells: pd.DataFrame, rows: Rows, unread: list[str], notes: li
     notes.append(f"{_count(disagree)} are repeats that disagree by over a quarter.")
 
 
+def _with_constant_defaults(op: OwnOp, checked: pd.DataFrame) -> tuple[Field, ...]:
+    """No query has to repeat a value that every row has, unless it is a size of a known op."""
+    borrowed = OPS[op.like].field_names if op.like else ()
+    return tuple(
+        field._replace(default=check_value(field, checked[field.name].iloc[0]))
+        if checked[field.name].nunique() == 1
+        and not (field.same_as or (field.required and field.name in borrowed))
+        else field
+        for field in op.fields
+    )
+
+
 def _constant_notes(op: OwnOp, rows: Rows) -> Iterator[str]:
     timed = rows.shapes[~np.isnan(rows.time_ms)]
     fixed = [f.name for f, column in zip(op.fields, timed.T, strict=True) if len(set(column)) == 1]
@@ -320,6 +331,7 @@ def define(request: Request, found: Timings) -> Defined:
         )
     if len(specs) < len(set(checked["device"]) - {CPU}):
         raise DataError("Two GPUs in the table have one id. Give each its own.")
+    op.fields = _with_constant_defaults(op, checked)
     if "dtype" in cells:
         op.dtype = checked["dtype"].mode()[0]
     elif specs:

@@ -33,7 +33,7 @@ from latpred.predicting.model.kernel_model import (
 )
 
 _CONSTANTS_ROWS = 2_000  # which are plenty for some tens of constants
-_STIFFNESS, _STEPS = 1e-4, 30
+_STIFFNESS, _STEPS = 3e-3, 30
 _FOREST = ForestSettings(
     rows=30_000,
     trees=400,
@@ -77,7 +77,7 @@ class _Timed:
         return self.formula.cost(np, self.shape, self.hw, SimpleNamespace(**k))
 
     def log_analytic_us(self, k: Mapping[str, float]) -> Array:
-        return np.log(self.cost(k).time_us) + np.zeros(len(self.log_us))
+        return np.broadcast_to(np.log(self.cost(k).time_us), len(self.log_us))
 
     def gradient(self, k: Mapping[str, float]) -> dict[str, Array]:
         found = gradient.log_time_gradient(self.graph, vars(self.shape), self.hw, k)

@@ -31,9 +31,11 @@ from latpred.predicting.selector import bundled_selector
 SCALE = "scale"
 _SCALE = Constant(1.0, 1e-9, 1e9, "Factor on the whole time", sd=10.0)
 _EXPONENT = Constant(1.0, math.exp(-6), math.exp(6), "e to the power of a term's exponent")
-_LAWS = 3
-# Each law starts from the one that fits best alone, with its sizes' exponents times these.
-_START_STEEPNESS = (1.4, 1.0, 0.4)
+# Work is a sum of products of some of the sizes, as M x N x K and N x K are. So the laws start from
+# the one that fits best alone: steeper, flatter, and steeper without each size in turn.
+_STEEP, _FLAT = 1.4, 0.4
+_MOST_LEFT_OUT = 4
+_ALIGNMENT = 8.0  # a size that this does not divide often gets narrower loads
 _LARGEST_DIVISOR = 256
 _MOST_PAIRED = 10  # numeric columns of a configuration, whose ratios the trees are given
 _BLOCK = re.compile(r"(?:block|tile|blk|b)(?:size)?(\w+)")
@@ -51,6 +53,10 @@ def _terms(xp: Any, fields: list[Field], s: Shape) -> Iterator[Value]:
             yield from (xp.where(value == at, 1.0, 0.0) for at in range(1, len(field.choices)))
         else:
             yield value if field.kind == "flag" else _log(xp, field, value)
+
+
+def _dtype_terms(xp: Any, hw: Hardware) -> tuple[Value, ...]:
+    return xp.log(hw.element_bytes), hw.tensor_cores
 
 
 def _blocked_sizes(op: OwnOp) -> list[tuple[str, str]]:
@@ -157,7 +163,8 @@ class BorrowedFormula(LearnedFormula):
         return f"model_{model}_{constant}" if model else constant
 
     def terms(self, xp: Any, s: Shape, hw: Hardware) -> Iterator[Value]:
-        return _terms(xp, self._unread, s)
+        yield from _terms(xp, self._unread, s)
+        yield from _dtype_terms(xp, hw)
 
     def prior(self, s: Shape, hw: Hardware, log_us: Array) -> dict[str, float]:
         plain_us = self.cost(np, s, hw, SimpleNamespace(**self._starts)).time_us
@@ -185,13 +192,21 @@ class BorrowedFormula(LearnedFormula):
 
 
 class PowerLaws(LearnedFormula):
-    """A floor, and three power laws of all the fields, since a kernel has more than one limit."""
+    """A floor, and a few power laws of all the fields, since a kernel has more than one limit."""
 
     def __init__(self, op: OwnOp, shapes: Array, hw: Hardware, usual: Hardware) -> None:
         """`usual` is the hardware of most of the rows. Other hardware scales its times."""
         super().__init__(op, shapes, hw)
         self._usual = usual
-        laws = range(_LAWS)
+        first_terms = np.cumsum([0, *(len(f.choices) - 1 if f.choices else 1 for f in op.fields)])
+        spans = np.ptp(np.log1p(shapes), axis=0)[: len(op.sizes)]
+        sizes = [at for at in np.argsort(-spans) if op.fields[at].kind == "size"]
+        # The positions of the sizes' terms, from the size that varies most.
+        self._size_terms = first_terms[sizes]
+        self._fixed_terms = first_terms[[at for at in sizes if spans[at] == 0]]
+        varying = len(sizes) - len(self._fixed_terms)
+        self._left_out = self._size_terms[: min(varying, _MOST_LEFT_OUT)]
+        self._laws = laws = range(len(op.work_graph.outputs) + 2 + len(self._left_out))
         self.constants = {
             SCALE: _SCALE,
             "floor_us": Constant(BASELINE_FLOOR_US, 1e-3, 1e6, "Time of the smallest kernel", sd=2),
@@ -201,20 +216,15 @@ class PowerLaws(LearnedFormula):
             },
             **{name: _EXPONENT for law in laws for name in self._exponents(law)},
         }
-        # For each term: whether it says how large the work is.
-        counts = [max(len(f.choices) - 1, 0) if f.choices else 1 for f in op.fields]
-        is_size = np.repeat([field.name in op.sizes for field in op.fields], counts)
-        is_fixed = np.repeat(np.ptp(shapes, axis=0) == 0, counts)
-        is_fixed &= np.repeat([field.kind == "size" for field in op.fields], counts)
-        self._stated = list(op.work_graph.outputs)
-        padding = len(self._centres) - len(is_size) - len(self._stated)
-        self._is_size = np.concatenate([is_size, [False] * padding, [True] * len(self._stated)]) > 0
-        self._fixed_sizes = [] if self._stated else np.flatnonzero(is_size & is_fixed)
 
     def terms(self, xp: Any, s: Shape, hw: Hardware) -> Iterator[Value]:
         yield from _terms(xp, list(self.op.fields), s)
         for size, block in _blocked_sizes(self.op):
             yield -xp.log(formula_parts.fill(xp, getattr(s, size), getattr(s, block)))
+        for field in self.op.fields[: len(self.op.sizes)]:
+            if field.kind == "size":
+                yield xp.where(getattr(s, field.name) % _ALIGNMENT != 0, 1.0, 0.0)
+        yield from _dtype_terms(xp, hw)
         # For values of one byte: another dtype scales the whole time.
         stated = self.op.work(xp, s, 1.0)._asdict()
         yield from (xp.log(stated[name]) for name in self.op.work_graph.outputs)
@@ -223,14 +233,20 @@ class PowerLaws(LearnedFormula):
         log_us = log_us - np.log(self._slowness(np, s, hw))
         best = self._best_exponents(s, hw, log_us)
         prior = {SCALE: 1.0, "floor_us": min(BASELINE_FLOOR_US, math.exp(log_us.min()) / 2)}
-        for law, steepness in enumerate(_START_STEEPNESS):
-            exponents = np.where(self._is_size, best * steepness, best).clip(-5, 5)
-            exponents[self._fixed_sizes] = 1.0
-            if law < len(self._stated):  # in proportion to the FLOPs, or to the bytes
-                exponents[self._is_size] = 0.0
-                exponents[law - len(self._stated)] = 1.0
+        stated = range(len(best) - len(self.op.work_graph.outputs), len(best))
+
+        def start(steepness: float, at: Any = (), exponent: float = 0.0) -> Array:
+            exponents = best.copy()
+            exponents[[*self._size_terms, *stated]] *= steepness
+            exponents[self._fixed_terms] = 0.0 if stated else 1.0
+            exponents[[*at]] = exponent
+            return exponents.clip(-5, 5)
+
+        starts = [start(_STEEP), start(_FLAT), *(start(_STEEP, [at]) for at in self._left_out)]
+        starts += [start(0.0, [at], 1.0) for at in stated]  # in proportion to FLOPs, or to bytes
+        for law, exponents in zip(self._laws, starts, strict=True):
             prior |= dict(zip(self._exponents(law), np.exp(exponents), strict=True))
-            prior[f"law_{law}_us"] = math.exp(log_us.mean()) / _LAWS
+            prior[f"law_{law}_us"] = math.exp(log_us.mean()) / len(starts)
         return prior
 
     def _slowness(self, xp: Any, s: Shape, hw: Hardware) -> Value:
@@ -248,7 +264,7 @@ class PowerLaws(LearnedFormula):
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         terms = self._centred(xp, s, hw)
         laws_us = [
-            getattr(k, f"law_{law}_us") * self._power_law(xp, law, terms, k) for law in range(_LAWS)
+            getattr(k, f"law_{law}_us") * self._power_law(xp, law, terms, k) for law in self._laws
         ]
         usual_us = sum(laws_us)
         time_us = k.floor_us + usual_us * self._slowness(xp, s, hw)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -48,7 +48,7 @@ class Timings(NamedTuple):
 def _files(given: object, op_name: str) -> list[Path]:
     """A folder stands for the autotuner's caches under it."""
     named = [given] if isinstance(given, str | os.PathLike) else given
-    listed = list(named) if isinstance(named, Iterable) else [None]
+    listed: list[Any] = list(named) if isinstance(named, Iterable) else [None]
     if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
         raise QueryError("table must be a DataFrame, a file's path, or a list of paths.")
     found = []

@@ -30,9 +30,9 @@ _PICKS = 5
 _ENOUGH_OWN_GROUPS = 30  # for a GPU's interval to rest on its own errors alone
 # The tails of a few errors understate the next one's. This many groups double the interval.
 _FEW_GROUPS = 6
-# Nothing in a table says how its kernel runs elsewhere. An unseen GPU's interval is this factor
-# wider each way, where a formula carries the time there, and where only two rates of the cards do.
-_UNSEEN_WITH_FORMULA, _UNSEEN_WITHOUT = 1.5, 2.0
+# Nothing in a table says how its kernel runs elsewhere, so an unseen GPU's interval is this factor
+# wider each way.
+_UNSEEN_FACTOR = 1.75
 
 
 class Split(NamedTuple):
@@ -54,8 +54,9 @@ def choose_split(op: OwnOp, rows: Rows) -> Split:
         if op.config and (configs := _numbered(config)).max() + 1 >= FEWEST_SHAPES:
             return Split("configuration", configs)
     raise DataError(
-        f"Too few rows: the table has {count:,} different timings. It takes at least {FEWEST_ROWS}, "
-        f"of {FEWEST_SHAPES} or more shapes or configurations; some hundreds do much better."
+        f"Too few rows: the table has {count:,} different timings. It takes at least "
+        f"{FEWEST_ROWS}, of {FEWEST_SHAPES} or more shapes or configurations, and "
+        "some hundreds do much better."
     )
 
 
@@ -142,8 +143,7 @@ def _figures(scored: pd.DataFrame) -> dict[str, Any]:
 def _sized(fitter: Fitter, model: KernelModel, scored: pd.DataFrame) -> KernelModel:
     spreads = {fitter.specs[gpu].id: _spread(scored, gpu) for gpu in set(scored["gpu"])}
     gpus = {gpu: dataclasses.replace(seen, spread=spreads[gpu]) for gpu, seen in model.gpus.items()}
-    has_formula = fitter.op.like or fitter.op.has_work
-    wider = math.log(_UNSEEN_WITH_FORMULA if has_formula else _UNSEEN_WITHOUT)
+    wider = math.log(_UNSEEN_FACTOR)
     every = _spread(scored, "")
     unseen = Spread([end - wider for end in every.low], [end + wider for end in every.high])
     return dataclasses.replace(model, gpus=gpus, unseen_spread=unseen)

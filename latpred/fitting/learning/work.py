@@ -51,9 +51,8 @@ class _BranchingTracer(Tracer):
         value = function()
         if len(self._asked) <= len(answers):
             return value
-        condition = self._asked[len(answers)]
         return self.where(
-            condition if self.is_truth_value(condition) else condition != 0,
+            self._asked[len(answers)],
             self.every_branch(function, [*answers, True]),
             self.every_branch(function, [*answers, False]),
         )
@@ -141,7 +140,6 @@ def trace(
             outputs[name] = tracer.every_branch(lambda: value_of(formula))  # noqa: B023
             tracer.graph(outputs)
         except Exception as error:  # the user's function may raise anything
-            raise QueryError(
-                f"Cannot store {name} as a formula: {str(error).rstrip('.')}. It may use {_ALLOWED}."
-            ) from error
+            cause = f"Cannot store {name} as a formula: {str(error).rstrip('.')}."
+            raise QueryError(f"{cause} It may use {_ALLOWED}.") from error
     return tracer.graph(outputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -32,15 +32,16 @@ _KEYWORDS = (
 )
 
 
-def plain_cells(table: Table) -> pd.DataFrame:
+def plain_cells(table: Table, own_columns: Sequence[str] = ()) -> pd.DataFrame:
     """The cells with the measurement table's names and numbers. The schema checks the rest."""
-    table = table.named((*schema.known_columns(), *_TIMES, "source"))
-    cells = table.with_numbers(_WHOLE, _REAL, strict=False).cells
+    table = table.named((*schema.known_columns(), *_TIMES, "source", *own_columns))
+    whole = list(dict.fromkeys([*_WHOLE, *own_columns]))
+    cells = table.with_numbers(whole, _REAL, strict=False).cells
     for name in cells.columns.intersection(_KEYWORDS):
         if cells[name].dtype == object:
             empty = [isinstance(cell, str) and numbers.is_nothing(cell) for cell in cells[name]]
             cells[name] = cells[name].mask(np.array(empty, bool), None)
-    for name in cells.columns.intersection(_WHOLE):
+    for name in cells.columns.intersection(whole):
         column = cells[name]
         if (
             column.dtype.kind == "f"
@@ -55,20 +56,29 @@ def plain_cells(table: Table) -> pd.DataFrame:
     return cells
 
 
-def read_table(path: Path, note: Callable[[str], object] | None = None) -> pd.DataFrame:
+def read_table(
+    path: Path,
+    note: Callable[[str], object] | None = None,
+    *,
+    headers: Sequence[Sequence[str]] = (),
+    own_columns: Sequence[str] = (),
+) -> pd.DataFrame:
     """A table of queries or measurements in CSV, TSV, JSON Lines or Parquet, gzipped or not.
 
-    Known columns get their usual names and numbers; others are kept as they are. The index is the
-    file's line number (the row number for Parquet). `note` is told of any text that is left out.
+    Known columns get their usual names and numbers, and so do `own_columns`; others are kept as
+    they are. The index is the file's line number (the row number for Parquet). `note` is told of
+    any text that is left out. `headers` are further sets of columns that mark the header.
     """
     path = Path(path)
     files.check_size(path)
-    table = load_table(path, _HEADERS)
+    table = load_table(path, [*_HEADERS, *headers])
     if table is None:
         line, words = first_words(path)
-        cause = f"no header with the columns op, gpu and the shape. The file starts {words!r}."
-        raise files.fault(path, line, cause)
+        wanted = (
+            f"a column such as {headers[0][0]}" if headers else "the columns op, gpu and the shape"
+        )
+        raise files.fault(path, line, f"no header with {wanted}. The file starts {words!r}.")
     for sentence in table.notes:
         if note:
             note(f"{path}: {sentence}")
-    return plain_cells(table)
+    return plain_cells(table, own_columns)

@@ -77,6 +77,7 @@ class Table:
             proven = marks[name] or in_file
             values = {text: self._number(name, text, proven, name in whole) for text in column}
             parsed = [values[c] if isinstance(c, str) else c for c in cells[name].tolist()]
+            parsed = [None if cell is pd.NA else cell for cell in parsed]
             odd = [at for at, cell in enumerate(parsed) if not _is_number(cell)]
             if odd and strict:
                 shown = repr(parsed[odd[0]])[:60]

@@ -39,6 +39,13 @@ def columns_of(records: list[Mapping[Any, Any]]) -> Columns:
     return {name: [record.get(name) for record in records] for name in names}
 
 
+def as_array(cells: list[Any]) -> Any:
+    """Plain numbers keep their type. Anything else stays as it was given."""
+    kinds = set(map(type, cells))
+    is_plain = kinds in ({int}, {float}, {int, float}, {bool})
+    return np.array(cells) if is_plain else np.fromiter(cells, object, len(cells))
+
+
 @functools.lru_cache(maxsize=1024)
 def field_of(op: Op, name: object) -> str | None:
     """The op's field that a kernel means by a name, such as BLOCK_M by BLOCK_SIZE_M."""
@@ -102,6 +109,7 @@ def checked_shape(
     s: dict[str, Any] = {}
     for field in op.fields:
         name = field.name
+        value: Any
         if fixed.get(name) is not None:
             value = field.number(check_value(field, fixed[name]))
         else:

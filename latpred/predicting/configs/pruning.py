@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from latpred.core.catalog import is_cpu, resolve_gpu
-from latpred.core.dtypes import DTYPES, find_dtype
+from latpred.core.dtypes import find_dtype
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.errors import QueryError, suggest

@@ -54,7 +54,7 @@ def _price_learned(asked: Asked, s: Shape, count: int) -> tuple[dict[str, Any], 
     answers = answering.answer_many(asked, shapes)
     if np.isnan(answers.columns["gpu_time_ms"]).any():
         raise answering.no_model(asked, "Rank it where it was timed.")
-    reasons, resources = [""] * count, {}
+    reasons, resources = np.full(count, ""), {}
     if op.triton and asked.spec:
         hw, like = hardware(asked.spec, asked.dtype, COLD_COPIES), op.as_like(op.named(shapes.T))
         block = triton_block.block(np, like, op.triton.product(np, like), hw)
@@ -62,9 +62,12 @@ def _price_learned(asked: Asked, s: Shape, count: int) -> tuple[dict[str, Any], 
     # What the table saw outranks what the formula expects.
     why_not = [
         reason if ran is None else "" if ran else "it failed in your table"
-        for reason, ran in zip(reasons, answers.verdicts, strict=True)
+        for reason, ran in zip(reasons.tolist(), answers.verdicts, strict=True)
     ]
-    return answers.columns | {"why_not": why_not, **resources}, answers.distinct_notes()
+    return answers.columns | {
+        "why_not": np.array(why_not, object),
+        **resources,
+    }, answers.distinct_notes()
 
 
 def rank_columns(
@@ -98,13 +101,13 @@ def rank_columns(
         s.BLOCK_M = np.broadcast_to(s.BLOCK_M, count)  # so that every result is a column
         priced, notes = tiles.price(op, spec, dtype, check_cache(cache), s, count)
 
-    fits = np.array([not reason for reason in priced["why_not"]])
+    fits = priced["why_not"] == ""
     # Infinity is what Triton's autotuner records for one that cannot launch.
     times = {name: np.where(fits, priced.pop(name), np.inf) for name in _TIMES}
     unread = [
         name
         for name, cells in columns.items()
-        if given.field_of(op, name) is None and any(cell != cells[0] for cell in cells)
+        if given.field_of(op, name) is None and cells.count(cells[0]) < count
     ]
     order = np.argsort(times["gpu_time_ms"], kind="stable")
     return Ranking(order, times | {"fits": fits} | priced, notes, unread)
@@ -168,9 +171,17 @@ def rank(
     dtype = _stated_dtype(columns) if dtype is None else dtype
     ranking = rank_columns(op, columns, count, gpu, dtype, shape)
 
-    if frame is None:
-        frame = pd.DataFrame(columns, pd.RangeIndex(count))
-    ranked = with_answers(frame, ranking.columns).take(ranking.order)
+    order = ranking.order
+    added = {name: np.broadcast_to(x, count)[order] for name, x in ranking.columns.items()}
+    cells = {name: given.as_array(each)[order] for name, each in columns.items() if frame is None}
+    if cells and cells.keys().isdisjoint(added):  # each step in pandas costs as much as the formula
+        ranked = pd.DataFrame(cells | added, order, copy=False)
+    else:
+        ranked = with_answers(
+            pd.DataFrame(cells, order) if frame is None else frame.take(order), added
+        )
+    if "fits" in columns:  # it was ranked before, and its columns go back to their usual order
+        ranked = ranked[[*ranked.columns.difference(list(added), sort=False), *added]]
     ranked.attrs = {"notes": ranking.notes}
     for name in (name for name in own_columns.own_names(columns) if name in ranking.unread):
         ranking.notes.append(f"{name} was not used: the times are the same for all of its values.")

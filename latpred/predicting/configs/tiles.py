@@ -22,7 +22,7 @@ from latpred.predicting.selector import bundled_selector
 
 # No Triton timing sizes these. `benchmarks/tiles.py` reports how many of cuBLAS's they hold.
 _LOW_FACTOR, _HIGH_FACTOR = 1.7, 2.0
-# Of a size that it is passed, Triton knows only whether 16 divides it, and so may load less at once.
+# Of a size that it is passed, Triton knows only whether 16 divides it, so may load less at once.
 _KNOWN_MULTIPLE, _UNKNOWN_ALIGNMENT_FACTOR = 16, 2.0
 _LEAST_DEPTH_BYTES = 32  # of one tensor-core instruction
 
@@ -50,7 +50,7 @@ def constants(op: TritonMatmul, spec: GpuSpec) -> dict[str, float]:
     return starts | {name: fitted[name] for name in starts.keys() - triton_matmul.OWN_CONSTANTS}
 
 
-def why_not(s: Shape, block: Block, hw: Hardware, count: int) -> list[str]:
+def why_not(s: Shape, block: Block, hw: Hardware, count: int) -> Any:
     """For each configuration, why it cannot run as it should; "" if it can."""
     sides = (s.BLOCK_M, s.BLOCK_N, s.BLOCK_K, s.num_warps)
     least_depth = _LEAST_DEPTH_BYTES / max(hw.element_bytes, 1) if hw.async_copy else 1
@@ -64,7 +64,7 @@ def why_not(s: Shape, block: Block, hw: Hardware, count: int) -> list[str]:
         "its accumulators do not fit in registers": np.logical_not(block.accumulators_fit),
     }
     where = [np.broadcast_to(rule, count).astype(bool) for rule in broken.values()]
-    return list(np.select(where, list(broken), "").tolist())
+    return np.array([*broken, ""], object)[np.argmax([*where, np.ones(count, bool)], axis=0)]
 
 
 def _notes(block: Block, dtype: str, unaligned: Any) -> Iterator[str]:

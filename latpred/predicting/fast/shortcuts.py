@@ -231,7 +231,7 @@ def _predicting(estimator: Estimator) -> FromNumbers:
             bound_of(intensity, bytes_per_us, flops_per_us),
             (int(tile_m), int(tile_n)),
         )
-        prediction._basis = estimator, numbers
+        prediction._basis = estimator, numbers  # type: ignore[misc]
         return prediction
 
     return predict

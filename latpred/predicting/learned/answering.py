@@ -1,4 +1,4 @@
-"""Answer from a learned op: from its own timings where it has them, and otherwise from its model."""
+"""Answer from a learned op: from its own timings where it has them, and else from its model."""
 
 from __future__ import annotations
 
@@ -59,15 +59,15 @@ class Asked(NamedTuple):
     def gpu(self) -> str:
         return self.spec.id if self.spec else CPU
 
-    def _keys(self, shapes: Array) -> list[Key]:
+    def keys(self, shapes: Array) -> list[Key]:
         # A what-if copy of a spec keeps its id, but it is not the card that was timed.
         gpu = self.gpu if is_unmodified_spec(self.spec) else None
         return [(gpu, self.dtype, *shape) for shape in shapes.tolist()]
 
-    def timings(self, shapes: Array) -> list[Measured | None]:
+    def timings(self, keys: list[Key]) -> list[Measured | None]:
         """For each shape, what was measured of exactly that."""
         if not self.use_measurements:
-            return [None] * len(shapes)
+            return [None] * len(keys)
         in_table, since = self.learned.times_ms, self.learned.measured()
 
         def find(key: Key) -> Measured | None:
@@ -78,9 +78,9 @@ class Asked(NamedTuple):
                 return None
             return Measured(statistics.median(times_ms), min(times_ms), max(times_ms), ())
 
-        return list(map(find, self._keys(shapes)))
+        return [find(key) if key in in_table or key in since else None for key in keys]
 
-    def verdicts(self, shapes: Array) -> list[bool | None]:
+    def verdicts(self, keys: list[Key]) -> list[bool | None]:
         """Whether each ran: at that shape if it was tried there, else at any. None if untried."""
         learned, first_config = self.learned, 2 + len(self.learned.op.sizes)
         since = learned.measured()
@@ -90,7 +90,7 @@ class Asked(NamedTuple):
                 return key in since or bool(learned.times_ms[key])
             return learned.ever_ran.get((*key[:2], *key[first_config:]))
 
-        return list(map(ran, self._keys(shapes)))
+        return list(map(ran, keys))
 
     def describe(self, shape: list[float]) -> str:
         fields = as_values(self.learned.op, shape, self.dtype)
@@ -99,7 +99,7 @@ class Asked(NamedTuple):
 
 
 def _measured(asked: Asked, shape: list[float]) -> Prediction | None:
-    [found], op = asked.timings(np.array([shape])), asked.learned.op
+    [found], op = asked.timings(asked.keys(np.array([shape]))), asked.learned.op
     if found is None:
         return None
     work = op.work(np, op.named(shape), DTYPES[asked.dtype].element_bytes)._asdict()
@@ -160,7 +160,7 @@ def answer_one(asked: Asked, shape: list[float], policy: MissPolicy) -> Predicti
     modelled = None
     if estimator := asked.learned.estimator(asked.spec, asked.dtype):
         modelled = estimator.prediction(shape, estimator.one(shape))
-        if asked.verdicts(np.array([shape])) == [False]:
+        if asked.verdicts(asked.keys(np.array([shape]))) == [False]:
             modelled.in_range = False
             modelled.notes.append(_FAILED)
 
@@ -187,7 +187,8 @@ class ManyAnswers(NamedTuple):
 
 def answer_many(asked: Asked, shapes: Array) -> ManyAnswers:
     """As `answer_one` for each row, but that no miss is measured or raised."""
-    timings, verdicts = asked.timings(shapes), asked.verdicts(shapes)
+    keys = asked.keys(shapes)
+    timings, verdicts = asked.timings(keys), asked.verdicts(keys)
     measured = np.array([found is not None for found in timings])
     times_ms, in_range = np.full((3, len(shapes)), np.nan), measured
     if estimator := asked.learned.estimator(asked.spec, asked.dtype):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latpred.core.catalog import CPU
+from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Value
 from latpred.ops.base import Field
@@ -72,10 +73,21 @@ class Coverage:
             yield Doubt(_UNCHECKED_SHAPE_WIDENING * ~is_known, note)
 
 
+def _unknown_bound_widening(model: KernelModel, spec: GpuSpec, dtype: str) -> float:
+    """With no work stated, the time may follow either the arithmetic's rate or the memory's."""
+
+    def log_balance(card: GpuSpec, dtype: str) -> float:
+        return math.log(card.peak_tflops(dtype) * DTYPES[dtype].element_bytes / card.mem_bw_gbs)
+
+    timed = ((model.specs[gpu], each) for gpu, seen in model.gpus.items() for each in seen.dtypes)
+    return min(abs(log_balance(*each) - log_balance(spec, dtype)) for each in timed) / 2
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class LearnedEstimator(Estimator):
     op: OwnOp
     coverage: Coverage
+    usual_widening: float  # in log time, for every shape
 
     @classmethod
     def of(
@@ -83,14 +95,16 @@ class LearnedEstimator(Estimator):
     ) -> LearnedEstimator:
         usual = make_estimator(model, Context(op, spec, dtype, None, op.cache))
         origin = "the errors on the parts of your table that were held out in turn"
+        widening = 0.0
         if usual.support == "unseen":
-            origin += ", widened by a fixed factor for a GPU or a dtype that it lacks"
+            origin += ", widened for a GPU or a dtype that it lacks"
+            widening = 0.0 if op.has_work else _unknown_bound_widening(model, spec, dtype)
         parts: dict[str, Any] = vars(usual) | {"interval_origin": origin}
-        return cls(**parts, op=op, coverage=coverage)
+        return cls(**parts, op=op, coverage=coverage, usual_widening=widening)
 
     def _widened(self, shapes: Array, answer: Answer) -> Answer:
         widening = sum((d.widening for d in self.coverage.doubts(shapes)), np.zeros(len(shapes)))
-        factor, known = np.exp(widening), self.op.work_graph.outputs
+        factor, known = np.exp(widening + self.usual_widening), self.op.work_graph.outputs
         return answer._replace(
             low_us=answer.low_us / factor,
             high_us=answer.high_us * factor,

@@ -98,7 +98,7 @@ class OwnOp(Op):
     @classmethod
     def from_description(cls, described: dict[str, Any]) -> OwnOp:
         fields = (Field(**f | {"choices": tuple(f["choices"])}) for f in described["fields"])
-        as_objects = {
+        as_objects: dict[str, Any] = {
             "fields": tuple(fields),
             "config": tuple(described["config"]),
             "given": tuple(described["given"]),

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from latpred.errors import LatpredError
-from latpred.measurements import features, schema
+from latpred.errors import DataError, LatpredError
+from latpred.measurements import features, schema, tables
 from latpred.ops import find_op
 from latpred.predicting.learned import answering, storage
 from latpred.predicting.learned.answering import Asked
-from latpred.predicting.learned.storage import LearnedOp
+from latpred.predicting.learned.own_op import OwnOp
+from latpred.predicting.learned.storage import Key, LearnedOp
 from latpred.predicting.miss_policy import MissPolicy
 from latpred.predicting.model.forest import Array
 
@@ -30,6 +32,14 @@ def _learned_rows(frame: pd.DataFrame) -> dict[LearnedOp, Any]:
             if not find_op(name) and (learned := storage.find(name)):
                 masks[learned] = masks.get(learned, False) | (codes == code)
     return masks
+
+
+def read_queries(path: Path, note: Callable[[str], object]) -> pd.DataFrame:
+    """As `read_table`, with the fields of the learned ops that the file names read as numbers."""
+    table = tables.read_table(path, note, headers=[("op",)] if storage.names() else [])
+    if not (fields := [name for each in _learned_rows(table) for name in each.op.field_names]):
+        return table
+    return tables.read_table(path, headers=[("op",)], own_columns=fields)
 
 
 def by_op(
@@ -58,22 +68,40 @@ def without_learned_fields(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def groups(
-    learned: LearnedOp, frame: pd.DataFrame, row_word: str, use_measurements: bool
-) -> Iterator[tuple[Asked, Any, Array]]:
-    """Check one op's rows. Yields each GPU and dtype, with its rows' positions and shapes."""
-    op = learned.op
+def checked(op: OwnOp, frame: pd.DataFrame, row_word: str) -> pd.DataFrame:
+    """As `schema.check_queries`, for the rows of one learned op."""
     if op.dtype:
         stated = frame["dtype"].astype(object) if "dtype" in frame else None
         frame = frame.assign(dtype=op.dtype if stated is None else stated.fillna(op.dtype))
     rows = schema.check_queries(frame, row_word, op)
     if "backend" not in op.field_names and rows["backend"].notna().any():
         answering.check_labels(op, rows["backend"].dropna().iloc[0], op.cache)
+    return rows
+
+
+def groups(
+    learned: LearnedOp, frame: pd.DataFrame, row_word: str, use_measurements: bool
+) -> Iterator[tuple[Asked, Any, Array]]:
+    """Each GPU and dtype among one op's rows, with the positions and the shapes of its own."""
+    op, rows = learned.op, checked(learned.op, frame, row_word)
     shapes = np.column_stack(list(vars(features.shape_columns(op, rows)).values()))
     codes = rows[["device", "dtype"]].apply(lambda column: column.cat.codes)
     for at in codes.groupby(["device", "dtype"]).indices.values():
         gpu, dtype = rows["device"].iloc[at[0]], rows["dtype"].iloc[at[0]]
         yield Asked.of(learned, gpu, dtype, use_measurements), at, shapes[at]
+
+
+def timings(learned: LearnedOp, table: pd.DataFrame) -> list[tuple[Key, float]]:
+    """Each row of a table of the op's measurements, with its time."""
+    if not {"gpu", "gpu_time_ms"} <= set(table):
+        raise DataError("A table of measurements needs the columns gpu and gpu_time_ms.")
+    times_ms = pd.to_numeric(table["gpu_time_ms"], errors="coerce").to_numpy(float)
+    return [
+        ((asked.gpu, asked.dtype, *shape), time_ms)
+        for asked, at, shapes in groups(learned, table.assign(op=learned.op.name), "row", False)
+        for shape, time_ms in zip(shapes.tolist(), times_ms[at].tolist(), strict=True)
+        if 0 < time_ms < np.inf
+    ]
 
 
 def answer_columns(

@@ -63,6 +63,7 @@ FLOATS = SimpleNamespace(
 # Every other node is one of these, which go by their names in numpy.
 OPERATIONS = frozenset(vars(FLOATS))
 _TRUTH_VALUED = ("less", "less_equal", "equal", "not_equal", "logical_and", "logical_or")
+_TRUTH_OPERANDS = {"logical_and": 2, "logical_or": 2, "where": 1}  # how many, from the first
 
 
 def _operator(operation: str, *, swap: bool = False) -> Callable[[Symbol, Any], Symbol]:
@@ -75,9 +76,10 @@ def _operator(operation: str, *, swap: bool = False) -> Callable[[Symbol, Any], 
 class Symbol:
     """A number or a truth value that records whatever is done to it."""
 
-    def __init__(self, tracer: Tracer, position: int) -> None:
+    def __init__(self, tracer: Tracer, position: int, is_truth: bool) -> None:
         self.tracer = tracer
         self.position = position
+        self.is_truth = is_truth
 
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("multiply")
@@ -128,7 +130,8 @@ class Tracer:
         self._positions: dict[Node, int] = {}
 
     def _record(self, *node: Any) -> Symbol:
-        return Symbol(self, self._positions.setdefault(node, len(self._positions)))
+        position = self._positions.setdefault(node, len(self._positions))
+        return Symbol(self, position, is_truth=node[0] in _TRUTH_VALUED)
 
     def _position(self, value: Value) -> int:
         symbol = value if isinstance(value, Symbol) else self._record(CONSTANT, float(value))
@@ -138,13 +141,20 @@ class Tracer:
         return self._record(INPUT, name)
 
     def apply(self, operation: str, *operands: Value) -> Symbol:
-        return self._record(operation, *map(self._position, operands))
+        """Python mixes numbers and truth values freely, but compiled code cannot."""
+        truths = _TRUTH_OPERANDS.get(operation, 0)
+        typed = [self._as(at < truths, operand) for at, operand in enumerate(operands)]
+        return self._record(operation, *map(self._position, typed))
+
+    def _as(self, truth: bool, value: Value) -> Value:
+        if truth == (isinstance(value, Symbol) and value.is_truth):
+            return value
+        return (
+            self.apply("not_equal", value, 0.0) if truth else self.apply("where", value, 1.0, 0.0)
+        )
 
     def truth_of(self, symbol: Symbol) -> bool:
         raise TypeError("a formula cannot branch on its inputs; use xp.where")
-
-    def is_truth_value(self, symbol: Symbol) -> bool:
-        return list(self._positions)[symbol.position][0] in _TRUTH_VALUED
 
     def where(self, condition: Value, a: Value, b: Value) -> Value:
         if isinstance(condition, Symbol):

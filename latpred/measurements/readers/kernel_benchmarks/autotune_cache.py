@@ -48,8 +48,7 @@ def _trials(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield cells | {"gpu_time_ms": math.inf if time_ms is None else float(time_ms)}
 
 
-def read(path: Path, key_names: Sequence[str]) -> Table:
-    """A row for each configuration. One that failed has an infinite time."""
+def _load(path: Path) -> tuple[list[Any], pd.DataFrame]:
     try:
         with files.open_text(path) as text:
             document = json.load(text)
@@ -57,6 +56,19 @@ def read(path: Path, key_names: Sequence[str]) -> Table:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it is cut off, or is not an autotuner's cache ({type(error).__name__}: {error})."
         raise files.fault(path, None, cause) from error
+    if not rows:
+        raise files.fault(path, None, "it has no timings. Triton keeps none of a pre_hook's.")
+    return key, pd.DataFrame(rows, range(1, len(rows) + 1), dtype=object)
+
+
+def trials(path: Path) -> pd.DataFrame:
+    """A row for each configuration. One that failed has an infinite time."""
+    return _load(path)[1].dropna(axis=1, how="all")
+
+
+def read(path: Path, key_names: Sequence[str]) -> Table:
+    """The trials, each with the key's values and the first tensor's dtype."""
+    key, cells = _load(path)
     values, tensors = key[: len(key_names)], list(map(str, key[len(key_names) :]))
     is_short = len(values) < len(key_names) or any(str(x).startswith("torch.") for x in values)
     if is_short or not all(map(_TENSOR_DTYPE.fullmatch, tensors)):
@@ -68,5 +80,5 @@ def read(path: Path, key_names: Sequence[str]) -> Table:
         )
     shape = dict(zip(key_names, map(_cell, values), strict=True))
     shape["dtype"] = next(filter(None, map(find_dtype, tensors)), None)
-    cells = pd.DataFrame([shape | row for row in rows], range(1, len(rows) + 1), dtype=object)
+    cells = cells.assign(**shape)
     return Table(path, cells, "configuration")
