@@ -124,7 +124,9 @@ def named_tile(row):
             return None
     else:
         return None
-    figures = [match["m"], match["n"], match["k"] or 32, warps, match["stages"] or 2]
+    # Without Hopper's instructions, Triton has one buffer fewer than it has stages.
+    stages = int(match["stages"] or 2) + kind.startswith("Ampere")
+    figures = [match["m"], match["n"], match["k"] or 32, warps, stages]
     return kind, dict(zip(CONFIG, map(int, figures), strict=True))
 
 

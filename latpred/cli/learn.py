@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from latpred.cli.options import parse_fields
 from latpred.cli.output import JsonFlag, print_json, print_table, say, warn
 from latpred.errors import LatpredError, QueryError
 from latpred.ops.base import Field
@@ -51,6 +52,9 @@ def learn(
     unit: Annotated[
         str | None, typer.Option(help="Of a perf_report's values: ms, us, TFLOPS or GB/s.")
     ] = None,
+    fixed: Annotated[
+        list[str] | None, typer.Option(help="FIELD=VALUE, for one that has no column. Repeatable.")
+    ] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Discard an op of this name that has other rows.")
     ] = False,
@@ -77,6 +81,7 @@ def learn(
         gpu=gpu,
         dtype=dtype,
         unit=unit,
+        fixed=parse_fields(fixed or []),
         replace=replace,
     )
     if as_json:
@@ -91,16 +96,16 @@ def _field_text(field: Field) -> str:
 
 def ops(
     remove: Annotated[
-        str | None, typer.Option(help="Delete this learned op, with its measured misses.")
+        list[str] | None, typer.Option(help="Delete this learned op and its misses. Repeatable.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List the ops that you have learned, or remove one."""
     from latpred.predicting.learned import storage
 
-    if remove is not None:
+    if remove:
         removed = storage.remove(remove)
-        print_json({"removed": removed}) if as_json else say(f"Removed {removed}.")
+        print_json({"removed": removed}) if as_json else say(f"Removed {', '.join(removed)}.")
         return
     listed: list[dict[str, Any]] = []
     for name in storage.names():

@@ -59,7 +59,7 @@ def _show(ranked: pd.DataFrame, own: list[Any]) -> None:
 
 def rank(
     op: Annotated[str, typer.Argument(help="gemm, bmm, grouped_gemm, or a learned op.")],
-    gpu: Annotated[str, typer.Option(help="A name such as H100, or a TOML or JSON spec file.")],
+    gpus: Annotated[list[str], typer.Option("--gpu", help="A name such as H100, or a spec file.")],
     fields: Annotated[list[str] | None, typer.Argument(help="The shape, as FIELD=VALUE.")] = None,
     configs: Annotated[
         Path | None,
@@ -73,6 +73,9 @@ def rank(
     from latpred.measurements import tables
     from latpred.predicting.configs import ranking
 
+    if len(gpus) > 1:
+        raise QueryError("Each GPU has an order of its own. Give one --gpu at a time.")
+    [gpu] = gpus
     shape = parse_fields(fields or [])
     if clash := shape.keys() & {"op", "configs", "gpu", "dtype"}:
         raise QueryError(f"{clash.pop()} is not a size. Give it as an option.")

@@ -114,6 +114,8 @@ class FitHints(NamedTuple):
     groups_with_one_library: tuple[str, ...] = ()
     # About what the smallest kernel takes, where `floor_us` is only one factor of that time.
     usual_floor_us: float = 0.0
+    # False where nothing says how little work the kernel does, so that no time is impossible.
+    has_limits: bool = True
     # Given shapes and their backends: which rows are too unlike the other backends' to be typical.
     only_when_named: Callable[[Shape, Value], Value] = lambda s, backend: False
     # Given `xp` and a shape: that shape with one size halved, for each size where trees alone

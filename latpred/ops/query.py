@@ -171,7 +171,7 @@ def _refuse_unknown_fields(op: Op, given: Mapping[str, Any]) -> None:
     for name in given:
         if name not in op.field_names:
             hint = suggest(name, op.field_names)
-            if name_key(name) in triton_matmul.SPELLINGS and triton_matmul.of(op):
+            if name_key(name) in triton_matmul.SPELLINGS and triton_matmul.with_tiles(op):
                 hint = "It is the library's kernel. `rank` prices Triton's in a configuration."
             raise QueryError(f"{op.name} has no field {name!r}. {hint}")
 

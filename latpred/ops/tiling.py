@@ -13,7 +13,7 @@ _TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (3
 LARGEST_SIDE = 256
 _MIN_SPLIT_DEPTH = 256  # of K, for each part of a split
 COPY_BYTES = 16  # the fast kernels copy this many at a time
-_LINE_BYTES = 128
+LINE_BYTES = 128
 
 CONSTANTS = {
     "mma_efficiency": Constant(0.95, 0.2, 1.15, "Share of the peak in the main loop", sd=0.12),
@@ -70,7 +70,7 @@ class _SmCosts(NamedTuple):
 
 def row_alignment(xp: Any, row_bytes: Value) -> Value:
     """The greatest power of two that divides a row's bytes, up to a cache line."""
-    return xp.power(2.0, formula_parts.power_of_two_part(xp, row_bytes, _LINE_BYTES))
+    return xp.power(2.0, formula_parts.power_of_two_part(xp, row_bytes, LINE_BYTES))
 
 
 def alignments(xp: Any, p: Product, hw: Hardware) -> dict[str, Value]:
@@ -86,7 +86,7 @@ def alignments(xp: Any, p: Product, hw: Hardware) -> dict[str, Value]:
 
 def load_clocks(xp: Any, value_bytes: Value, alignment: Value, hw: Hardware, k: Constants) -> Value:
     """For an SM to load one value by wide copies, from rows with that alignment."""
-    straddling = 1 - alignment / _LINE_BYTES
+    straddling = 1 - alignment / LINE_BYTES
     load = value_bytes / (k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent))
     return load * (1 + k.split_line_cost * straddling * straddling)
 

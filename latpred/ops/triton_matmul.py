@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import formula_parts, tiling, triton_block
 from latpred.ops.base import Constant, Constants, Field, Op, Shape, Work
@@ -17,6 +18,8 @@ from latpred.ops.matmul import TiledMatmul
 from latpred.ops.tiling import Product, Tiling
 from latpred.ops.triton_block import Block
 
+_TENSOR_CORES_PER_SM = 4  # each of which serves its own warps
+_WORD_BYTES = 4.0  # the widest of the library's narrow loads
 _MOST = 1 << 20  # far past any that launches, and small enough that no product overflows
 # With the defaults of `triton.Config`, and the order of tiles in Triton's tutorial.
 CONFIG_FIELDS = (
@@ -68,6 +71,8 @@ OWN_CONSTANTS = {
     "l2_latency_clocks": Constant(330.0, 50.0, 2000.0, "From a load's issue to its arrival"),
     "dram_latency_clocks": Constant(280.0, 20.0, 2000.0, "What a miss in L2 adds to that"),
     "barrier_clocks": Constant(80.0, 5.0, 1000.0, "The barriers and waits of one step"),
+    "refill_overlap": Constant(0.4, 0.05, 1.0, "Share of a multiply after its buffer's refill"),
+    "short_piece_cost": Constant(0.3, 0.02, 2.0, "DRAM's loss on pieces of a cache line"),
     "tile_clocks": Constant(600.0, 50.0, 10000.0, "Setting a tile up, and writing it out"),
     "spill_clocks": Constant(4.0, 0.2, 50.0, "A warp storing and reloading a spilled register"),
     "wave_rigidity": Constant(0.85, 0.05, 1.0, "How far a partial last wave counts as full"),
@@ -81,6 +86,7 @@ class _Grid(NamedTuple):
     block: Block
     tiles: Value
     steps: Value
+    lookahead: Value  # the whole steps that a load has to arrive in
     multiply_clocks: Value
     load_clocks: Value
     busy_clocks: Value  # of the units that an SM's blocks share: those two, and shared memory
@@ -92,20 +98,21 @@ def _unit_clocks(
     xp: Any, s: Shape, b: Block, busy_sms: Value, hw: Hardware, k: Constants
 ) -> tuple[Value, Value, Value]:
     """For one step: of the tensor cores, of shared memory, and of the path from L2."""
-    is_older = xp.where(b.warpgroups, 0.0, hw.async_copy) > 0
+    is_older = xp.where(b.instructions.warpgroups, 0.0, hw.async_copy) > 0
     vector_flop_us = hw.sms / (hw.vector_flops_per_us * k.mma_efficiency)
-    flop_us = xp.where(b.tensor_cores, tiling.flop_us(xp, is_older, hw, k), vector_flop_us)
+    flop_us = xp.where(
+        b.instructions.tensor_cores, tiling.flop_us(xp, is_older, hw, k), vector_flop_us
+    )
     multiply = 2 * b.padded_area * s.BLOCK_K * flop_us * hw.clock_ghz * 1e3
 
     # Idle SMs leave L2 to the others.
     gain = xp.minimum(hw.sms / busy_sms, k.lone_sm_gain)
-    load: Value = b.spilled_registers * s.num_warps * k.spill_clocks
+    load: Value = b.registers.spilled * s.num_warps * k.spill_clocks
     shared_bytes = b.shared_read_bytes
     for each in b.operands:
         wide = tiling.load_clocks(xp, each.value_bytes, each.alignment, hw, k) / gain
         narrow = tiling.narrow_load_clocks(xp, each.alignment, k)
-        # The library's figure for words is that of 4 bytes at a time.
-        narrow = narrow * 4 / xp.maximum(each.alignment, 4.0)
+        narrow = narrow * _WORD_BYTES / xp.maximum(each.alignment, _WORD_BYTES)
         load = load + each.values * xp.maximum(
             wide, xp.where(each.alignment < tiling.COPY_BYTES, narrow, 0.0)
         )
@@ -122,24 +129,30 @@ def _run_grid(xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> _Gri
     multiply, shared, load = _unit_clocks(xp, s, b, xp.minimum(tiles, hw.sms), hw, k)
     compute = formula_parts.blend(xp, multiply, shared, k.unit_overlap)
     busy = formula_parts.blend(xp, compute, load, k.unit_overlap)
-    # A block alone: each warp has one of the SM's four tensor cores, and waits at every barrier.
-    lone_gain = xp.maximum(triton_block.WARPGROUP_WARPS / s.num_warps, 1.0)
-    alone = xp.maximum(busy, multiply * lone_gain)
+    # A block alone: one with few warps leaves tensor cores idle.
+    lone_multiply = multiply * xp.maximum(_TENSOR_CORES_PER_SM / s.num_warps, 1.0)
     # The first wave waits for DRAM together. Later, only the first block to need a tile does.
     from_dram = xp.maximum(hw.sms * b.per_sm / tiles, 1 / xp.minimum(down, across))
     fetch = k.l2_latency_clocks + k.dram_latency_clocks * xp.minimum(from_dram, 1.0) + load
-    pipelined = formula_parts.blend(xp, alone, fetch / xp.maximum(b.lookahead, 1.0), k.unit_overlap)
-    in_turn = fetch + xp.maximum(compute, multiply * lone_gain)
-    stall = xp.where(b.lookahead > 0, pipelined, in_turn) + k.barrier_clocks - busy
+    is_pipelined = b.operands[0].is_pipelined * b.operands[1].is_pipelined
+    lookahead = is_pipelined * triton_block.spare_buffers(xp, s, b.instructions)
+    # Without warpgroups, a refill starts before the step's last products are done.
+    early = xp.where(b.instructions.warpgroups, 0.0, is_pipelined * k.refill_overlap * multiply)
+    wait = fetch - xp.minimum(early, fetch - load)
+    overlapped = formula_parts.blend(
+        xp, xp.maximum(busy, lone_multiply), wait / xp.maximum(lookahead, 1.0), k.unit_overlap
+    )
+    in_turn = wait + xp.maximum(compute, lone_multiply)
+    stall = xp.where(lookahead > 0, overlapped, in_turn) + k.barrier_clocks - busy
 
-    # Each part of a split adds its whole tile to the output, in 32 bits and one value at a time.
+    # The parts of a split add to the output with atomics, which are as slow as the narrowest store.
     alignment = tiling.row_alignment(xp, p.output_row * hw.activation_bytes)
     alignment = xp.where(s.SPLIT_K > 1, 1.0, alignment)
     store = tiling.store_clocks(xp, alignment < tiling.COPY_BYTES, alignment, hw, k)
     stored = xp.minimum(s.BLOCK_M, p.M) * xp.minimum(s.BLOCK_N, p.N)
     tile_busy = steps * busy + stored * store
     # No step can start before the first loads arrive.
-    tile_stall = steps * stall + k.tile_clocks + xp.where(b.lookahead > 0, fetch, 0.0)
+    tile_stall = steps * stall + k.tile_clocks + xp.where(lookahead > 0, fetch, 0.0)
 
     def together_clocks(blocks: Value) -> Value:
         """For that many blocks on one SM, of which the others work while one stalls."""
@@ -151,14 +164,13 @@ def _run_grid(xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants) -> _Gri
     rounds = xp.floor(most / b.per_sm)
     clocks = rounds * together_clocks(b.per_sm) + together_clocks(most - rounds * b.per_sm)
     time_us = clocks / (hw.clock_ghz * 1e3)
-    return _Grid(b, tiles, steps, multiply, load, busy, stall, time_us)
+    return _Grid(b, tiles, steps, lookahead, multiply, load, busy, stall, time_us)
 
 
-def _reread_bytes(
-    xp: Any, s: Shape, p: Product, per_sm: Value, hw: Hardware, k: Constants
-) -> Value:
-    """Blocks that run at once cover a band of rows, and share its operands in L2."""
-    at_once = hw.sms * per_sm / s.SPLIT_K
+def _extra_bytes(xp: Any, s: Shape, p: Product, b: Block, hw: Hardware, k: Constants) -> Value:
+    """What DRAM moves beyond each operand once, or loses the time for."""
+    # Blocks that run at once cover a band of rows, and share its operands in L2.
+    at_once = hw.sms * b.per_sm / s.SPLIT_K
     down, across = xp.ceil(p.M / s.BLOCK_M), xp.ceil(p.N / s.BLOCK_N)
     band_rows = xp.minimum(xp.maximum(s.GROUP_M, at_once / across), down)
     waves_in_band = xp.maximum(band_rows * across / at_once, 1.0)
@@ -170,7 +182,11 @@ def _reread_bytes(
 
     reread = right * (down / band_rows - 1) * missed(right + band)
     reread = reread + left * (waves_in_band - 1) * missed(right / waves_in_band + band)
-    return k.reread_share * p.batch * reread
+    lost = sum(
+        whole * xp.power(1 - xp.minimum(each.piece_bytes / tiling.LINE_BYTES, 1.0), 2.0)
+        for whole, each in zip((left, right), b.operands, strict=True)
+    )
+    return p.batch * (k.reread_share * reread + k.short_piece_cost * lost)
 
 
 class TritonMatmul(TiledMatmul):
@@ -202,8 +218,8 @@ class TritonMatmul(TiledMatmul):
             "column_fill": formula_parts.fill(xp, p.N, s.BLOCK_N),
             "depth_fill": formula_parts.fill(xp, p.K, s.BLOCK_K * s.SPLIT_K),
             "steps": run.steps,
-            "lookahead": b.lookahead,
-            "registers": b.registers + b.spilled_registers,
+            "lookahead": run.lookahead,
+            "registers": b.registers.used + b.registers.spilled,
             "shared_share": b.shared_bytes / hw.shared_bytes,
             "area_per_warp": s.BLOCK_M * s.BLOCK_N / s.num_warps,
             "multiply_share": run.multiply_clocks / run.busy_clocks,
@@ -211,10 +227,15 @@ class TritonMatmul(TiledMatmul):
             "stall_over_busy": run.stall_clocks / run.busy_clocks,
         }
         tiled = Tiling(run.time_us, s.BLOCK_M, s.BLOCK_N, waves, s.SPLIT_K, features)
-        return tiled, _reread_bytes(xp, s, p, b.per_sm, hw, k)
+        return tiled, _extra_bytes(xp, s, p, b, hw, k)
+
+
+def rounds_fp32(spec: GpuSpec) -> bool:
+    """Whether tl.dot multiplies fp32 tensors in TF32, unless it is told not to."""
+    return spec.vendor == "nvidia" and spec.supports("tf32")
 
 
 @functools.cache
-def of(op: Op) -> TritonMatmul | None:
+def with_tiles(op: Op) -> TritonMatmul | None:
     """None for an op that is no matrix product."""
     return TritonMatmul(op) if isinstance(op, TiledMatmul) else None

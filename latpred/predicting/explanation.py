@@ -59,14 +59,17 @@ def _modelled_parts(p: Prediction, estimator: Estimator, shape: Sequence[float])
     features, summed = _trees(estimator, shape)
     floor_share = features["floor_share"]
     trees_factor = math.exp(applied_correction(FLOATS, summed, floor_share, estimator.parameters))
-    has_peaks = p.bound is not None
+    op, has_peaks = estimator.context.op, p.bound is not None
+    is_collective = op.kind == "collective"
+    tile = None if is_collective else p.tile
     return {
         "floor_ms": floor_share * answer.analytic_us / 1e3,
         "compute_ms": p.flops / hw.flops_per_us / 1e3 if has_peaks else None,
         "memory_ms": p.bytes / hw.dram_bytes_per_us / 1e3 if has_peaks else None,
         "compute_over_memory": features.get("compute_over_memory"),
-        "tile": p.tile,
-        "waves": answer.waves if p.tile else None,
+        "link_ms": float(op.transfer_us(np, op.named(shape), hw)) / 1e3 if is_collective else None,
+        "tile": tile,
+        "waves": answer.waves if tile else None,
         "analytic_ms": answer.analytic_us / 1e3,
         "trees_factor": trees_factor,
         "limit_factor": answer.time_us / (answer.analytic_us * trees_factor),
@@ -80,12 +83,14 @@ def _modelled_lines(p: Prediction, parts: dict[str, Any]) -> Iterator[tuple[str,
     def step(factor: float, time_ms: float) -> str:
         return f"x {factor:.3f} ({time_ms * (factor - 1):+.3g} ms)"
 
-    yield "floor", f"{parts['floor_ms']:.4g} ms, the time of its smallest kernel"
+    yield "floor", f"{parts['floor_ms']:.4g} ms, the formula's fixed cost"
     if parts["compute_ms"] is not None:
         yield "compute", f"{parts['compute_ms']:.4g} ms: {p.flops:.4g} FLOPs at the peak rate"
         yield "memory", f"{parts['memory_ms']:.4g} ms: {p.bytes:.4g} bytes at DRAM's peak rate"
-    if p.tile:
-        yield "tile", f"{p.tile[0]:,} x {p.tile[1]:,}, in {parts['waves']:,.2f} waves"
+    if parts["link_ms"] is not None:
+        yield "link", f"{parts['link_ms']:.4g} ms: the least that it must send, at the link's rate"
+    if tile := parts["tile"]:
+        yield "tile", f"{tile[0]:,} x {tile[1]:,}, in {parts['waves']:,.2f} waves"
     time_ms = parts["analytic_ms"]
     formula = f"{time_ms:.4g} ms, at the rates that such kernels reach"
     if ratio := parts["compute_over_memory"]:

@@ -89,6 +89,8 @@ def test_learning_predicting_ranking_listing_and_removing(cli, scan):
         "Exact",
     ]
     assert "rows width mode" in cli("ops")[1]
+    assert "one --gpu at a time" in cli("rank", *query, "--gpu", "L4")[2]
+    assert "no learned op 'other'" in cli("ops", "--remove", "scan", "--remove", "other")[2]
     assert cli("ops", "--remove", "scan")[:2] == (0, "Removed scan.\n")
     assert "No op has been learned" in cli("ops")[1]
 

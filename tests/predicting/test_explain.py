@@ -44,6 +44,11 @@ def test_every_op_is_explained_by_its_formula_and_its_trees(op, gpu):
     assert parts["limit_factor"] > 1 - 1e-9 and parts["floor_ms"] <= parts["analytic_ms"]
 
 
+def test_a_collective_has_its_links_time_and_no_tile():
+    parts = latpred.predict("all_reduce", gpu="H100", numel=10**8, gpus=8).explain().parts
+    assert parts["link_ms"] == pytest.approx(7 / 8 * 2e8 / 450e6) and parts["tile"] is None
+
+
 def test_the_quick_path_explains_as_the_plain_one_does():
     explanations = {latpred.predict(**DECODE).explain() for _ in range(40)}
     assert len(explanations) == 1

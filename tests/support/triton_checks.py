@@ -61,8 +61,8 @@ def attention_pairs(randn, element_bytes):
             yield attention.launch(q, k, v, causal, window, config), expected
 
 
-def benchmark(op, dtype, **shape):
-    return harness.build(make_query(op, "H100", dtype, "triton", **shape), torch.device("cpu"))
+def benchmark(op, dtype, backend="triton", **shape):
+    return harness.build(make_query(op, "H100", dtype, backend, **shape), torch.device("cpu"))
 
 
 def interpret():
@@ -74,6 +74,7 @@ def interpret():
             yield
     for built in (
         benchmark("gemm", "fp16", M=20, N=33, K=40, bias=True),
+        benchmark("gemm", "fp16", "triton_tiles", M=20, N=48, K=80),
         benchmark("layer_norm", "fp16", rows=3, hidden=50),
         benchmark("rms_norm", "fp16", rows=3, hidden=50, residual=True),
         benchmark("attention", "fp16", bs=1, seq=9, kv_len=50, window=7, n_heads=2, head_dim=16),

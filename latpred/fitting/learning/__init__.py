@@ -1,7 +1,8 @@
 """Learning a user's own op from a table of timings. Start at `command.py`.
 
 timings     any kind of input, as one table with a time in each row
-definition  which columns are the op's fields, and its rows, checked
+fields      which columns are the op's fields
+definition  the op with its rows, checked
 work        the user's formulas for FLOPs and bytes, traced so that they can be stored
 formulas    the analytic time: one that is borrowed from an op, or a sum of power laws
 fit         its constants and its trees

@@ -13,10 +13,11 @@ from latpred.core import catalog, paths
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.fitting.learning import definition, timings, validation
-from latpred.fitting.learning.definition import Defined, Request
+from latpred.fitting.learning.definition import Defined
+from latpred.fitting.learning.fields import Request
 from latpred.fitting.learning.fit import Fitter
 from latpred.fitting.learning.work import WorkFormula
-from latpred.ops import OPS, resolve_op
+from latpred.ops import resolve_op
 from latpred.ops.limits import least_us
 from latpred.ops.query import as_numbers, check_shape
 from latpred.predicting.learned import answering, storage
@@ -125,12 +126,10 @@ def _with_measured(defined: Defined) -> Defined:
 
 def _unit_notes(fitter: Fitter, on_gpus: bool) -> list[str]:
     op = fitter.op
-    if not (op.like and on_gpus):
+    limit_us = least_us(np, op, op.named(fitter.rows.shapes.T), fitter.hw)
+    if not on_gpus or np.mean(fitter.rows.time_ms * 1e3 < limit_us) < 0.5:
         return []
-    limit_us = least_us(np, OPS[op.like], op.named(fitter.rows.shapes.T), fitter.hw)
-    if np.mean(fitter.rows.time_ms * 1e3 < limit_us) < 0.5:
-        return []
-    return [f"Most times are less than the card's peak allows a {op.like}. Check their unit."]
+    return ["Most times are less than the card allows such a kernel. Check their unit and dtype."]
 
 
 def learn(
@@ -147,6 +146,7 @@ def learn(
     dtype: object = None,
     unit: str | None = None,
     key: Sequence[str] | None = None,
+    fixed: Mapping[str, Any] | None = None,
     replace: bool = False,
 ) -> HeldOutError:
     """Learn a kernel of your own from its timings, and store it in LATPRED_HOME as the op `name`.
@@ -167,6 +167,7 @@ def learn(
         dtype: That of all the rows.
         unit: That of a `perf_report` whose columns state none: "ms", "us", "TFLOPS" or "GB/s".
         key: The names in the autotuner's `key=`, in order. By default, the sizes.
+        fixed: The value of each field that is the same in every row and has no column.
         replace: Whether to discard an op of this name that was learned from other rows.
     """
     earlier_name = storage.stored_name(storage.check_name(name))
@@ -185,7 +186,10 @@ def learn(
     required = [field.name for field in fields if field.required]
     needed = [*own_sizes, *(each for each in required if each not in own_sizes)]
     optional = [*config, *(field.name for field in fields if not field.required)]
-    wanted = timings.Wanted(needed, optional, _names(key, "key") or needed, unit)
+    if not isinstance(fixed := fixed or {}, Mapping):
+        raise QueryError("fixed must map fields to their values, as in {'K': 4096}.")
+    in_key = _names(key, "key") or [each for each in needed if each not in fixed]
+    wanted = timings.Wanted(needed, optional, in_key, unit, fixed)
     formulas = {"flops": flops, "bytes": bytes}
     request = Request(earlier_name or name, like_op, own_sizes, config, formulas, gpu, dtype)
     defined = definition.define(request, timings.read(table, name, wanted))
@@ -210,9 +214,9 @@ def learn(
 
     for spec in unlisted:
         catalog.save_gpu(spec)
+    storage.save(op, kernel_model, rows, report)
     if replace:
         storage.forget_measured(op.name)
-    storage.save(op, kernel_model, rows, report)
     if measure or replace:
         answering.set_measure(op.name, measure)
     return HeldOutError(report)
@@ -225,4 +229,5 @@ def learned_ops() -> dict[str, HeldOutError]:
 
 def forget(name: str) -> None:
     """Remove a learned op, with the misses that were measured for it."""
-    answering.set_measure(storage.remove(name), None)
+    [removed] = storage.remove([name])
+    answering.set_measure(removed, None)

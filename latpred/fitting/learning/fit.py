@@ -49,7 +49,7 @@ _GPU_FOREST = _FOREST._replace(trees=200)
 
 
 @dataclasses.dataclass
-class _Timed:
+class _FitRows:
     """Timed rows as a formula takes them. `constants.refine` fits to these."""
 
     formula: LearnedFormula
@@ -58,11 +58,11 @@ class _Timed:
     hw: Hardware
     log_us: Array
 
-    def at(self, chosen: Any) -> _Timed:
+    def at(self, chosen: Any) -> _FitRows:
         hw = Hardware(*(column[chosen] for column in self.hw))
-        return _Timed(self.formula, self.graph, self.shapes[chosen], hw, self.log_us[chosen])
+        return _FitRows(self.formula, self.graph, self.shapes[chosen], hw, self.log_us[chosen])
 
-    def some(self, count: int) -> _Timed:
+    def some(self, count: int) -> _FitRows:
         return self.at(np.sort(np.random.default_rng(0).permutation(len(self.log_us))[:count]))
 
     @property
@@ -91,11 +91,11 @@ class _Timed:
         return list(inputs), matrix.astype(float), self.log_us - np.log(cost.time_us)
 
 
-def _rescaled(rows: _Timed, k: dict[str, float]) -> dict[str, float]:
+def _rescaled(rows: _FitRows, k: dict[str, float]) -> dict[str, float]:
     return k | {SCALE: k[SCALE] * float(np.exp(np.median(rows.log_us - rows.log_analytic_us(k))))}
 
 
-def _refined(rows: _Timed, prior: dict[str, float]) -> dict[str, float]:
+def _refined(rows: _FitRows, prior: dict[str, float]) -> dict[str, float]:
     rows = rows.some(_CONSTANTS_ROWS)
     return _rescaled(rows, constants.refine(rows, _rescaled(rows, prior), _STIFFNESS, _STEPS))
 
@@ -131,10 +131,10 @@ class Fitter:
         else:
             self.formula = PowerLaws(op, rows.shapes, hw, hardware(spec, dtype, copies))
         graph = gradient.trace_time(op, self.formula)
-        self._timed = _Timed(self.formula, graph, rows.shapes, hw, np.log(rows.time_ms * 1e3))
+        self._timed = _FitRows(self.formula, graph, rows.shapes, hw, np.log(rows.time_ms * 1e3))
         self._json = stored_formula.trace(op, self.formula, op).to_json()
 
-    def _ranges(self, rows: _Timed) -> dict[str, tuple[float, float]]:
+    def _ranges(self, rows: _FitRows) -> dict[str, tuple[float, float]]:
         extents = stored_formula.extents(np, self.op, rows.shape, rows.hw.element_bytes)
         return {name: (float(np.min(x)), float(np.max(x))) for name, x in extents.items()}
 

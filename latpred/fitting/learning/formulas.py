@@ -23,7 +23,7 @@ from latpred.ops import OPS, formula_parts
 from latpred.ops.base import Constant, Constants, Cost, CostModel, Field, Shape
 from latpred.ops.formula_parts import BASELINE_FLOOR_US
 from latpred.ops.query import Context
-from latpred.predicting.configs import tiles
+from latpred.predicting.configs import unmeasured
 from latpred.predicting.learned.own_op import OwnOp
 from latpred.predicting.model.forest import Array
 from latpred.predicting.selector import bundled_selector
@@ -36,6 +36,7 @@ _EXPONENT = Constant(1.0, math.exp(-6), math.exp(6), "e to the power of a term's
 _STEEP, _FLAT = 1.4, 0.4
 _MOST_LEFT_OUT = 4
 _ALIGNMENT = 8.0  # a size that this does not divide often gets narrower loads
+_RIDGE = 1e-4
 _LARGEST_DIVISOR = 256
 _MOST_PAIRED = 10  # numeric columns of a configuration, whose ratios the trees are given
 _BLOCK = re.compile(r"(?:block|tile|blk|b)(?:size)?(\w+)")
@@ -93,14 +94,14 @@ class LearnedFormula(CostModel):
         pairs = zip(self._exponents(law), terms, strict=True)
         return xp.exp(sum((xp.log(getattr(k, name)) * term for name, term in pairs), 0.0))
 
-    def _best_exponents(self, s: Shape, hw: Hardware, log_us: Array) -> Array:
-        """Of the one power law that fits best. A term that never varies gets none."""
-        terms = np.reshape([x + 0 * log_us for x in self._centred(np, s, hw)], (-1, len(log_us))).T
+    def _best_exponents(self, s: Shape, hw: Hardware, log_us: Array, guess: Any = 0.0) -> Array:
+        """Of the one power law that fits best. Where the rows cannot tell, they are the guess."""
+        terms = np.column_stack(np.broadcast_arrays(log_us, *self._centred(np, s, hw)))[:, 1:]
         terms = terms - terms.mean(axis=0)
-        ridge = 1e-3 * np.eye(terms.shape[1])
-        return np.linalg.solve(terms.T @ terms + ridge, terms.T @ (log_us - log_us.mean())).clip(
-            -5, 5
-        )
+        left = log_us - log_us.mean() - terms @ np.broadcast_to(guess, terms.shape[1])
+        ridge = _RIDGE * len(log_us) * np.eye(terms.shape[1])
+        exponents: Array = guess + np.linalg.solve(terms.T @ terms + ridge, terms.T @ left)
+        return exponents.clip(-5, 5)
 
     def _common_features(self, xp: Any, s: Shape, hw: Hardware) -> dict[str, Value]:
         features = {"tensor_cores": hw.tensor_cores}
@@ -149,7 +150,7 @@ class BorrowedFormula(LearnedFormula):
         """With the constants that the bundled model has for it on that card."""
         like = self._like
         if self.op.triton:
-            return self.op.triton, tiles.constants(self.op.triton, spec)
+            return self.op.triton, unmeasured.constants(self.op.triton, spec)
         stated = next((f.default for f in self.op.fields if f.name == "backend"), None)
         backend = str(stated) if stated in KNOWN else None
         estimator = bundled_selector().estimator(
@@ -231,9 +232,13 @@ class PowerLaws(LearnedFormula):
 
     def prior(self, s: Shape, hw: Hardware, log_us: Array) -> dict[str, float]:
         log_us = log_us - np.log(self._slowness(np, s, hw))
-        best = self._best_exponents(s, hw, log_us)
+        terms = len(self._centres)
+        stated = range(terms - len(self.op.work_graph.outputs), terms)
+        # Time is in proportion to the stated work, or failing that to each size.
+        guess = np.zeros(terms)
+        guess[[*stated] or self._size_terms] = 1 / max(len(stated), 1)
+        best = self._best_exponents(s, hw, log_us, guess)
         prior = {SCALE: 1.0, "floor_us": min(BASELINE_FLOOR_US, math.exp(log_us.min()) / 2)}
-        stated = range(len(best) - len(self.op.work_graph.outputs), len(best))
 
         def start(steepness: float, at: Any = (), exponent: float = 0.0) -> Array:
             exponents = best.copy()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from latpred.measurements.readers.kernel_benchmarks import autotune_cache, perf_
 from latpred.measurements.readers.launches.launch import MS_PER_UNIT
 from latpred.measurements.tables import files
 from latpred.measurements.tables.table import Table, first_words, load_table
+from latpred.ops.query import as_word
 
 MAX_ROWS = 500_000
 PROVIDER = "provider"  # the column that says which line of a perf_report a row is from
@@ -27,6 +29,8 @@ VALUE, UNIT, WHERE = " value", " unit", " where"
 
 _LABELS = ("op", "gpu", "dtype", "backend", "cache", "status", "held_out", "source")
 _SPREAD = re.compile(r"(?i)(?<![a-z])(min|max|low|high|std\w*|p\d\d|analytic)(?![a-z])")
+_BARE_TIME = re.compile(r"(?i)(gpu|kernel|run)?[ _]?time|latency|duration|elapsed|median|mean")
+_OTHER_TIME = re.compile(r"(?i)compil|warm_?up|build|tun(e|ing)|setup|stamp")
 _SOME_UNITS = "ms, us, s, TFLOPS or GB/s"
 
 
@@ -37,23 +41,34 @@ class Wanted(NamedTuple):
     others: Sequence[str]  # the configuration, and the optional fields of the op that it is like
     key: Sequence[str]  # the names of the values in an autotuner's key
     unit: str | None
+    fixed: Mapping[str, Any]  # fields that every row has and the table lacks
 
 
 class Timings(NamedTuple):
     cells: pd.DataFrame
     config: list[str]  # the columns that the format itself shows to be a configuration
     notes: list[str]
+    from_tensors: bool  # whether its dtypes are those of tensors, which say nothing of TF32
+
+
+def words(cells: pd.DataFrame, name: str) -> pd.Series:
+    """A column in lower case, with "" for an empty cell or an absent column."""
+    column = cells[name].astype(object) if name in cells else pd.Series(None, cells.index, object)
+    return column.map(as_word).astype(object).where(column.notna(), "")
 
 
 def _files(given: object, op_name: str) -> list[Path]:
-    """A folder stands for the autotuner's caches under it."""
+    """A folder stands for the autotuner's caches under it, and a pattern for what it matches."""
     named = [given] if isinstance(given, str | os.PathLike) else given
     listed: list[Any] = list(named) if isinstance(named, Iterable) else [None]
     if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
         raise QueryError("table must be a DataFrame, a file's path, or a list of paths.")
     found = []
     for path in map(paths.expanded, listed):
-        under = sorted(path.rglob(f"*{autotune_cache.SUFFIX}")) if path.is_dir() else [path]
+        matches = [] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
+        under = (
+            sorted(path.rglob(f"*{autotune_cache.SUFFIX}")) if path.is_dir() else matches or [path]
+        )
         if not under:
             raise files.fault(path, None, f"the folder has no *{autotune_cache.SUFFIX} file.")
         own = [each for each in under if autotune_cache.kernel_of(each) == op_name]
@@ -72,10 +87,11 @@ def _read(path: Path, wanted: Wanted) -> Table:
     if len(reports := perf_tables.find(path)) > 1:
         names = ", ".join(report.name or "one with no name" for report in reports[:10])
         raise files.fault(path, None, f"it has several tables ({names}). Keep one kernel's.")
-    if table := reports[0].table if reports else load_table(path, [wanted.sizes]):
+    sizes = [name for name in wanted.sizes if name not in wanted.fixed]
+    if table := reports[0].table if reports else load_table(path, [sizes]):
         return table
     line, words = first_words(path)
-    cause = f"no header has the columns {', '.join(wanted.sizes)}. The file starts {words!r}."
+    cause = f"no header has the columns {', '.join(sizes)}. The file starts {words!r}."
     raise files.fault(path, line, cause)
 
 
@@ -89,24 +105,26 @@ def _value_columns(table: Table, wanted: Wanted) -> dict[str, tuple[str, str]]:
     free = [n for n in free if not re.fullmatch(r"column_\d+|Unnamed: \d+", n)]
     units = {name: perf_tables.unit_in(name.replace("_", " ")) for name in free}
     lines = {name: line for name in free if units[name] and (line := perf_tables.line_of(name))}
-    times = [name for name in free if units[name] in MS_PER_UNIT]
+    times = [name for name in free if units[name] in MS_PER_UNIT or _BARE_TIME.fullmatch(name)]
     rates = [name for name in free if units[name] and name not in times]
+    chosen = [name for name in times or rates if not _OTHER_TIME.search(name)]
     if "gpu_time_ms" in table.cells:
         found = {"gpu_time_ms": ("ms", "")}
     elif len(lines) > 1 and len({units[name] for name in lines}) == 1:
         found = {name: (str(units[name]), line) for name, line in lines.items()}
-    elif len(chosen := times or rates) == 1:
-        found = {chosen[0]: (str(units[chosen[0]]), "")}
-    elif chosen:
+    elif len(chosen) > 1:
         cause = f"any of {', '.join(chosen)} could be the time. Rename one to gpu_time_ms."
         raise table.fault(None, cause)
-    elif free and stated:
-        return {name: (stated, name if len(free) > 1 else "") for name in free}
+    elif chosen and (unit := units[chosen[0]] or stated):
+        found = {chosen[0]: (unit, "")}
+    elif stated and (plain := [name for name in free if not _OTHER_TIME.search(name)]):
+        names = {name: perf_tables.line_of(name) or name for name in plain}
+        return {name: (stated, line if len(plain) > 1 else "") for name, line in names.items()}
     else:
         raise table.fault(
             None,
-            "no column is named gpu_time_ms, or has a unit in its name. Rename the time's, or for "
-            f"a perf_report give its values' unit (--unit): {_SOME_UNITS}.",
+            "no column of times states its unit. Call it gpu_time_ms, or give the unit (--unit): "
+            f"{_SOME_UNITS}.",
         )
     for name, (unit, _) in found.items():
         if stated and stated != unit:
@@ -114,13 +132,16 @@ def _value_columns(table: Table, wanted: Wanted) -> dict[str, tuple[str, str]]:
     return found
 
 
-def _one_value_a_row(table: Table, wanted: Wanted) -> tuple[pd.DataFrame, bool]:
-    """The cells with numbers for text, and whether they were several lines of a perf_report."""
-    named = dict.fromkeys([*_LABELS, "gpu_time_ms", *wanted.sizes, *wanted.others])
-    table = table.named(named)
+def _one_value_a_row(table: Table, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
+    """The cells with numbers for text, and the columns that the values came from."""
+    table = table.named([*_LABELS, "gpu_time_ms", *wanted.sizes, *wanted.others, *wanted.fixed])
+    if twice := [name for name in wanted.fixed if name in table.cells]:
+        raise table.fault(None, f"it has a column {twice[0]}, so that cannot be fixed too.")
+    table = dataclasses.replace(table, cells=table.cells.assign(**wanted.fixed))
     if missing := [name for name in wanted.sizes if name not in table.cells]:
         has = ", ".join(table.cells.columns[:30])
-        raise table.fault(None, f"it has no column {missing[0]}. Its columns are: {has}.")
+        fix = "If that is the same in every row, give it with fixed= (--fixed)."
+        raise table.fault(None, f"it has no column {missing[0]}, only {has}. {fix}")
     values = _value_columns(table, wanted)
     fields = [*wanted.sizes, *wanted.others, *columns.tuning(table.cells)]
     cells = table.with_numbers(fields, values, strict=False).cells
@@ -132,7 +153,7 @@ def _one_value_a_row(table: Table, wanted: Wanted) -> tuple[pd.DataFrame, bool]:
         )
         for name, (unit, line) in values.items()
     ]
-    return pd.concat(parts), len(values) > 1
+    return pd.concat(parts), list(values)
 
 
 def _check_count(rows: int) -> None:
@@ -156,14 +177,14 @@ def read(given: object, op_name: str, wanted: Wanted) -> Timings:
 
     config, notes = [], [note for table in tables for note in table.notes]
     if caches:
-        # Thousands of small files are checked as one.
-        joined = pd.concat([c.cells.set_axis([f"{c.path}"] * len(c.cells)) for c in caches])
-        tables.append(
-            dataclasses.replace(caches[0], cells=joined, path=Path("The cache"), row_word="in")
-        )
-        config += [name for name in joined if name not in ("dtype", "gpu_time_ms")]
+        tables.append(autotune_cache.joined(caches))
+        config += [name for name in tables[-1].cells if name not in ("dtype", "gpu_time_ms")]
         notes.append(f"Each cache's key was read as {', '.join(wanted.key)}, in that order.")
-    parts, have_lines = zip(*(_one_value_a_row(table, wanted) for table in tables), strict=True)
+    parts, values = zip(*(_one_value_a_row(table, wanted) for table in tables), strict=True)
     cells = pd.concat(parts, ignore_index=True)
+    if others := dict.fromkeys(name for each in values for name in each if name != "gpu_time_ms"):
+        notes.append(f"The times are from {', '.join(others)}.")
+    if any(len(each) > 1 for each in values):
+        config.append(PROVIDER)
     _check_count(len(cells))
-    return Timings(cells, [*config, *[PROVIDER] * any(have_lines)], notes)
+    return Timings(cells, config, notes, from_tensors=bool(caches))

@@ -41,14 +41,15 @@ class Split(NamedTuple):
 
 
 def _numbered(columns: Array) -> Any:
-    return np.unique(columns, axis=0, return_inverse=True)[1].ravel()
+    padded = np.column_stack([np.zeros(len(columns)), columns])  # there may be no column
+    return np.unique(padded, axis=0, return_inverse=True)[1].ravel()
 
 
 def choose_split(op: OwnOp, rows: Rows) -> Split:
     """By shape; or by configuration, in a sweep of so few shapes that none can be spared."""
     count = len(set(rows.keys()))
     if count >= FEWEST_ROWS:
-        sizes, config = np.hsplit(rows.shapes, [len(op.sizes)])
+        sizes, config = rows.shapes[:, op.shape_columns], rows.shapes[:, len(op.sizes) :]
         if (shapes := _numbered(sizes)).max() + 1 >= FEWEST_SHAPES:
             return Split("shape", shapes)
         if op.config and (configs := _numbered(config)).max() + 1 >= FEWEST_SHAPES:
@@ -170,10 +171,10 @@ def fit_and_score(fitter: Fitter, split: Split) -> tuple[KernelModel, dict[str, 
     scored = pd.concat(parts).sort_index()
     scored = scored.assign(measured_ms=rows.time_ms, gpu=rows.gpu, dtype=rows.dtype)
     scored = scored.assign(group=split.groups, shape=_numbered(sizes))
-    scored = _with_intervals(scored.assign(config=_numbered(config) if op.config else 0))
+    scored = _with_intervals(scored.assign(config=_numbered(config)))
     report = _figures(scored) | {
         "split": split.unit,
-        "shapes": int(scored["shape"].nunique()),
+        "shapes": int(_numbered(rows.shapes[:, op.shape_columns]).max()) + 1,
         "configurations": int(scored["config"].nunique()),
         "baseline": "a roofline at 80% plus 3 us" if _has_roofline(fitter) else "one power law",
         "by_gpu": {str(gpu): _figures(part) for gpu, part in scored.groupby("gpu")},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -71,6 +72,9 @@ class _Word:
     def __ne__(self, other: object) -> Any:
         return not self == other
 
+    def __bool__(self) -> bool:
+        return all(self != word for word in ("none", "false", "0"))
+
 
 class _Fields(dict[str, Any]):
     """For a function of one row, which may write `row.M` or `row["M"]`."""
@@ -100,12 +104,13 @@ def _evaluate(expression: str, known: Mapping[str, Any]) -> Any:
     """Nothing but arithmetic on the fields and on numbers is let through."""
     if len(expression) > _MOST_CHARACTERS:
         raise TypeError(f"it has over {_MOST_CHARACTERS:,} characters")
-    tree, names = ast.parse(expression.strip(), mode="eval"), {**_EXPRESSION_FUNCTIONS, **known}
+    text = re.sub(r"\b(np|numpy|math)\.", "", expression.strip()).replace("^", "**")
+    tree, names = ast.parse(text, mode="eval"), {**_EXPRESSION_FUNCTIONS, **known}
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
             node.value = float(node.value)  # 9**9**9 in whole numbers would never end
         elif not isinstance(node, _EXPRESSION_NODES):
-            raise TypeError(f"it has a {type(node).__name__}")
+            raise TypeError(f"{type(node).__name__} is not arithmetic")
         elif isinstance(node, ast.Name) and node.id not in names:
             raise TypeError(f"{node.id} is no field. {suggest(node.id, known)}")
     return eval(compile(tree, "<formula>", "eval"), {"__builtins__": {}}, names)

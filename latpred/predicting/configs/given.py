@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import itertools
 from collections.abc import Iterable, Mapping
@@ -72,6 +73,12 @@ def by_field(op: Op, named: Mapping[Any, Any]) -> dict[str, Any]:
     return {field: named[name] for field, name in found.items()}
 
 
+@functools.lru_cache(maxsize=1024)
+def _misspelt(name: object, absent: tuple[str, ...]) -> str | None:
+    """A name such as num_stage would otherwise leave its field silently at the default."""
+    return next(iter(difflib.get_close_matches(str(name), absent, n=1, cutoff=0.9)), None)
+
+
 def _is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and cell != cell)
 
@@ -106,6 +113,10 @@ def checked_shape(
         if field_of(op, name) is None:
             raise QueryError(f"{op.name} has no field {name!r}. {suggest(name, op.field_names)}")
     varying, fixed = by_field(op, columns), by_field(op, shape)
+    absent = tuple(name for name in op.field_names if name not in varying and name not in fixed)
+    for name in columns:
+        if field_of(op, name) is None and (near := _misspelt(name, absent)):
+            raise QueryError(f"Unknown parameter {name!r}. Did you mean {near}? If not, rename it.")
     s: dict[str, Any] = {}
     for field in op.fields:
         name = field.name
@@ -117,7 +128,9 @@ def checked_shape(
         if name in varying:
             s[name] = _column(op, field, varying[name], value)
             if fixed.get(name) is not None and np.any(s[name] != value):
-                raise QueryError(f"{name}={fixed[name]} differs from the configurations' {name}.")
+                raise QueryError(
+                    f"{name}={fixed[name]} differs from the configurations' {name}. Drop either."
+                )
         elif value is None:
             needed = ", ".join(other.name for other in op.fields if other.required)
             raise QueryError(

@@ -16,7 +16,7 @@ from latpred.core.dtypes import find_dtype
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.errors import QueryError, suggest
-from latpred.ops import triton_block
+from latpred.ops import triton_block, triton_matmul
 from latpred.ops.base import Op
 from latpred.ops.query import check_dtype
 from latpred.predicting.configs import given, ranking
@@ -34,25 +34,44 @@ _SAFE_SHARED_SHARE = 2 / 3
 
 def _dtype(tensors: list[Any], spec: GpuSpec | None, learned: LearnedOp | None) -> str | None:
     """That of the first tensor which has one of ours."""
-    dtype = next(filter(None, (find_dtype(tensor.dtype) for tensor in tensors)), None)
-    if learned and learned.op.dtype is None:
+    if not tensors or (learned and learned.op.dtype is None):
         return None
+    dtype = next(filter(None, (find_dtype(tensor.dtype) for tensor in tensors)), None)
+    if dtype is None:
+        raise QueryError(f"latpred has no dtype {tensors[0].dtype}.")
     if dtype != "fp32":
         return dtype
     if learned:
         return "tf32" if "tf32" in learned.rows.dtype else dtype
-    # tl.dot rounds fp32 to TF32 unless it is told not to.
-    return "tf32" if spec and spec.vendor == "nvidia" and spec.supports("tf32") else dtype
+    return "tf32" if spec and triton_matmul.rounds_fp32(spec) else dtype
 
 
 def _layout(tensors: list[Any], shape: Mapping[str, Any]) -> str | None:
     """From which side of each operand is contiguous. It decides which sizes must be aligned."""
-    if len(tensors) < 2 or not all(len(getattr(x, "shape", ())) >= 2 for x in tensors[:2]):
+    if len(tensors) < 2 or min(len(tensor.shape) for tensor in tensors[:2]) < 2:
         return None
-    left_row, right_row = (x.shape[-1 if x.stride(-1) == 1 else -2] for x in tensors[:2])
-    if left_row == shape.get("M") != shape.get("K"):
-        return "tn"
-    return "nn" if right_row == shape.get("N") != shape.get("K") else None
+    M, N, K = (shape.get(name) for name in "MNK")
+    left, right = tensors[:2]
+
+    def is_transposed(tensor: Any, rows: Any, columns: Any) -> bool:
+        is_passed_transposed = tuple(tensor.shape[-2:]) == (columns, rows) != (rows, columns)
+        return bool(is_passed_transposed != (tensor.stride(-1) != 1))
+
+    return "tn" if is_transposed(left, M, K) else "nt" if is_transposed(right, K, N) else "nn"
+
+
+def _varied_first(ranked: Ranking, learned: LearnedOp | None) -> list[int]:
+    """Those that fit, fastest first, but with the best of each kind before a second of any.
+
+    Twins, which differ only in what the model says little or nothing of, are one guess.
+    """
+    kinds = (x for name, x in vars(ranked.fields).items() if learned or name != "GROUP_M")
+    table = np.column_stack(np.broadcast_arrays(ranked.order, *kinds))[:, 1:]
+    fitting = ranked.order[: ranked.columns["fits"].sum()].tolist()
+    first_of_kind: dict[bytes, int] = {}
+    for at in fitting:
+        first_of_kind.setdefault(table[at].tobytes(), at)
+    return list(dict.fromkeys([*first_of_kind.values(), *fitting]))
 
 
 def _with_a_safe_pick(picks: list[int], ranked: Ranking, spec: GpuSpec, dtype: object) -> list[int]:
@@ -80,13 +99,15 @@ class _Pruner:
         try:
             return [configs[at] for at in self._picks(configs, {**named_args, **kwargs})]
         except Exception as error:
-            if not self._has_warned:
-                self._has_warned = True
-                # Under `-W error`, the warning itself would stop the kernel.
-                with contextlib.suppress(Warning):
-                    text = f"latpred did not prune, so all {len(configs)} are timed: {error}"
-                    warnings.warn(text, RuntimeWarning, stacklevel=2)
+            self._warn_once(f"latpred did not prune, so all {len(configs)} are timed: {error}")
             return list(configs)
+
+    def _warn_once(self, text: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            # Under `-W error`, the warning itself would stop the kernel.
+            with contextlib.suppress(Warning):
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     def _fields(
         self, op: Op, columns: given.Columns, arguments: Mapping[str, Any]
@@ -114,6 +135,9 @@ class _Pruner:
         # A pointer may have a field's name, as `bias` does.
         plain = {name: x for name, x in arguments.items() if isinstance(x, int | float | str)}
         varying |= others(columns)
+        # What is no field goes along too, so that the ranking can say that it was not priced.
+        unread = (n for n in columns if n not in self.names.values() and not given.field_of(op, n))
+        varying |= {name: columns[name] for name in unread}
         return varying, shape | {f: x for f, x in others(plain).items() if f not in varying}
 
     def _picks(self, configs: Sequence[Any], arguments: Mapping[str, Any]) -> list[int]:
@@ -128,11 +152,14 @@ class _Pruner:
         tensors = [x for x in arguments.values() if hasattr(x, "data_ptr")]
         dtype = self.dtype or _dtype(tensors, spec, learned)
         columns, shape = self._fields(op, given.columns_of(given.records_of(configs)), arguments)
-        if not learned and "layout" in op.field_names:
+        if "layout" in op.field_names and (not learned or learned.varies_in("layout")):
             shape.setdefault("layout", _layout(tensors, shape))
 
         ranked = ranking.rank_columns(self.op, columns, len(configs), gpu, dtype, shape)
-        picks = ranked.order[: min(self.top_k, ranked.columns["fits"].sum())].tolist()
+        picks = _varied_first(ranked, learned)[: self.top_k]
+        if ranked.unread and len(picks) < len(configs):
+            names = ", ".join(map(str, ranked.unread))
+            self._warn_once(f"latpred cannot price {names}, so pruning may drop its best value.")
         if not picks:
             raise QueryError(f"none is expected to fit: {ranked.columns['why_not'][0]}.")
         return _with_a_safe_pick(picks, ranked, spec, dtype) if spec and not learned else picks
@@ -160,4 +187,6 @@ def pruner(
     """
     if isinstance(top_k, bool) or not isinstance(top_k, int) or top_k < 1:
         raise QueryError(f"top_k={top_k!r} must be a whole number from 1 up.")
+    if not isinstance(names, Mapping | None):
+        raise QueryError("names must map our fields to the kernel's, as in {'M': 'n_rows'}.")
     return {"early_config_prune": _Pruner(op, top_k, gpu, dict(names or {}), dtype)}

@@ -15,8 +15,8 @@ from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.errors import QueryError
 from latpred.ops import find_op, triton_block, triton_matmul
 from latpred.ops.base import Op, Shape
-from latpred.ops.query import as_values, check_cache, check_dtype
-from latpred.predicting.configs import given, tiles
+from latpred.ops.query import as_values, as_word, check_cache, check_dtype, check_value
+from latpred.predicting.configs import given, unmeasured
 from latpred.predicting.configs.given import MAX_CONFIGS, Columns
 from latpred.predicting.learned import answering, storage
 from latpred.predicting.learned.answering import Asked
@@ -33,6 +33,7 @@ class Ranking(NamedTuple):
     columns: dict[str, Any]  # in the order that they were given
     notes: list[str]
     unread: list[Any]  # the names of what they vary in and the op lacks
+    fields: Shape  # as the formula took them
 
 
 def rankable(name: object) -> tuple[Op, LearnedOp | None]:
@@ -40,7 +41,7 @@ def rankable(name: object) -> tuple[Op, LearnedOp | None]:
     if (library := find_op(name)) is None:
         learned = storage.require(name)
         return learned.op, learned
-    if (op := triton_matmul.of(library)) is None:
+    if (op := triton_matmul.with_tiles(library)) is None:
         raise QueryError(
             f"latpred has no formula for the configurations of {library.name}, only for those of "
             f"a matrix product. Time some, and pass them to `learn` with like={library.name!r}."
@@ -58,7 +59,7 @@ def _price_learned(asked: Asked, s: Shape, count: int) -> tuple[dict[str, Any], 
     if op.triton and asked.spec:
         hw, like = hardware(asked.spec, asked.dtype, COLD_COPIES), op.as_like(op.named(shapes.T))
         block = triton_block.block(np, like, op.triton.product(np, like), hw)
-        reasons, resources = tiles.why_not(like, block, hw, count), tiles.resources(block)
+        reasons, resources = unmeasured.why_not(like, block, hw, count), unmeasured.resources(block)
     # What the table saw outranks what the formula expects.
     why_not = [
         reason if ran is None else "" if ran else "it failed in your table"
@@ -88,7 +89,8 @@ def rank_columns(
         asked = Asked.of(learned, gpu, dtype, use_measurements=True)
         s = given.checked_shape(op, columns, shape, asked.dtype)
         priced, notes = _price_learned(asked, s, count)
-        notes += answering.check_labels(learned.op, None, cache or learned.op.cache)
+        named = "backend" in op.field_names and "backend" in {*columns, *shape}
+        notes += answering.check_labels(learned.op, named or None, cache or learned.op.cache)
     elif is_cpu(gpu):
         raise QueryError("Triton's matmul has no model on a cpu. Name a GPU.")
     else:
@@ -99,7 +101,7 @@ def rank_columns(
             shape.setdefault("quantize_input", False)  # tl.dot takes both operands as they are
         s = given.checked_shape(op, columns, shape, dtype)
         s.BLOCK_M = np.broadcast_to(s.BLOCK_M, count)  # so that every result is a column
-        priced, notes = tiles.price(op, spec, dtype, check_cache(cache), s, count)
+        priced, notes = unmeasured.price(op, spec, dtype, check_cache(cache), s, count)
 
     fits = priced["why_not"] == ""
     # Infinity is what Triton's autotuner records for one that cannot launch.
@@ -110,17 +112,28 @@ def rank_columns(
         if given.field_of(op, name) is None and cells.count(cells[0]) < count
     ]
     order = np.argsort(times["gpu_time_ms"], kind="stable")
-    return Ranking(order, times | {"fits": fits} | priced, notes, unread)
+    return Ranking(order, times | {"fits": fits} | priced, notes, unread, s)
 
 
-def _usual_configs(name: object) -> list[dict[str, Any]]:
-    _, learned = rankable(name)
-    if learned is None:
-        return triton_matmul.USUAL_CONFIGS
+def _configs_of(learned: LearnedOp) -> list[dict[str, Any]]:
     op = learned.op
     _, first = np.unique(learned.rows.shapes[:, len(op.sizes) :], axis=0, return_index=True)
     rows = (as_values(op, row, op.dtype or "bf16") for row in learned.rows.shapes[first].tolist())
     return [{name: op.as_written(name, row[name]) for name in op.config} for row in rows]
+
+
+def _usual_configs(name: object, shape: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those that agree with whatever part of the configuration the shape gives."""
+    op, learned = rankable(name)
+    configs = _configs_of(learned) if learned else triton_matmul.USUAL_CONFIGS
+    fields = {field.name: field for field in op.fields if field.name in configs[0]}
+    for field, value in given.by_field(op, shape).items():
+        if field in fields and value is not None:
+            wanted = as_word(check_value(fields[field], value))
+            configs = [config for config in configs if as_word(config[field]) == wanted]
+            if not configs:
+                raise QueryError(f"No usual configuration has {field}={value}. Pass your own.")
+    return configs
 
 
 def _stated_dtype(columns: Columns) -> object:
@@ -166,7 +179,7 @@ def rank(
     elif isinstance(configs, str | Mapping) or not isinstance(configs, Iterable | None):
         raise QueryError("configs must be a DataFrame, or a list of dicts or of triton.Configs.")
     else:
-        records = given.records_of(_usual_configs(op) if configs is None else configs)
+        records = given.records_of(_usual_configs(op, shape) if configs is None else configs)
         frame, count, columns = None, len(records), given.columns_of(records)
     dtype = _stated_dtype(columns) if dtype is None else dtype
     ranking = rank_columns(op, columns, count, gpu, dtype, shape)
@@ -177,9 +190,8 @@ def rank(
     if cells and cells.keys().isdisjoint(added):  # each step in pandas costs as much as the formula
         ranked = pd.DataFrame(cells | added, order, copy=False)
     else:
-        ranked = with_answers(
-            pd.DataFrame(cells, order) if frame is None else frame.take(order), added
-        )
+        ordered = pd.DataFrame(cells, order) if frame is None else frame.take(order)
+        ranked = with_answers(ordered, added)
     if "fits" in columns:  # it was ranked before, and its columns go back to their usual order
         ranked = ranked[[*ranked.columns.difference(list(added), sort=False), *added]]
     ranked.attrs = {"notes": ranking.notes}

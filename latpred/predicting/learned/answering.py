@@ -21,7 +21,7 @@ from latpred.ops.base import Work
 from latpred.ops.query import as_numbers, as_values, check_cache, check_dtype, check_shape
 from latpred.predicting.learned import storage
 from latpred.predicting.learned.own_op import OwnOp
-from latpred.predicting.learned.storage import Key, LearnedOp, Timed
+from latpred.predicting.learned.storage import Key, LearnedOp, MeasuredMiss
 from latpred.predicting.miss_policy import MissPolicy
 from latpred.predicting.model.forest import Array
 from latpred.predicting.model.formula import Answer
@@ -31,7 +31,7 @@ from latpred.predicting.user_data import measured_prediction
 Measure = Callable[..., Callable[[], Any]]
 
 _MOST_NOTED_ROWS = 4
-_FAILED = "This configuration failed in your table; the time is only what it would take if it ran."
+_FAILED = "This configuration failed in your table, at this shape or the nearest. It may not run."
 
 # The functions that `learn` was given in this process, by the home and the op's name.
 _measures: dict[tuple[object, str], Measure | None] = {}
@@ -71,26 +71,17 @@ class Asked(NamedTuple):
         in_table, since = self.learned.times_ms, self.learned.measured()
 
         def find(key: Key) -> Measured | None:
-            if timed := since.get(key):
-                return Measured(timed.time_ms, timed.low_ms, timed.high_ms, ())
-            times_ms = in_table.get(key)
-            if not times_ms:
-                return None
-            return Measured(statistics.median(times_ms), min(times_ms), max(times_ms), ())
+            if times_ms := in_table.get(key):
+                return Measured(statistics.median(times_ms), min(times_ms), max(times_ms), ())
+            miss = since.get(key)
+            return miss and Measured(miss.time_ms, miss.low_ms, miss.high_ms, ())
 
-        return [find(key) if key in in_table or key in since else None for key in keys]
+        return list(map(find, keys))
 
     def verdicts(self, keys: list[Key]) -> list[bool | None]:
-        """Whether each ran: at that shape if it was tried there, else at any. None if untried."""
-        learned, first_config = self.learned, 2 + len(self.learned.op.sizes)
-        since = learned.measured()
-
-        def ran(key: Key) -> bool | None:
-            if key in since or key in learned.times_ms:
-                return key in since or bool(learned.times_ms[key])
-            return learned.ever_ran.get((*key[:2], *key[first_config:]))
-
-        return list(map(ran, keys))
+        """Whether each is expected to run; None for a configuration that was never tried."""
+        since = self.learned.measured()
+        return [key in since or self.learned.ran_nearby(key) for key in keys]
 
     def describe(self, shape: list[float]) -> str:
         fields = as_values(self.learned.op, shape, self.dtype)
@@ -143,7 +134,9 @@ def _time(asked: Asked, shape: list[float]) -> str | None:
         return f"Measuring it failed. {type(error).__name__}: {error}"
     time_ms, low_ms, high_ms = (result.detail[name] for name in ("median_ms", "p10_ms", "p90_ms"))
     fields = as_values(op, shape, asked.dtype)
-    timed = Timed(asked.gpu, asked.dtype, fields, time_ms, low_ms, high_ms, str(result.timer))
+    timed = MeasuredMiss(
+        asked.gpu, asked.dtype, fields, time_ms, low_ms, high_ms, str(result.timer)
+    )
     storage.add_measured(op.name, timed)
     return None
 
@@ -214,9 +207,13 @@ def check_labels(op: OwnOp, backend: object, cache: object) -> list[str]:
     """Notes on the arguments that choose among latpred's own kernels."""
     if backend is not None and "backend" not in op.field_names:
         raise QueryError(f"{op.name} is one kernel of your own, and has no backends.")
-    if (state := check_cache(cache)) == op.cache:
-        return []
-    return [f"This is the time with a {op.cache} cache, as in its table, and not a {state} one."]
+    notes = []
+    if (state := check_cache(cache)) != op.cache:
+        notes += [f"This is the time with a {op.cache} cache, as in its table, not a {state} one."]
+    for field in op.fields if backend is None else ():
+        if field.name == "backend" and len(field.choices) > 1:
+            notes += [f"No backend was named, so this is {field.default}, which has the most rows."]
+    return notes
 
 
 def predict(

@@ -29,6 +29,9 @@ _NEW_VALUE_WIDENING = math.log(2)  # for a flag or a word that no row has
 # How fast the interval grows, in log time for each log unit past a field's range. With no formula,
 # a size that never varied could have any power from 0 to 2, and is taken to have the first.
 _RATE_WITH_FORMULA, _RATE_WITHOUT, _RATE_OF_FIXED_SIZE, _RATE_OF_CONFIG = 0.1, 0.25, 1.0, 0.5
+_RATE_OF_TIED_SIZES = 0.2  # with a borrowed formula; with none, they are as a size that is fixed
+_THIN_LOG_SD = 0.2  # a mix of log sizes that varies less than this has not been swept
+_ONE_SIZE_ALONE = 0.98  # a direction with this much of one size is covered by that size's range
 
 
 class Doubt(NamedTuple):
@@ -42,8 +45,35 @@ class Coverage:
     def __init__(self, op: OwnOp, shapes: Array) -> None:
         self._op = op
         self._values = [np.unique(column) for column in shapes.T]
-        sizes = np.unique(shapes[:, : len(op.sizes)], axis=0)
-        self._few_shapes = sizes if len(sizes) < FEWEST_SHAPES else None
+        distinct = np.unique(shapes[:, op.shape_columns], axis=0)
+        self._few_shapes = distinct if len(distinct) < FEWEST_SHAPES else None
+        # Sizes may vary only together, as bs and seq do in a sweep with a fixed number of tokens.
+        self._varying = [
+            at
+            for at in op.shape_columns
+            if op.fields[at].kind == "size" and len(self._values[at]) > 1
+        ]
+        logs = np.unique(np.log(shapes[:, self._varying]), axis=0)
+        centred = logs - logs.mean(axis=0)
+        variances, directions = np.linalg.eigh(centred.T @ centred / len(logs))
+        is_mix = np.abs(directions).max(axis=0, initial=0) < _ONE_SIZE_ALONE
+        thin = directions[:, (variances < _THIN_LOG_SD**2) & is_mix]
+        # Scaled so that a step along one is the most that a product of the sizes could be off.
+        self._thin = thin * np.abs(thin).sum(axis=0)
+        self._thin_range = [end(logs @ self._thin, axis=0) for end in (np.min, np.max)]
+
+    def _apart(self, shapes: Array) -> Doubt:
+        along, (low, high) = np.log(shapes[:, self._varying]) @ self._thin, self._thin_range
+        excess = np.maximum(np.maximum(low - along, along - high) - _THIN_LOG_SD, 0).sum(axis=1)
+        rate = _RATE_OF_TIED_SIZES if self._op.like else _RATE_OF_FIXED_SIZE
+        note = f"In the table, {', '.join(self.tied_sizes)} vary only together, and not as here."
+        return Doubt(rate * excess, note)
+
+    @property
+    def tied_sizes(self) -> list[str]:
+        weights = np.abs(self._thin).max(axis=1, initial=0)
+        pairs = zip(self._varying, weights, strict=True)
+        return [self._op.field_names[at] for at, weight in pairs if weight > _THIN_LOG_SD]
 
     def _rate(self, field: Field, values: Array) -> float:
         if field.name in self._op.config:
@@ -67,8 +97,10 @@ class Coverage:
             span = f"only {low:,.10g}" if low == high else f"from {low:,.10g} to {high:,.10g}"
             note = f"The table has {field.name} {span}; this extrapolates."
             yield Doubt(self._rate(field, values) * excess, note)
+        if self._thin.size:
+            yield self._apart(shapes)
         if (few := self._few_shapes) is not None:
-            is_known = (shapes[:, None, : few.shape[1]] == few).all(axis=2).any(axis=1)
+            is_known = (shapes[:, None, self._op.shape_columns] == few).all(axis=2).any(axis=1)
             note = "The table has too few shapes to say how well it carries to this one."
             yield Doubt(_UNCHECKED_SHAPE_WIDENING * ~is_known, note)
 

@@ -11,8 +11,9 @@ from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import OPS, triton_matmul
-from latpred.ops.base import Constants, Cost, Field, Op, Shape, Work
+from latpred.ops.base import Constants, Cost, Field, FitHints, Op, Shape, Work
 from latpred.ops.formula_parts import baseline_us
+from latpred.ops.query import as_word
 from latpred.ops.triton_matmul import TritonMatmul
 from latpred.predicting.model.graph import FormulaGraph
 
@@ -33,7 +34,7 @@ class OwnOp(Op):
     work_graph: FormulaGraph
     dtype: str | None  # of most of the rows; None if the table stated none
     cache: str
-    # For each field of words, how the table wrote each. A query's words are in lower case.
+    # How the table wrote each word of a field, and None for the number that stands for a blank.
     spellings: Mapping[str, Mapping[str, Any]]
     given: tuple[str, ...]  # the fields that the table had columns for
     # For a Triton matmul, the column that holds each of `triton_matmul.CONFIG_FIELDS`.
@@ -41,6 +42,7 @@ class OwnOp(Op):
 
     kind = "elementwise"
     family_fields = ()
+    fit_hints = FitHints(has_limits=False)  # the user's kernel may skip work, as a sparse one does
     constants = {}  # noqa: RUF012 - its fitted formula is a cost model of its own
 
     @property
@@ -48,16 +50,22 @@ class OwnOp(Op):
         return self.field_names[: len(self.fields) - len(self.config)]
 
     @property
+    def shape_columns(self) -> list[int]:
+        """The positions of the sizes that are numbers. A flag or a layout makes no other shape."""
+        sizes = self.fields[: len(self.sizes)]
+        return [at for at, field in enumerate(sizes) if not field.is_text and field.kind != "flag"]
+
+    @property
     def has_work(self) -> bool:
         return {"flops", "bytes"} <= self.work_graph.outputs.keys()
 
     @property
     def triton(self) -> TritonMatmul | None:
-        return triton_matmul.of(OPS[self.like]) if self.like and self.tile_columns else None
+        return triton_matmul.with_tiles(OPS[self.like]) if self.like and self.tile_columns else None
 
     def as_written(self, field: str, value: Any) -> Any:
         """A checked value as the table had it, such as "ReLU" for "relu"."""
-        return self.spellings[field][value] if field in self.spellings else value
+        return self.spellings.get(field, {}).get(as_word(value), value)
 
     def as_like(self, s: Shape) -> Shape:
         """The shape under the names of the op that it is like, with Triton's for its tile."""
@@ -70,17 +78,15 @@ class OwnOp(Op):
         if self.like:
             yield from OPS[self.like].violations(self.as_like(s))
 
-    def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
-        """1 stands for what is unknown."""
+    def stated_work(self, xp: Any, s: Shape, element_bytes: Value) -> dict[str, Value]:
         inputs = {f"shape.{name}": value for name, value in vars(s).items()}
         inputs["element_bytes"] = element_bytes
-        known = self.work_graph.run(xp, inputs.__getitem__, lambda _: 0.0)
+        return self.work_graph.run(xp, inputs.__getitem__, lambda _: 0.0)
+
+    def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
+        """1 stands for what is unknown."""
+        known = self.stated_work(xp, s, element_bytes)
         return Work(*(xp.maximum(known.get(name, 1.0), 1.0) for name in Work._fields))
-
-    # The user's kernel may skip work, as a sparse one does, so no limit is put on its time.
-
-    def least_work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
-        return Work(0.0, 0.0)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         """What is known without any timing: the baseline."""

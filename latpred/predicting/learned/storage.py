@@ -7,6 +7,7 @@ measured/     a small JSON file for each miss that was timed
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import json
@@ -66,7 +67,7 @@ class Rows(NamedTuple):
         return list(zip(*columns, strict=True))
 
 
-class Timed(NamedTuple):
+class MeasuredMiss(NamedTuple):
     """A miss that was measured. These are the keys of its file."""
 
     gpu: str
@@ -89,8 +90,11 @@ class LearnedOp:
     )
 
     @cached_property
-    def _coverage(self) -> Coverage:
+    def coverage(self) -> Coverage:
         return Coverage(self.op, self.rows.shapes[~np.isnan(self.rows.time_ms)])
+
+    def varies_in(self, field: str) -> bool:
+        return bool(np.ptp(self.rows.shapes[:, self.op.field_names.index(field)]))
 
     def estimator(self, spec: GpuSpec | None, dtype: str) -> LearnedEstimator | None:
         """None for a cpu where the table was of GPUs, and the other way round."""
@@ -101,7 +105,7 @@ class LearnedOp:
             with SETTING_UP:
                 if len(self._estimators) >= _MOST_ESTIMATORS:
                     self._estimators.clear()
-                estimator = LearnedEstimator.of(self.op, self.kernel_model, self._coverage, *key)
+                estimator = LearnedEstimator.of(self.op, self.kernel_model, self.coverage, *key)
                 self._estimators[key] = estimator
         return estimator
 
@@ -109,31 +113,45 @@ class LearnedOp:
     def times_ms(self) -> dict[Key, list[float]]:
         """The table's timings of each query. The list is empty where all of them failed."""
         times_ms: dict[Key, list[float]] = {}
-        for key, time_ms in zip(self.rows.keys(), self.rows.time_ms.tolist(), strict=True):
+        table = self.rows.at(self.rows.from_table)
+        for key, time_ms in zip(table.keys(), table.time_ms.tolist(), strict=True):
             times_ms.setdefault(key, []).extend([time_ms] * (time_ms > 0))
         return times_ms
 
     @cached_property
-    def ever_ran(self) -> dict[Key, bool]:
-        """For each GPU, dtype and configuration in the table, whether it ran at any shape."""
-        ran: dict[Key, bool] = {}
+    def _outcomes(self) -> dict[Key, tuple[Array, list[bool]]]:
+        """For each GPU, dtype and configuration: the log sizes tried, and whether each ran."""
+        end, tried = 2 + len(self.op.sizes), collections.defaultdict(list)
         for key, times_ms in self.times_ms.items():
-            config = (*key[:2], *key[2 + len(self.op.sizes) :])
-            ran[config] = ran.get(config, False) or bool(times_ms)
-        return ran
+            tried[key[:2] + key[end:]].append((key[2:end], bool(times_ms)))
+        outcomes = {}
+        for config, each in tried.items():
+            sizes, ran = zip(*each, strict=True)
+            outcomes[config] = np.log1p(sizes), list(ran if len(set(ran)) > 1 else ran[:1])
+        return outcomes
+
+    def ran_nearby(self, key: Key) -> bool | None:
+        """Whether its configuration ran at the nearest shape that it was tried at, if any."""
+        end = 2 + len(self.op.sizes)
+        if (found := self._outcomes.get(key[:2] + key[end:])) is None:
+            return None
+        log_sizes, ran = found
+        if len(ran) == 1:  # it was the same everywhere
+            return ran[0]
+        return ran[int(np.square(log_sizes - np.log1p(key[2:end])).sum(axis=1).argmin())]
 
     @cached_property
-    def _measured(self) -> Watched[dict[Key, Timed]]:
+    def _measured(self) -> Watched[dict[Key, MeasuredMiss]]:
         return Watched(f"{_FOLDER}/{self.op.name}/measured", self._read_measured)
 
-    def _read_measured(self) -> dict[Key, Timed]:
+    def _read_measured(self) -> dict[Key, MeasuredMiss]:
         found = {}
         for timed in read_measured(self.op.name):
             values = check_shape(self.op, timed.fields, timed.dtype)
             found[timed.gpu, timed.dtype, *as_numbers(self.op, values)] = timed
         return found
 
-    def measured(self) -> dict[Key, Timed]:
+    def measured(self) -> dict[Key, MeasuredMiss]:
         """The misses that were timed."""
         return self._measured.get(os.environ.get("LATPRED_HOME")) or {}
 
@@ -228,24 +246,28 @@ def forget_measured(name: str) -> None:
         shutil.rmtree(measured)
 
 
-def remove(name: object) -> str:
-    """Returns the name as it was stored."""
-    if (stored := stored_name(name)) is None:
-        known = suggest(name, names()) if names() else "None has been learned."
-        raise QueryError(f"There is no learned op {name!r}. {known}")
-    shutil.rmtree(_folder(stored))
-    return stored
+def remove(asked: Iterable[object]) -> list[str]:
+    """All of these, or none if one is unknown. Returns the names as they were stored."""
+    found = []
+    for name in asked:
+        if (stored := stored_name(name)) is None:
+            known = suggest(name, names()) if names() else "None has been learned."
+            raise QueryError(f"There is no learned op {name!r}. {known}")
+        found.append(stored)
+    for stored in (found := list(dict.fromkeys(found))):
+        shutil.rmtree(_folder(stored))
+    return found
 
 
-def add_measured(name: str, timed: Timed) -> None:
+def add_measured(name: str, timed: MeasuredMiss) -> None:
     file_name = f"{time.time_ns():020d}-{os.urandom(4).hex()}.json"
     with paths.atomic_write(_folder(name) / "measured" / file_name) as scratch:
         scratch.write_text(json.dumps(timed._asdict()), encoding="utf-8")
 
 
-def read_measured(name: str) -> Iterable[Timed]:
+def read_measured(name: str) -> Iterable[MeasuredMiss]:
     for path in sorted((_folder(name) / "measured").glob("*.json")):
         try:
-            yield Timed(**json.loads(path.read_text(encoding="utf-8")))
+            yield MeasuredMiss(**json.loads(path.read_text(encoding="utf-8")))
         except (OSError, ValueError, TypeError) as error:
             raise DataError(f"Cannot read the timing {path} ({error}). Delete it.") from error

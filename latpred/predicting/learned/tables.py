@@ -12,6 +12,7 @@ import pandas as pd
 from latpred.errors import DataError, LatpredError
 from latpred.measurements import features, schema, tables
 from latpred.ops import find_op
+from latpred.ops.query import as_word
 from latpred.predicting.learned import answering, storage
 from latpred.predicting.learned.answering import Asked
 from latpred.predicting.learned.own_op import OwnOp
@@ -104,6 +105,11 @@ def timings(learned: LearnedOp, table: pd.DataFrame) -> list[tuple[Key, float]]:
     ]
 
 
+def _label_notes(op: OwnOp, backend: Any, cache: Any) -> tuple[str, ...]:
+    state = "warm" if as_word(cache) == "warm" else "cold"  # as the schema reads it
+    return tuple(answering.check_labels(op, backend or None, state))
+
+
 def answer_columns(
     learned: LearnedOp,
     frame: pd.DataFrame,
@@ -131,9 +137,6 @@ def answer_columns(
         parts.append(part.assign(notes=pd.Series(notes, at, object)) if with_notes else part)
     answers = pd.concat(parts).sort_index()
     if with_notes:
-        caches = frame["cache"] if "cache" in frame else pd.Series(None, frame.index, object)
-        states = ["warm" if str(state).strip().lower() == "warm" else "cold" for state in caches]
-        answers["notes"] += pd.Series(
-            [tuple(answering.check_labels(learned.op, None, state)) for state in states]
-        )
+        labels = frame.reindex(columns=["backend", "cache"]).to_numpy(object, na_value=None)
+        answers["notes"] += pd.Series([_label_notes(learned.op, *pair) for pair in labels])
     return {name: column.array for name, column in answers.items()}

@@ -186,9 +186,11 @@ def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Tr
     for half in op.fit_hints.halvings(xp, s):
         _, half_us = _corrected(xp, op, model, half, p, trees)
         time_us = xp.maximum(time_us, _LEAST_AFTER_DOUBLING * half_us)
-    # `least_us` allows for overclocked memory and warm weights. An answer counts on neither.
-    limit_us = xp.maximum(least_us(xp, op, s, p.hw), op.transfer_us(xp, s, p.hw))
-    time_us = xp.maximum(time_us, xp.maximum(_ABOVE_LIMIT * limit_us, _SHORTEST_ANSWER_US))
+    limit_us: Value = 0.0
+    if op.fit_hints.has_limits:
+        # `least_us` allows for overclocked memory and warm weights. An answer counts on neither.
+        limit_us = xp.maximum(least_us(xp, op, s, p.hw), op.transfer_us(xp, s, p.hw))
+        time_us = xp.maximum(time_us, xp.maximum(_ABOVE_LIMIT * limit_us, _SHORTEST_ANSWER_US))
 
     sizes = extents(xp, op, s, p.hw.element_bytes)
     excess: Value = 1.0

@@ -23,7 +23,7 @@ def measured_ms(name, **query):
     return p.gpu_time_ms
 
 
-def write_caches(folder, kernel="matmul_kernel", order="MNK", extra=()):
+def write_caches(folder, kernel="matmul_kernel", order="MNK", extra=(), tensors=("float16",) * 3):
     """As Triton's `Autotuner.check_disk_cache` writes them."""
     triton = pytest.importorskip("triton")
     configs = [
@@ -35,7 +35,7 @@ def write_caches(folder, kernel="matmul_kernel", order="MNK", extra=()):
         timings = [
             (c.__dict__, [t, 0.9 * t, 1.1 * t]) for c, t in zip(configs, times_ms, strict=True)
         ]
-        key = [*(shape[name] for name in order), *extra, *["torch.float16"] * 3]
+        key = [*(shape[name] for name in order), *extra, *(f"torch.{name}" for name in tensors)]
         path = folder / f"HASH{kernel}{at}" / f"{kernel}.autotune.json"
         path.parent.mkdir(parents=True)
         path.write_text(json.dumps({"key": key, "configs_timings": timings}))
@@ -53,6 +53,43 @@ def test_an_autotuners_caches(tmp_path):
     query = SHAPES[3] | CONFIGS[1]
     assert measured_ms("my_mm", **query, dtype="fp16") == matmul_ms(**query)
     assert latpred.rank("my_mm", gpu="H100", **SHAPES[0])["fits"].tolist() == [1, 1, 1, 0]
+
+
+def test_a_matmuls_fp32_tensors_are_tf32_unless_said_otherwise(tmp_path):
+    write_caches(tmp_path, tensors=["float32"] * 3)
+    for stated, dtype in ((None, "tf32"), ("fp32", "fp32")):
+        arguments = {"name": dtype, "like": "gemm", "gpu": "H100", "dtype": stated}
+        latpred.learn(str(tmp_path / "*" / "*.json"), **arguments)
+        p = latpred.predict(dtype, gpu="H100", **SHAPES[0], **CONFIGS[0])
+        assert (p.dtype, p.source) == (dtype, "measured")
+
+
+def test_caches_that_differ_in_a_later_tensor_are_not_merged(tmp_path):
+    write_caches(tmp_path / "plain")
+    write_caches(tmp_path / "quantised", tensors=["float16", "int8", "float16"])
+    with pytest.raises(DataError, match=r"its tensors are .*int8"):
+        latpred.learn(tmp_path, name="my_mm", like="gemm", gpu="H100")
+
+
+def test_a_size_that_the_table_leaves_out_may_be_fixed():
+    table = matmul_sweep(12).drop(columns="K").assign(status="Success")
+    with pytest.raises(DataError, match="fixed="):
+        latpred.learn(table, name="my_mm", like="gemm")
+    latpred.learn(table, name="my_mm", like="gemm", fixed={"K": 512})
+    assert measured_ms("my_mm", **SHAPES[0] | {"K": 512}, **CONFIGS[0]) == table["gpu_time_ms"][0]
+
+
+def test_the_time_is_the_kernels_and_its_column_is_named():
+    table = scan_sweep().rename(columns={"gpu_time_ms": "time"}).assign(compile_time_s=1.6)
+    assert "The times are from time." in latpred.learn(table, **SCAN, unit="ms").notes
+    assert measured_ms("scan", rows=64, width=128, mode="fast") == table["time"][0]
+
+
+def test_a_blank_in_a_tile_is_tritons_default_and_any_other_stays_blank():
+    table = matmul_sweep(12).assign(SPLIT_K=[None, 2] * 24, maxnreg=[None, 128] * 24)
+    latpred.learn(table, name="my_mm", like="gemm")
+    first = latpred.rank("my_mm", gpu="H100", **SHAPES[0]).set_index("BLOCK_M").loc[16]
+    assert (first["SPLIT_K"], first["maxnreg"], first["source"]) == (1, None, "measured")
 
 
 def test_a_folder_with_several_kernels_caches(tmp_path):
@@ -162,7 +199,14 @@ def changed(**columns):
         (changed(width=[128, "4k"] * 20), {}, "row 1: width is '4k'"),
         (changed(gpu_time_ms=[1.0, "1.2.3"] * 20), {}, "row 1: its time is '1.2.3'"),
         (changed(gpu_time_ms=math.nan), {}, "None of the table's 40 rows"),
-        (changed(gpu_time_ms=math.inf), {}, "Too few rows"),
+        (changed(gpu_time_ms=math.inf), {}, "Every row counts as failed"),
+        (changed(status="fine"), {}, "a status of ok, and not fine"),
+        (changed(mode=["nt", "NT"] * 20), {}, "differ only in case"),
+        (changed(dtype="float64"), {}, "list it in config"),
+        (changed(), {"flops": "-rows"}, "flops must be a number from 0 up"),
+        (changed(), {"fixed": {"rows": 4}}, "cannot be fixed too"),
+        (changed(compile_s=9.0).rename(columns={"gpu_time_ms": "time"}), {}, "give the unit"),
+        (changed(time_s=9.0).rename(columns={"gpu_time_ms": "time"}), {}, "any of time, time_s"),
         (changed(gpu="H1000"), {}, "Unknown GPU"),
         (changed(gpu=["H100", "cpu"] * 20), {}, "both a cpu's rows and a GPU's"),
         (changed(source="model"), {}, "is a prediction"),
@@ -229,6 +273,7 @@ def test_a_stored_formula_gives_what_the_function_does(formula):
     "formula",
     [
         "M * N * element_bytes",
+        "np.sqrt(M^2) * math.ceil(N) * 2",
         lambda m, n: 2 * m * n,
         lambda height, width: 2 * height * width,
         lambda row: 2 * row.M * row["N"],
@@ -255,3 +300,11 @@ def test_the_ways_to_write_one(formula):
 def test_a_formula_that_cannot_be_stored_says_what_can(formula):
     with pytest.raises(QueryError, match=r"Cannot store flops.*It may use"):
         traced(formula, 3, 5, False, "a")
+
+
+def test_a_blank_word_is_false_in_a_formula():
+    table = changed(act=[None, "relu"] * 20)
+    arguments = SCAN | {"config": ["mode", "act"]}
+    latpred.learn(table, **arguments, flops=lambda rows, act: rows * (2 if act else 1))
+    query = {"gpu": "H100", "rows": 100, "width": 128, "mode": "fast"}
+    assert [latpred.predict("scan", **query, act=act).flops for act in (None, "relu")] == [100, 200]

@@ -42,11 +42,55 @@ def test_the_reported_error_and_interval_hold_on_new_shapes(how):
     )
 
 
-def test_what_cannot_be_learned_from_other_shapes_shows_in_the_error():
-    """Split by row, each shape's own factor would be learned from its other configurations."""
+@pytest.mark.parametrize("flags", [[{}], [{"bias": True}, {"layout": "nn"}, {"layout": "tn"}]])
+def test_what_cannot_be_learned_from_other_shapes_shows_in_the_error(flags):
+    """Each shape's own factor must not be learned from its other configurations or flags."""
     table = matmul_sweep()
     table["gpu_time_ms"] *= np.exp(np.random.default_rng(0).normal(0, 0.5, 60)).repeat(len(CONFIGS))
-    assert latpred.learn(table, name="noisy", like="gemm") > 35
+    error = latpred.learn(pd.concat(table.assign(**x) for x in flags), name="noisy", like="gemm")
+    assert error > 35 and error.shapes == 60
+
+
+@pytest.mark.parametrize("flops", [None, "bs * seq * seq * heads"])
+def test_sizes_that_were_swept_only_together_are_out_of_range_apart(flops):
+    def time_ms(bs, seq, heads):
+        return 0.01 + bs * seq * seq * heads / 1e9
+
+    sizes = [(16384 >> n, 1 << n, heads) for n in range(9, 15) for heads in (8, 16, 32)]
+    table = pd.DataFrame(sizes, columns=["bs", "seq", "heads"])
+    table = table.assign(gpu="H100", gpu_time_ms=time_ms(**table))
+    error = latpred.learn(table, name="flash", sizes=["bs", "seq", "heads"], flops=flops)
+    assert any(note.startswith("bs, seq vary only together") for note in error.notes)
+    assert latpred.predict("flash", gpu="H100", bs=5, seq=3072, heads=12).in_range
+    for bs, seq in ((32, 16384), (1, 512), (8, 4096)):
+        p = latpred.predict("flash", gpu="H100", bs=bs, seq=seq, heads=16)
+        assert not p.in_range and p.low_ms < time_ms(bs, seq, 16) < p.high_ms
+
+
+def test_times_far_below_any_gpus_floor_are_learned_as_they_are():
+    table = pd.DataFrame({"n": range(8, 1500, 40)}).assign(time_ns=lambda t: 50 + t["n"] / 2)
+    assert latpred.learn(table, name="tiny", sizes=["n"], gpu="cpu") < 5
+    assert latpred.predict("tiny", gpu="cpu", n=100).gpu_time_ms == pytest.approx(1e-4, rel=0.05)
+    assert "Check their unit" in latpred.learn(table, name="odd", sizes=["n"], gpu="T4").notes[-1]
+
+
+def test_a_configuration_that_fails_past_some_size_is_last_only_there():
+    table = scan_sweep()
+    table.loc[(table["mode"] == "Fast") & (table["width"] >= 2048), "gpu_time_ms"] = math.inf
+    latpred.learn(table, **SCAN)
+    narrow, wide = (latpred.rank("scan", gpu="H100", rows=5000, width=w) for w in (300, 6000))
+    assert narrow["mode"].tolist() == ["Fast", "Exact"] and narrow["fits"].all()
+    assert wide["mode"].tolist() == ["Exact", "Fast"] and wide["fits"].tolist() == [True, False]
+
+
+def test_a_backend_that_was_not_named_is():
+    table = scan_sweep().rename(columns={"mode": "backend"}).iloc[:-1]
+    latpred.learn(table, name="scan", sizes=["rows", "width"])
+    query = {"op": "scan", "gpu": "H100", "rows": 3000, "width": 1000}
+    assert "this is fast" in latpred.predict(**query).notes[0]
+    assert latpred.predict(**query, backend="exact").notes == []
+    frame = pd.DataFrame([query] * 2).assign(backend=[None, "Exact"])
+    assert latpred.predict_many(frame, notes=True)["notes"].map(len).tolist() == [1, 0]
 
 
 def test_a_prediction(scan):

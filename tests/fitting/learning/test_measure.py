@@ -1,5 +1,6 @@
 """Timing a learned op's miss with the user's own function, on the CPU."""
 
+import errno
 import subprocess
 import sys
 import time
@@ -60,6 +61,24 @@ def test_learning_again_learns_from_the_misses_and_replacing_discards_them(built
     assert latpred.predict("scan", **FAR | {"rows": 50_000}).in_range
     assert latpred.learn(scan_sweep("cpu"), **SCAN, replace=True).rows == 40
     assert latpred.predict("scan", **FAR).source == "model"
+
+
+def test_a_table_outranks_an_earlier_miss(built):
+    latpred.predict("scan", on_miss="measure", **FAR)
+    row = pd.DataFrame([FAR]).assign(dtype="fp16", gpu_time_ms=0.4)
+    latpred.learn(pd.concat([scan_sweep("cpu"), row]), **SCAN)
+    assert latpred.predict("scan", **FAR).gpu_time_ms == 0.4
+
+
+def test_a_replacement_that_cannot_be_saved_loses_nothing(built, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    timed = latpred.predict("scan", on_miss="measure", **FAR)
+    monkeypatch.setattr("numpy.savez_compressed", full_disk)
+    with pytest.raises(latpred.LatpredError, match="No space"):
+        latpred.learn(scan_sweep("cpu"), **SCAN, replace=True)
+    assert latpred.predict("scan", **FAR).gpu_time_ms == timed.gpu_time_ms
 
 
 def test_a_cpu_and_a_gpu_say_nothing_of_each_other():

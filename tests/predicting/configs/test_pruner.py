@@ -11,6 +11,7 @@ import pytest
 import latpred
 import own_kernel
 from latpred.errors import QueryError
+from latpred.predicting.configs import pruning
 
 torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
@@ -73,7 +74,7 @@ def test_the_dtype_and_the_layout_come_from_the_tensors():
 def test_names_may_be_other_arguments_other_parameters_or_functions():
     renamed = [
         triton.Config({"ROWS": c.kwargs["BLOCK_M"], "BLOCK_N": c.kwargs["BLOCK_N"]})
-        for c in CONFIGS[:9]
+        for c in CONFIGS[1:10]
     ]
     names = {"M": lambda args: args["batch"] * args["tokens"], "K": "depth", "BLOCK_M": "ROWS"}
     arguments = {"batch": 4, "tokens": 8, "n": 4096, "depth": 1024, "BLOCK_K": 64}
@@ -81,6 +82,31 @@ def test_names_may_be_other_arguments_other_parameters_or_functions():
     ranked = latpred.rank("gemm", plain, gpu="H100", M=32, N=4096, K=1024, BLOCK_K=64)
     expected = [renamed.index(renamed[at]) for at in ranked.index[:3]]
     assert picks(arguments, configs=renamed, names=names, top_k=3) == expected
+
+
+def test_a_square_operand_has_the_layout_of_its_strides():
+    shape = {"M": 64, "N": 4096, "K": 4096}
+    left, right = (torch.empty(rows, 4096, device="meta").half() for rows in (64, 4096))
+    assert pruning._layout([left, right], shape) == "nn"
+    assert pruning._layout([left, right.T], shape) == "nt"
+    assert pruning._layout([left.T.contiguous().T, right], shape) == "tn"
+
+
+def test_twins_of_one_tile_do_not_take_every_pick():
+    configs = [
+        triton.Config(c.kwargs | {"GROUP_M": group, "EVEN": even}, c.num_warps, c.num_stages)
+        for c in CONFIGS
+        for group in (1, 4, 8)
+        for even in (False, True)
+    ]
+    with pytest.warns(RuntimeWarning, match="cannot price EVEN"):
+        chosen = picks(LARGE, configs=configs)
+    assert [at // 6 for at in chosen] == first_five(**LARGE)
+
+
+def test_a_dtype_that_latpred_lacks_is_not_taken_for_16_bits():
+    with pytest.warns(RuntimeWarning, match="no dtype torch.float64"):
+        assert len(picks({"a": torch.empty(1, dtype=torch.float64)} | LARGE)) == len(CONFIGS)
 
 
 def test_what_cannot_launch_is_never_timed_and_one_pick_leaves_room():

@@ -169,6 +169,10 @@ def test_a_frame_keeps_its_index_its_columns_and_its_measured_times():
     assert again["measured_ms"].tolist() == [0.3, 2.0] and list(again) == list(ranked)
 
 
+def test_the_shape_may_narrow_the_usual_configurations():
+    assert set(latpred.rank("gemm", gpu="H100", BLOCK_K=32, **LARGE)["BLOCK_K"]) == {32}
+
+
 def test_a_parameter_that_the_formula_lacks_is_not_dropped_silently():
     configs = [config(64, 64, 32, 4, 3, num_ctas=ctas) for ctas in (1, 2)]
     with pytest.warns(UserWarning, match="num_ctas was not used"):
@@ -185,6 +189,8 @@ def test_a_parameter_that_the_formula_lacks_is_not_dropped_silently():
         ("gemm", [config(64, 64, 32, 4, 3), {"BLOCK_M": 64}], LARGE, "1 has no BLOCK_N"),
         ("gemm", [config(64, 64, 32, 4, 3), config(64, "x", 32, 4, 3)], LARGE, "1: BLOCK_N='x'"),
         ("gemm", [config(64, 64, 32, 4, 3, M=5)], LARGE, "M=4096 differs"),
+        ("gemm", [{"BM": 64, "BN": 64, "BK": 32, "num_stage": 8}], LARGE, "mean num_stages"),
+        ("gemm", None, LARGE | {"BLOCK_K": 512}, "No usual configuration has BLOCK_K=512"),
         ("gemm", None, {"M": 1, "N": 1}, "needs K"),
         ("gemm", None, LARGE | {"seq": 1}, "no field 'seq'"),
         ("softmax", None, {"rows": 1, "hidden": 1}, "like='softmax'"),

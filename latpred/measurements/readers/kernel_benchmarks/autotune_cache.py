@@ -81,4 +81,19 @@ def read(path: Path, key_names: Sequence[str]) -> Table:
     shape = dict(zip(key_names, map(_cell, values), strict=True))
     shape["dtype"] = next(filter(None, map(find_dtype, tensors)), None)
     cells = cells.assign(**shape)
-    return Table(path, cells, "configuration")
+    return Table(path, cells, "configuration", title=", ".join(tensors))
+
+
+def joined(caches: Sequence[Table]) -> Table:
+    """One kernel's caches as one table, with each row's file as its index."""
+    # A row keeps only its first tensor's dtype, so that must say what the others were.
+    tensors: dict[object, Table] = {}
+    for cache in caches:
+        first = tensors.setdefault(cache.cells["dtype"].iloc[0], cache)
+        if first.title != cache.title:
+            cause = f"its tensors are {cache.title}, and those of {first.path} are {first.title}."
+            raise cache.fault(None, f"{cause} Learn each kind as an op of its own.")
+    cells = pd.concat(
+        [cache.cells.set_axis([str(cache.path)] * len(cache.cells)) for cache in caches]
+    )
+    return Table(Path("The cache"), cells, "in")

@@ -57,7 +57,7 @@ def why_not(s: Shape, block: Block, hw: Hardware, count: int) -> Any:
     most_kb = triton_block.most_shared_bytes(hw) / 1024
     broken = {
         "its blocks and warps must be powers of two": sum(np.frexp(x)[0] != 0.5 for x in sides),
-        f"BLOCK_K must be at least {least_depth:.0f}": block.tensor_cores
+        f"BLOCK_K must be at least {least_depth:.0f}": block.instructions.tensor_cores
         & (least_depth > s.BLOCK_K),
         "it has over 1,024 threads": np.logical_not(block.threads_fit),
         f"it needs more than the {most_kb:.0f} KB of shared memory": ~block.shared_fits,
@@ -71,7 +71,7 @@ def _notes(block: Block, dtype: str, unaligned: Any) -> Iterator[str]:
     yield _UNMEASURED
     if np.any(unaligned):
         yield _UNALIGNED
-    if not np.any(block.tensor_cores):
+    if not np.any(block.instructions.tensor_cores):
         yield _NO_TENSOR_CORES
     if DTYPES[dtype].element_bytes < 1 or dtype == "fp8_block":
         yield _UNPACKING
@@ -105,6 +105,6 @@ def price(
 def resources(block: Block) -> dict[str, Any]:
     return {
         "shared_kb": block.shared_bytes / 1024,
-        "registers": (block.registers + block.spilled_registers).astype(np.int64),
+        "registers": (block.registers.used + block.registers.spilled).astype(np.int64),
         "blocks_per_sm": block.per_sm.astype(np.int64),
     }
