@@ -25,7 +25,10 @@ from latpred.predicting.learned.own_op import OwnOp
 from latpred.predicting.learned.storage import Rows
 
 _DISAGREEING = 1.25  # the slowest over the fastest, among timings of one query
+_USUAL_WORD_ROWS = 10  # beside a word with this many rows, one with a single row may be a typo
 _LONGEST_MS = 3.6e6  # tuners write a huge time for a failure
+# Other text in place of a time is a failure's name, such as "OOM".
+_MISTYPED_TIME = r"[\d.,]|\S*\s?\d[.,]\d+\s?\w*$"
 _RAN = ("", "ok", "success", "succeeded", "pass", "passed", "done", "completed", "true")
 _READ_LABELS = ("op", "gpu", "dtype", "cache", "status", "held_out", "source", VALUE, UNIT, WHERE)
 
@@ -103,7 +106,7 @@ def _labelled(op: OwnOp, found: Timings, request: Request) -> pd.DataFrame:
 def _times_ms(op: OwnOp, cells: pd.DataFrame, checked: pd.DataFrame, notes: list[str]) -> Any:
     """NaN for a row that failed."""
     is_text = cells[VALUE].map(lambda cell: isinstance(cell, str)).to_numpy(bool)
-    if len(typos := cells[is_text & words(cells, VALUE).str.match(r"[\d.,]").to_numpy(bool)]):
+    if len(typos := cells[is_text & words(cells, VALUE).str.match(_MISTYPED_TIME).to_numpy(bool)]):
         where, cell = typos[WHERE].iloc[0], typos[VALUE].iloc[0]
         raise DataError(f"{where}: its time is {cell[:60]!r}, which is not a number.")
     values = pd.to_numeric(cells[VALUE].mask(is_text), errors="coerce").to_numpy(
@@ -176,6 +179,11 @@ def _unswept_notes(op: OwnOp, rows: Rows) -> Iterator[str]:
     timed = rows.shapes[~np.isnan(rows.time_ms)]
     if tied := Coverage(op, timed).tied_sizes:
         yield f"{_listed(tied)} vary only together, so any other mix of them is out of range."
+    for field, column in zip(op.fields, rows.shapes.T, strict=True):
+        counts = np.bincount(column.astype(int)) if field.choices else np.zeros(0)
+        if len(lone := np.flatnonzero(np.equal(counts, 1))) and max(counts) >= _USUAL_WORD_ROWS:
+            word = op.as_written(field.name, field.choices[lone[0]])
+            yield f"Only one row has {field.name}={word!r}. Check its spelling."
     fixed = [f.name for f, column in zip(op.fields, timed.T, strict=True) if len(set(column)) == 1]
     if names := [name for name in fixed if name in op.given and name != "backend"]:
         guessed = not (op.like or op.work_graph.outputs) and set(names) & set(op.sizes)

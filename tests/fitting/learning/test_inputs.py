@@ -198,6 +198,7 @@ def changed(**columns):
         (changed(), {"like": "gemm"}, "no column M"),
         (changed(width=[128, "4k"] * 20), {}, "row 1: width is '4k'"),
         (changed(gpu_time_ms=[1.0, "1.2.3"] * 20), {}, "row 1: its time is '1.2.3'"),
+        (changed(gpu_time_ms=[1.0, "about 1.2"] * 20), {}, "row 1: its time is 'about 1.2'"),
         (changed(gpu_time_ms=math.nan), {}, "None of the table's 40 rows"),
         (changed(gpu_time_ms=math.inf), {}, "Every row counts as failed"),
         (changed(status="fine"), {}, "a status of ok, and not fine"),
@@ -228,6 +229,13 @@ def test_what_is_left_out_is_said():
     assert latpred.learn(table, **SCAN).notes == [
         "4 rows marked held_out were left out.",
         "These columns were not used: comment.",
+    ]
+
+
+def test_a_word_that_only_one_row_has_is_pointed_out():
+    table = changed(mode=["Fast.", "Exact", *["Fast", "Exact"] * 19])
+    assert latpred.learn(table, **SCAN).notes == [
+        "Only one row has mode='Fast.'. Check its spelling."
     ]
 
 
