@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import numbers
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -133,7 +134,7 @@ class _Pruner:
             return {f: x for f, x in given.by_field(op, free).items() if f not in self.names}
 
         # A pointer may have a field's name, as `bias` does.
-        plain = {name: x for name, x in arguments.items() if isinstance(x, int | float | str)}
+        plain = {name: x for name, x in arguments.items() if isinstance(x, numbers.Real | str)}
         varying |= others(columns)
         # What is no field goes along too, so that the ranking can say that it was not priced.
         unread = (n for n in columns if n not in self.names.values() and not given.field_of(op, n))

@@ -6,6 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import latpred
@@ -77,7 +78,7 @@ def test_names_may_be_other_arguments_other_parameters_or_functions():
         for c in CONFIGS[1:10]
     ]
     names = {"M": lambda args: args["batch"] * args["tokens"], "K": "depth", "BLOCK_M": "ROWS"}
-    arguments = {"batch": 4, "tokens": 8, "n": 4096, "depth": 1024, "BLOCK_K": 64}
+    arguments = {"batch": 4, "tokens": 8, "n": np.int64(4096), "depth": 1024, "BLOCK_K": 64}
     plain = [{"BLOCK_M": c.kwargs["ROWS"], "BLOCK_N": c.kwargs["BLOCK_N"]} for c in renamed]
     ranked = latpred.rank("gemm", plain, gpu="H100", M=32, N=4096, K=1024, BLOCK_K=64)
     expected = [renamed.index(renamed[at]) for at in ranked.index[:3]]
