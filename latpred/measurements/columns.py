@@ -13,10 +13,9 @@ from latpred.errors import QueryError
 from latpred.measurements import schema
 from latpred.ops import FIELDS, resolve_op
 
-# What `predict_many`, `featurize` and `rank` add to a table.
+# What `predict_many` and `featurize` add to a table.
 _ANSWERS = ("measured_ms", "low_ms", "high_ms", "source", "support", "in_range", "notes")
 _FEATURES = ("flops", "bytes", "intensity", "bound", "tile_m", "tile_n", "waves", "analytic_ms")
-_RANKED = ("fits", "why_not", "shared_kb", "registers", "blocks_per_sm", "waves")
 # The parameters that an autotuner varies, as Triton's and CUTLASS's users spell them.
 _TUNING = re.compile(
     r"(block|tile|cta|warp|cluster|group)(size|shape)?[mnk]|[bt][mnk]|tile(size|shape)?|blockdim.?"
@@ -39,7 +38,6 @@ _BOOKKEEPING = re.compile(
 def own_names(names: Collection[str]) -> list[str]:
     """Those of a table's columns that are the user's, and not latpred's."""
     ours = {*schema.known_columns(), *_ANSWERS, *(_FEATURES if "analytic_ms" in names else ())}
-    ours |= set(_RANKED if "fits" in names or "why_not" in names else ())
     return [name for name in names if str(name).removeprefix("input_") not in ours]
 
 

@@ -187,10 +187,7 @@ def _has_earlier_notes(frame: pd.DataFrame) -> bool:
 
 def with_answers(frame: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
     """`frame` with the columns added, and with nothing of the user's lost under their names."""
-    kept = _keep_measured(_keep_own_columns(frame, columns))
-    if not columns.keys().isdisjoint(kept.columns.tolist()):
-        return kept.assign(**columns)
-    return pd.concat([kept, pd.DataFrame(columns, kept.index, copy=False)], axis=1)
+    return _keep_measured(_keep_own_columns(frame, columns)).assign(**columns)
 
 
 def _answer_columns(

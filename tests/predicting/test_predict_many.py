@@ -174,6 +174,18 @@ def test_own_columns_survive_and_earlier_notes_do_not():
     assert "outside the training range" in again["notes"][0][0]
 
 
+def test_a_table_keeps_its_attrs_and_the_name_of_its_columns():
+    frame = pd.DataFrame([GEMM]).rename_axis(columns="field")
+    frame.attrs = {"run": 7}
+    answers = predict_many(frame)
+    assert (answers.attrs, answers.columns.name) == ({"run": 7}, "field")
+
+
+def test_an_unused_column_is_noted_though_rank_adds_one_of_its_name():
+    [notes] = predict_many(pd.DataFrame([GEMM | {"fits": 1, "waves": 2}]), notes=True)["notes"]
+    assert all(any(f"{name} was not used" in note for note in notes) for name in ("fits", "waves"))
+
+
 def test_a_stated_cache_outranks_weight_copies():
     small = GEMM | {"M": 16}
     rows = [small | {"cache": "cold", "weight_copies": 1}, small | {"cache": "Rotating"}, small]

@@ -195,7 +195,10 @@ def rank(
     if "fits" in columns:  # it was ranked before, and its columns go back to their usual order
         ranked = ranked[[*ranked.columns.difference(list(added), sort=False), *added]]
     ranked.attrs = {"notes": ranking.notes}
-    for name in (name for name in own_columns.own_names(columns) if name in ranking.unread):
+    earlier = added.keys() if "fits" in columns or "why_not" in columns else ()
+    for name in own_columns.own_names(columns):
+        if name not in ranking.unread or str(name).removeprefix("input_") in earlier:
+            continue
         ranking.notes.append(f"{name} was not used: the times are the same for all of its values.")
         if own_columns.is_tuning(name):
             warnings.warn(ranking.notes[-1], stacklevel=2)

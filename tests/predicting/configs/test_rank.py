@@ -169,6 +169,11 @@ def test_a_frame_keeps_its_index_its_columns_and_its_measured_times():
     assert again["measured_ms"].tolist() == [0.3, 2.0] and list(again) == list(ranked)
 
 
+def test_an_earlier_rankings_columns_are_not_called_unused():
+    first = latpred.rank("gemm", gpu="H100", **LARGE)
+    assert latpred.rank("gemm", first, gpu="H100", **LARGE).attrs == first.attrs
+
+
 def test_the_shape_may_narrow_the_usual_configurations():
     assert set(latpred.rank("gemm", gpu="H100", BLOCK_K=32, **LARGE)["BLOCK_K"]) == {32}
 
