@@ -18,6 +18,7 @@ from latpred.ops.matmul import TiledMatmul
 from latpred.ops.tiling import Product, Tiling
 from latpred.ops.triton_block import Block
 
+KNOWN_MULTIPLE = 16  # of a size that it is passed, Triton knows only whether this divides it
 _TENSOR_CORES_PER_SM = 4  # each of which serves its own warps
 _WORD_BYTES = 4.0  # the widest of the library's narrow loads
 _MOST = 1 << 20  # far past any that launches, and small enough that no product overflows

@@ -16,14 +16,13 @@ from latpred.ops import triton_block, triton_matmul
 from latpred.ops.base import Shape
 from latpred.ops.limits import least_us
 from latpred.ops.query import Context
+from latpred.ops.tiling import Product
 from latpred.ops.triton_block import Block
 from latpred.ops.triton_matmul import TritonMatmul
 from latpred.predicting.selector import bundled_selector
 
 # No Triton timing sizes these. `benchmarks/tiles.py` reports how many of cuBLAS's they hold.
 _LOW_FACTOR, _HIGH_FACTOR = 1.7, 2.0
-# Of a size that it is passed, Triton knows only whether 16 divides it, so may load less at once.
-_KNOWN_MULTIPLE, _UNKNOWN_ALIGNMENT_FACTOR = 16, 2.0
 _LEAST_DEPTH_BYTES = 32  # of one tensor-core instruction
 
 _UNMEASURED = (
@@ -32,10 +31,23 @@ _UNMEASURED = (
 )
 _UNALIGNED = (
     "A row's length is not a multiple of 16. The times take the compiler to know its true "
-    "alignment, as it does of a tl.constexpr size; otherwise expect the top of the interval."
+    "alignment, as it does of a tl.constexpr size. If that is passed at run time, the kernel may "
+    "take several times as long, which the interval allows for."
 )
 _NO_TENSOR_CORES = "Triton multiplies this dtype on this card without tensor cores."
 _UNPACKING = "Scales, and unpacking the weights, are not counted."
+
+
+class _WithPassedSizes(TritonMatmul):
+    """As compiled for sizes that come at run time: a row that 16 does not divide may be odd."""
+
+    def product(self, xp: Any, s: Shape) -> Product:
+        p = super().product(xp, s)
+        left, right, output = (
+            xp.where(row % triton_matmul.KNOWN_MULTIPLE == 0, row, 1.0)
+            for row in (p.left_row, p.right_row, p.output_row)
+        )
+        return p._replace(left_row=left, right_row=right, output_row=output)
 
 
 @functools.lru_cache(maxsize=64)
@@ -67,9 +79,9 @@ def why_not(s: Shape, block: Block, hw: Hardware, count: int) -> Any:
     return np.array([*broken, ""], object)[np.argmax([*where, np.ones(count, bool)], axis=0)]
 
 
-def _notes(block: Block, dtype: str, unaligned: Any) -> Iterator[str]:
+def _notes(block: Block, dtype: str, is_unaligned: bool) -> Iterator[str]:
     yield _UNMEASURED
-    if np.any(unaligned):
+    if is_unaligned:
         yield _UNALIGNED
     if not np.any(block.instructions.tensor_cores):
         yield _NO_TENSOR_CORES
@@ -82,24 +94,27 @@ def price(
 ) -> tuple[dict[str, Any], list[str]]:
     """The columns that `rank` adds, and the notes on them."""
     hw = hardware(spec, dtype, COLD_COPIES if cache == "cold" else 1)
-    cost = op.cost(np, s, hw, SimpleNamespace(**constants(op, spec)))
+    k = SimpleNamespace(**constants(op, spec))
+    cost = op.cost(np, s, hw, k)
     p = op.product(np, s)
     block = triton_block.block(np, s, p, hw)
     limit_us = np.maximum(least_us(np, op, s, hw), op.transfer_us(np, s, hw))
-    time_us = np.maximum(cost.time_us, limit_us)
-    unaligned = (p.left_row % _KNOWN_MULTIPLE != 0) | (p.right_row % _KNOWN_MULTIPLE != 0)
-    high_factor = _HIGH_FACTOR * np.where(unaligned, _UNKNOWN_ALIGNMENT_FACTOR, 1.0)
+    time_us = slowest_us = np.maximum(cost.time_us, limit_us)
+    rows = (p.left_row, p.right_row, p.output_row)
+    if is_unaligned := any(np.any(row % triton_matmul.KNOWN_MULTIPLE) for row in rows):
+        # Nothing says how the kernel gets its sizes, so the interval must hold for either way.
+        slowest_us = np.maximum(time_us, _WithPassedSizes(op.library).cost(np, s, hw, k).time_us)
     columns = {
         "gpu_time_ms": time_us / 1e3,
         "low_ms": np.maximum(time_us / _LOW_FACTOR, limit_us) / 1e3,
-        "high_ms": time_us * high_factor / 1e3,
+        "high_ms": slowest_us * _HIGH_FACTOR / 1e3,
         "why_not": why_not(s, block, hw, count),
         "source": "model",
         "support": "unseen",
         **resources(block),
         "waves": cost.waves,
     }
-    return columns, list(_notes(block, dtype, unaligned))
+    return columns, list(_notes(block, dtype, is_unaligned))
 
 
 def resources(block: Block) -> dict[str, Any]:

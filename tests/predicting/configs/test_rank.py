@@ -103,6 +103,14 @@ def test_an_odd_row_is_slower_and_noted():
     assert any("multiple of 16" in note for note in odd.attrs["notes"])
 
 
+@pytest.mark.parametrize("gpu", ["A100", "H100"])
+@pytest.mark.parametrize("side", ["N", "K"])
+def test_the_interval_holds_for_a_size_whose_alignment_the_compiler_may_not_know(gpu, side):
+    # Passed at run time, 4104 compiles to the same kernel as 4103 does.
+    even, odd = (latpred.rank("gemm", gpu=gpu, **LARGE | {side: size}) for size in (4104, 4103))
+    assert (even["high_ms"].sort_index() >= 1.9 * odd["gpu_time_ms"].sort_index()).all()
+
+
 def test_a_batch_is_priced_as_its_tiles():
     values = config(128, 128, 64, 4, 3)
     batched = latpred.rank("bmm", [values], gpu="H100", bs=32, M=1024, N=1024, K=512).iloc[0]

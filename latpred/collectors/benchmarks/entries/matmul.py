@@ -12,9 +12,9 @@ from latpred.collectors.benchmarks.entries.base import (
 )
 from latpred.core.dtypes import DTYPES
 from latpred.ops.query import Query
+from latpred.ops.triton_matmul import KNOWN_MULTIPLE
 
 _FP8_ALIGNMENT = 16  # of N and K, in elements
-_SPECIALISED = 16  # Triton compiles a kernel of its own for sizes that this divides
 _GROUPED_ALIGNMENT_BYTES = 16  # of each row of an operand
 
 
@@ -28,8 +28,8 @@ def _gemm_limit(query: Query) -> str | None:
     if query.backend in base.TRITON_BACKENDS and shape["layout"] != "nt":
         return "the Triton kernel takes only the layout nt"
     # Triton compiles every configuration again for other sizes, which would outlast the timeout.
-    if query.backend == base.ALL_TILES and (shape["N"] % _SPECIALISED or shape["K"] % _SPECIALISED):
-        return f"{base.ALL_TILES} needs N and K in multiples of {_SPECIALISED}"
+    if query.backend == base.ALL_TILES and any(shape[side] % KNOWN_MULTIPLE for side in "NK"):
+        return f"{base.ALL_TILES} needs N and K in multiples of {KNOWN_MULTIPLE}"
     return None
 
 
