@@ -8,9 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from latpred.cli.options import parse_fields
-from latpred.cli.output import JsonFlag, print_json, print_table, say, warn
+from latpred.cli.output import JsonFlag, format_field, print_json, print_table, say, warn
 from latpred.errors import LatpredError, QueryError
-from latpred.ops.base import Field
 
 
 def _column_lists(words: list[str]) -> tuple[list[Path], dict[str, list[str]]]:
@@ -90,10 +89,6 @@ def learn(
         say(error)
 
 
-def _field_text(field: Field) -> str:
-    return field.name if field.required else f"({field.name})"
-
-
 def ops(
     remove: Annotated[
         list[str] | None, typer.Option(help="Delete this learned op and its misses. Repeatable.")
@@ -116,7 +111,7 @@ def ops(
             warn(f"Warning: {error}")
             continue
         listed.append(
-            learned.report | about | {"fields": list(map(_field_text, learned.op.fields))}
+            learned.report | about | {"fields": list(map(format_field, learned.op.fields))}
         )
     if as_json:
         print_json(listed)

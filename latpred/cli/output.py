@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from latpred.core.progress import Report
+    from latpred.ops.base import Field
     from latpred.workloads.replay.predict import Replay
     from latpred.workloads.result import ModelPrediction
 
@@ -122,6 +123,11 @@ def save_timeline(path: Path | None, results: Sequence[Result]) -> None:
 
         write_timeline(path, [vars(result)["timeline"] for result in results])
         warn(f"Wrote {path}, which Perfetto opens.")
+
+
+def format_field(field: Field) -> str:
+    """An optional one is in brackets."""
+    return field.name if field.required else f"({field.name})"
 
 
 def format_cell(value: object) -> str:

@@ -22,8 +22,7 @@ if TYPE_CHECKING:
     from latpred.predicting.predictor import Predictor
 
 _FIELDS_HELP = "Fields, with the optional ones in brackets:\n\n" + "\n\n".join(
-    f"{op.name}: " + " ".join(f.name if f.required else f"({f.name})" for f in op.fields)
-    for op in OPS.values()
+    f"{op.name}: " + " ".join(map(output.format_field, op.fields)) for op in OPS.values()
 )
 _SHOWN_ROWS = 200
 

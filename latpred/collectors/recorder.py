@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from typing import Any
 
 import pandas as pd
 
 from latpred.collectors.messages import Result
-from latpred.core import privacy
+from latpred.core import paths, privacy
 from latpred.measurements import schema
 from latpred.measurements.audit import physics
 from latpred.measurements.store import store
@@ -42,7 +41,7 @@ class RowWriter:
 
     def _start_batch(self) -> None:
         # Named in advance, so that a write that Ctrl-C cuts short is repeated, not duplicated.
-        self._batch = f"{time.time_ns():020d}-{os.urandom(4).hex()}"
+        self._batch = paths.unique_name()
         self._pending: dict[Query, dict[str, Any]] = {}
         self._flushed_at = time.monotonic()
 

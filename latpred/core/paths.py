@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
@@ -46,6 +47,11 @@ def check_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise DataError(f"Cannot write to {folder}: {error.strerror or error}.") from error
+
+
+def unique_name() -> str:
+    """For a file that other processes write beside. Such names sort by when they were made."""
+    return f"{time.time_ns():020d}-{os.urandom(4).hex()}"
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:

@@ -47,6 +47,11 @@ def shape_columns(op: Op, rows: pd.DataFrame) -> SimpleNamespace:
     return op.named(_as_numbers(field, rows[field.name]) for field in op.fields)
 
 
+def shape_matrix(op: Op, rows: pd.DataFrame) -> Array:
+    """As `shape_columns`, side by side."""
+    return np.column_stack(list(vars(shape_columns(op, rows)).values()))
+
+
 def weight_copies(rows: pd.DataFrame) -> Array:
     """How many sets of weights competed for L2 when each row was timed."""
     stated = rows["weight_copies"].fillna(UNSTATED_COPIES).to_numpy()

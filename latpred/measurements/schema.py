@@ -51,7 +51,7 @@ EXTRAS = (
 )
 
 _MAX_NAMED_ROWS = 5
-_MAX_TIME_MS = 3.6e6
+MAX_TIME_MS = 3.6e6
 
 Mask = npt.NDArray[np.bool_]
 
@@ -369,9 +369,9 @@ def check_measurements(frame: pd.DataFrame, row_word: str = "row") -> pd.DataFra
     columns["held_out"] = held_out == 1
     columns["weight_copies"] = copies = _numbers(frame, Field("weight_copies"), bad_rows)
     bad_rows.add(np.flatnonzero(copies < 1), _always("weight_copies must be at least 1."))
-    times = _numbers(frame, Field("gpu_time_ms", "real", maximum=_MAX_TIME_MS), bad_rows)
+    times = _numbers(frame, Field("gpu_time_ms", "real", maximum=MAX_TIME_MS), bad_rows)
     bad_rows.add(
-        np.flatnonzero(~((times > 0) & (times <= _MAX_TIME_MS)) & (columns["status"] == "ok")),
+        np.flatnonzero(~((times > 0) & (times <= MAX_TIME_MS)) & (columns["status"] == "ok")),
         lambda row: f"gpu_time_ms={times[row]} must be above 0 and at most an hour.",
     )
     bad_rows.raise_any(DataError)

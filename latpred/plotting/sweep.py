@@ -85,8 +85,8 @@ def plot_sweep(
         curve_on = partial(_learned_curve, learned, measurements)
     else:
         rows = store.load() if measurements is None else schema.check_measurements(measurements)
-        curve_on = partial(_curve, op, rows)
-    curves = [curve_on(predictor, device, labels, points, field) for device in devices]
+        curve_on = partial(_curve, op, rows, predictor)
+    curves = [curve_on(device, labels, points, field) for device in devices]
     last = curves[-1]
     for curve in curves:
         if curve.line.empty and curve.dots.empty:
@@ -136,7 +136,6 @@ def _curve(
 def _learned_curve(
     learned: LearnedOp,
     measurements: pd.DataFrame | None,
-    predictor: Predictor,
     device: Any,
     labels: dict[str, Any],
     points: list[Point],

@@ -16,6 +16,7 @@ from latpred.predicting.prediction import Prediction
 
 OnMiss = Literal["predict", "measure", "raise"]
 
+IMAGINED = "It was not measured: this spec differs from the real {gpu}."
 ADVICE = "Use on_miss='measure' or 'predict'."
 
 
@@ -101,7 +102,7 @@ def measure(wanted: Mapping[Query, GpuSpec | None]) -> dict[Query, str]:
             save_gpu(spec)
     # A what-if copy of a spec has the id of a card that it is not.
     imagined = {
-        query: f"It was not measured: this spec differs from the real {spec.id}."
+        query: IMAGINED.format(gpu=spec.id)
         for query, spec in wanted.items()
         if spec is not None and find_gpu(spec.id) != spec
     }

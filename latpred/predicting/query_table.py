@@ -251,15 +251,12 @@ def _features(count: int, groups: Iterable[tuple[Estimator, Any, Array]]) -> dic
     return dict(zip((*names, "ridge"), values, strict=True))
 
 
-def feature_table(
-    selector: ModelSelector, frame: pd.DataFrame, row_word: str = "row"
-) -> pd.DataFrame:
+def feature_table(selector: ModelSelector, frame: pd.DataFrame) -> pd.DataFrame:
     def of_usual(part: pd.DataFrame) -> dict[str, Any]:
-        rows = schema.check_queries(part, row_word)
-        return _features(len(part), by_estimator(selector, rows, row_word))
+        return _features(len(part), by_estimator(selector, schema.check_queries(part)))
 
     def of_learned(learned: LearnedOp, part: pd.DataFrame) -> dict[str, Any]:
-        groups = learned_tables.groups(learned, part, row_word, use_measurements=False)
+        groups = learned_tables.groups(learned, part, "row", use_measurements=False)
         on_gpus = (
             (estimator, at, shapes)
             for asked, at, shapes in groups

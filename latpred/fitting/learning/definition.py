@@ -26,7 +26,6 @@ from latpred.predicting.learned.storage import Rows
 
 _DISAGREEING = 1.25  # the slowest over the fastest, among timings of one query
 _USUAL_WORD_ROWS = 10  # beside a word with this many rows, one with a single row may be a typo
-_LONGEST_MS = 3.6e6  # tuners write a huge time for a failure
 # Other text in place of a time is a failure's name, such as "OOM".
 _MISTYPED_TIME = r"[\d.,]|\S*\s?\d[.,]\d+\s?\w*$"
 _RAN = ("", "ok", "success", "succeeded", "pass", "passed", "done", "completed", "true")
@@ -136,7 +135,8 @@ def _times_ms(op: OwnOp, cells: pd.DataFrame, checked: pd.DataFrame, notes: list
         notes.append(
             f"Rates in {unit} became times by the op's {name}, which must be the benchmark's."
         )
-    ran = (times_ms <= _LONGEST_MS) & words(cells, "status").isin(_RAN).to_numpy()
+    # Tuners write a huge time for a failure.
+    ran = (times_ms <= schema.MAX_TIME_MS) & words(cells, "status").isin(_RAN).to_numpy()
     if not ran.any():
         statuses = _listed(sorted(set(words(cells, "status")) - {""})[:5])
         why = f"a status of ok, and not {statuses}" if statuses else "a time above 0"
@@ -219,7 +219,7 @@ def define(request: Request, found: Timings) -> Defined:
             f"The table states no dtype, so its rows count as {_listed(set(checked['dtype']))}."
         )
 
-    shapes = np.column_stack(list(vars(features.shape_columns(op, checked)).values()))
+    shapes = features.shape_matrix(op, checked)
     gpus, dtypes = (np.array(checked[name].tolist(), str) for name in ("gpu", "dtype"))
     times_ms = _times_ms(op, cells, checked, notes)
     rows = Rows(gpus, dtypes, shapes, times_ms, np.ones(len(cells), bool))

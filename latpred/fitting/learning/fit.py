@@ -48,6 +48,11 @@ _FOREST = ForestSettings(
 _GPU_FOREST = _FOREST._replace(trees=200)
 
 
+def _sample(rows: int, most: int) -> Any:
+    """The positions of at most that many rows, the same each time."""
+    return np.sort(np.random.default_rng(0).permutation(rows)[:most])
+
+
 @dataclasses.dataclass
 class _FitRows:
     """Timed rows as a formula takes them. `constants.refine` fits to these."""
@@ -63,7 +68,7 @@ class _FitRows:
         return _FitRows(self.formula, self.graph, self.shapes[chosen], hw, self.log_us[chosen])
 
     def some(self, count: int) -> _FitRows:
-        return self.at(np.sort(np.random.default_rng(0).permutation(len(self.log_us))[:count]))
+        return self.at(_sample(len(self.log_us), count))
 
     @property
     def shape(self) -> SimpleNamespace:
@@ -101,7 +106,7 @@ def _refined(rows: _FitRows, prior: dict[str, float]) -> dict[str, float]:
 
 
 def _forest(inputs: Array, residual: Array, settings: ForestSettings) -> str:
-    at = np.sort(np.random.default_rng(0).permutation(len(residual))[: settings.rows])
+    at = _sample(len(residual), settings.rows)
     # LightGBM refuses some characters in a name, and the user's columns may have any.
     names = [f"input_{number}" for number in range(inputs.shape[1])]
     return boosting.fit_forest(inputs[at], residual[at], names, settings, seed=0)
@@ -170,9 +175,11 @@ class Fitter:
 
         inputs, residual = (np.concatenate(each) for each in zip(*parts.values(), strict=True))
         texts = {SHARED: _forest(inputs, residual, _FOREST)}
-        for gpu, (inputs, residual) in parts.items() if several else ():
-            left = residual - sum_trees(Forest.parse(texts[SHARED]), inputs)
-            texts[gpu_key(gpu)] = _forest(inputs, left, _GPU_FOREST)
+        if several:
+            shared_forest = Forest.parse(texts[SHARED])
+            for gpu, (inputs, residual) in parts.items():
+                left = residual - sum_trees(shared_forest, inputs)
+                texts[gpu_key(gpu)] = _forest(inputs, left, _GPU_FOREST)
         return KernelModel(
             op=self.op.name,
             kernels="table",

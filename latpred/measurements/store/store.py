@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import sqlite3
-import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -119,7 +117,7 @@ def append(rows: pd.DataFrame, batch: str | None = None, copies: Keys | None = N
 
     `copies` marks the rows that another batch has too, as `overlap` describes.
     """
-    name = batch or f"{time.time_ns():020d}-{os.urandom(4).hex()}"
+    name = batch or paths.unique_name()
     checked = schema.check_measurements(rows).assign(copies=0 if copies is None else copies)
     _check_gpus(rows)
     write_parquet(schema.plain(checked), path_of(name))

@@ -22,7 +22,7 @@ from latpred.ops.query import as_numbers, as_values, check_cache, check_dtype, c
 from latpred.predicting.learned import storage
 from latpred.predicting.learned.own_op import OwnOp
 from latpred.predicting.learned.storage import Key, LearnedOp, MeasuredMiss
-from latpred.predicting.miss_policy import MissPolicy
+from latpred.predicting.miss_policy import IMAGINED, MissPolicy
 from latpred.predicting.model.forest import Array
 from latpred.predicting.model.formula import Answer
 from latpred.predicting.prediction import Prediction
@@ -122,7 +122,7 @@ def _time(asked: Asked, shape: list[float]) -> str | None:
     if (measure := _measures.get((paths.home(), op.name))) is None:
         return f"Not measured: pass measure= to learn in this process, to say how {op.name} runs."
     if not is_unmodified_spec(asked.spec):
-        return f"It was not measured: this spec differs from the real {asked.gpu}."
+        return IMAGINED.format(gpu=asked.gpu)
     from latpred.collectors import own_kernels
 
     try:

@@ -14,7 +14,6 @@ import json
 import os
 import re
 import shutil
-import time
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -260,7 +259,7 @@ def remove(asked: Iterable[object]) -> list[str]:
 
 
 def add_measured(name: str, timed: MeasuredMiss) -> None:
-    file_name = f"{time.time_ns():020d}-{os.urandom(4).hex()}.json"
+    file_name = f"{paths.unique_name()}.json"
     with paths.atomic_write(_folder(name) / "measured" / file_name) as scratch:
         scratch.write_text(json.dumps(timed._asdict()), encoding="utf-8")
 

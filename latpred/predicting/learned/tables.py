@@ -53,7 +53,7 @@ def by_op(
         return of_usual(frame)
     parts = []
     if (usual := ~np.any(list(masks.values()), axis=0)).any():
-        columns = of_usual(without_learned_fields(frame)[usual])
+        columns = of_usual(_without_fields(frame, masks)[usual])
         parts.append(pd.DataFrame(columns, np.flatnonzero(usual)))
     for learned, mask in masks.items():
         parts.append(pd.DataFrame(of_learned(learned, frame[mask]), np.flatnonzero(mask)))
@@ -62,7 +62,11 @@ def by_op(
 
 def without_learned_fields(frame: pd.DataFrame) -> pd.DataFrame:
     """The table without the cells that learned ops read, to see what is left unread."""
-    for learned, mask in _learned_rows(frame).items():
+    return _without_fields(frame, _learned_rows(frame))
+
+
+def _without_fields(frame: pd.DataFrame, masks: dict[LearnedOp, Any]) -> pd.DataFrame:
+    for learned, mask in masks.items():
         for name in frame.columns.intersection(list(learned.op.field_names)):
             left = frame[name].mask(mask)
             frame = frame.assign(**{name: left}) if left.notna().any() else frame.drop(columns=name)
@@ -85,7 +89,7 @@ def groups(
 ) -> Iterator[tuple[Asked, Any, Array]]:
     """Each GPU and dtype among one op's rows, with the positions and the shapes of its own."""
     op, rows = learned.op, checked(learned.op, frame, row_word)
-    shapes = np.column_stack(list(vars(features.shape_columns(op, rows)).values()))
+    shapes = features.shape_matrix(op, rows)
     codes = rows[["device", "dtype"]].apply(lambda column: column.cat.codes)
     for at in codes.groupby(["device", "dtype"]).indices.values():
         gpu, dtype = rows["device"].iloc[at[0]], rows["dtype"].iloc[at[0]]
