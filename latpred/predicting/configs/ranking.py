@@ -187,11 +187,15 @@ def rank(
     order = ranking.order
     added = {name: np.broadcast_to(x, count)[order] for name, x in ranking.columns.items()}
     cells = {name: given.as_array(each)[order] for name, each in columns.items() if frame is None}
-    if cells and cells.keys().isdisjoint(added):  # each step in pandas costs as much as the formula
-        ranked = pd.DataFrame(cells | added, order, copy=False)
-    else:
+    if not columns.keys().isdisjoint(added):
         ordered = pd.DataFrame(cells, order) if frame is None else frame.take(order)
         ranked = with_answers(ordered, added)
+    # With no clash, join at once: each step in pandas costs as much as the formula.
+    elif frame is None:
+        ranked = pd.DataFrame(cells | added, order, copy=False)
+    else:
+        ordered = frame.take(order)
+        ranked = pd.concat([ordered, pd.DataFrame(added, ordered.index, copy=False)], axis=1)
     if "fits" in columns:  # it was ranked before, and its columns go back to their usual order
         ranked = ranked[[*ranked.columns.difference(list(added), sort=False), *added]]
     ranked.attrs = {"notes": ranking.notes}
