@@ -126,6 +126,15 @@ DTYPES = {
         quantised=True,
         weights_only=True,
     ),
+    "mxfp4_w4a4": Dtype(
+        element_bytes=0.53125,  # as mxfp4, but the inputs are 4-bit too
+        rate="fp4_tflops",
+        group="mxfp4_w4a4",
+        borrows_from=("nvfp4", "fp8", "fp8_block", "16bit", "fp32"),
+        spellings="w4a4_mxfp4",
+        quantised=True,
+        first_capability=10.0,
+    ),
 }
 
 _BY_SPELLING = {
