@@ -10,7 +10,7 @@ SDPA = ("flash", "cudnn", "efficient")
 
 # These can be several times slower, so each is modelled apart. One answers only when it is named,
 # or when `Op.dispatch` finds that it is what runs. So does any name that is not listed here.
-APART = ("triton", "sarathi", "nccl", *SDPA, "miopen", "aiter")
+APART = ("triton", "sarathi", "nccl", *SDPA, "miopen", "aiter", "torch2023")
 
 # Sources whose rows are from the libraries of 2023. They give way to any current rows of a GPU.
 OLD_LIBRARY_ORIGINS = ("vidur", "neusight")

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from latpred.core.catalog import resolve_gpu
 from latpred.core.dtypes import DTYPES, find_dtype
 from latpred.errors import DataError
-from latpred.measurements.sources.base import Rows, finish, leave_out, require
+from latpred.measurements.sources.base import Rows, SourceFile, finish, leave_out, require
 
 ORIGIN = "aiconfigurator"
 
@@ -291,3 +291,8 @@ def read_wheel(path: Path, ops: Collection[str] = ()) -> Iterator[Rows]:
                     yield (more := read(older, _SYSTEMS[system]))
                     covered |= _usable_dtypes(more)
             yield rows._replace(skipped=+rows.skipped)
+
+
+def read_files(files: list[SourceFile], ops: Collection[str]) -> Iterator[Rows]:
+    for file in files:
+        yield from read_wheel(file.local, ops)

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 
 from latpred.core.catalog import CPU
@@ -20,6 +16,10 @@ from latpred.measurements.audit import physics, units
 from latpred.measurements.sources import (
     aiconfigurator,
     aiter,
+    cudnn_frontend,
+    deepbench,
+    hipkittens,
+    iree,
     llmservingsim,
     miopen,
     neusight,
@@ -29,9 +29,23 @@ from latpred.measurements.sources import (
 )
 from latpred.measurements.sources.base import Rows
 
-if TYPE_CHECKING:
-    from latpred.measurements.sources.downloads import SourceFile
-
+# Each picks its tables from its source's files, and may pass over those that hold none of `ops`.
+_READERS = {
+    reader.ORIGIN: reader.read_files
+    for reader in (
+        aiconfigurator,
+        aiter,
+        cudnn_frontend,
+        deepbench,
+        hipkittens,
+        iree,
+        llmservingsim,
+        miopen,
+        neusight,
+        pipeweave,
+        vidur,
+    )
+}
 _KEPT = ("gpu_time_ms", *schema.LABELS, "weight_copies", "held_out")
 
 
@@ -71,35 +85,6 @@ def gather(tables: Iterable[Rows], notes: Iterable[str] = (), ops: Collection[st
     return corpus
 
 
-def _read_file(file: SourceFile, files: list[SourceFile], ops: Collection[str]) -> Iterator[Rows]:
-    folders = PurePosixPath(file.path).parts[:-1]
-    if file.source == aiconfigurator.ORIGIN:
-        yield from aiconfigurator.read_wheel(file.local, ops)
-    elif file.path.endswith(".fdb.txt.bz2"):
-        if not ops or "conv2d" in ops:
-            yield miopen.read_file(file.local)
-    elif not file.path.endswith(".csv"):
-        return
-    elif file.source == vidur.ORIGIN:
-        gpu, *model = folders[-3:]
-        yield vidur.read(pd.read_csv(file.local), vidur.FOLDER_GPUS[gpu], "/".join(model))
-    elif file.source == llmservingsim.ORIGIN:
-        gpu, owner, name, dtype, tp = folders[-5:]
-        wanted = (file.repo, f"configs/model/{owner}/{name}.json")
-        config = next(other.local for other in files if (other.repo, other.path) == wanted)
-        yield llmservingsim.read(
-            pd.read_csv(file.local),
-            json.loads(config.read_bytes()),
-            gpu=gpu,
-            dtype=dtype,
-            tp=int(tp.removeprefix("tp")),
-            model=f"{owner}/{name}",
-        )
-    else:
-        readers = {reader.ORIGIN: reader.read for reader in (aiter, neusight, pipeweave)}
-        yield readers[file.source](pd.read_csv(file.local))
-
-
 def public_tables(
     report: Report, ops: Collection[str] = (), *, download: bool
 ) -> tuple[Iterator[Rows], list[str]]:
@@ -110,12 +95,14 @@ def public_tables(
     files = [file for file in fetched.files if file.source not in fetched.unreachable]
 
     def tables() -> Iterator[Rows]:
-        sizes = np.array([file.local.stat().st_size for file in files])
-        for file, done, size in zip(files, sizes.cumsum(), sizes, strict=True):
-            report("Reading the public sources", float(done - size), float(sizes.sum()))
-            yield from _read_file(file, files, ops)
+        done, total = 0.0, float(sum(file.local.stat().st_size for file in files))
+        for source in dict.fromkeys(file.source for file in files):
+            report("Reading the public sources", done, total)
+            its_files = [file for file in files if file.source == source]
+            yield from _READERS[source](its_files, ops)
+            done += sum(file.local.stat().st_size for file in its_files)
         if files:
-            report("Reading the public sources", float(sizes.sum()), float(sizes.sum()))
+            report("Reading the public sources", total, total)
 
     return tables(), list(fetched.unreachable.values())
 

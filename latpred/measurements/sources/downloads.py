@@ -15,6 +15,7 @@ import pooch
 from latpred.core import paths
 from latpred.core.progress import Report, silent
 from latpred.errors import DataError, suggest
+from latpred.measurements.sources.base import SourceFile
 from latpred.measurements.sources.transport import Host, Unreachable, pip_download
 
 
@@ -37,13 +38,6 @@ class Pinned(NamedTuple):
     def location(self) -> str:
         """The file's place under the cache, a mirror and the base URL alike."""
         return self.path if self.is_wheel else f"{self.repo}/{self.version}/{self.path}"
-
-
-class SourceFile(NamedTuple):
-    source: str
-    repo: str
-    path: str  # inside the repository, or the wheel's name
-    local: Path
 
 
 @dataclasses.dataclass

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from latpred.errors import DataError
-from latpred.measurements.sources.base import Rows, finish, leave_out, require
+from latpred.measurements.sources.base import (
+    Rows,
+    SourceFile,
+    ending_in,
+    finish,
+    leave_out,
+    require,
+)
 
 ORIGIN = "llmservingsim"
 
@@ -101,3 +109,18 @@ def read(
     rows["gpu_time_ms"] = table["time_us"].reindex(rows.index) / 1e3
     labels = {"gpu": gpu, "dtype": dtype, "model": model, "origin": ORIGIN, "backend": "vllm"}
     return finish(rows.assign(timer="profiler", cache="cold", **labels), skipped)
+
+
+def read_files(files: list[SourceFile], ops: Collection[str]) -> Iterator[Rows]:
+    configs = {(file.repo, file.path): file.local for file in ending_in(".json", files)}
+    for file in ending_in(".csv", files):
+        gpu, owner, name, dtype, tp = file.folders[-5:]
+        config = configs[file.repo, f"configs/model/{owner}/{name}.json"]
+        yield read(
+            pd.read_csv(file.local),
+            json.loads(config.read_bytes()),
+            gpu=gpu,
+            dtype=dtype,
+            tp=int(tp.removeprefix("tp")),
+            model=f"{owner}/{name}",
+        )

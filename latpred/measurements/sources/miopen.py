@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import bz2
 from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import pandas as pd
 
-from latpred.measurements.sources.base import Rows, finish, leave_out
+from latpred.measurements.sources.base import Rows, SourceFile, ending_in, finish, leave_out
 
 ORIGIN = "miopen"
 
@@ -54,3 +55,8 @@ def read(lines: list[str], gpu: str) -> Rows:
 def read_file(path: Path) -> Rows:
     with bz2.open(path, "rt", encoding="ascii") as file:
         return read(file.read().split(), _FILE_GPUS[path.name.partition(".")[0]])
+
+
+def read_files(files: list[SourceFile], ops: Collection[str]) -> Iterator[Rows]:
+    if not ops or "conv2d" in ops:
+        yield from (read_file(file.local) for file in ending_in(".fdb.txt.bz2", files))

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Iterator
 
 import pandas as pd
 
-from latpred.measurements.sources.base import Rows, finish, leave_out, require
+from latpred.measurements.sources.base import (
+    Rows,
+    SourceFile,
+    as_torch_2023,
+    ending_in,
+    finish,
+    leave_out,
+    require,
+)
 
 ORIGIN = "neusight"
 
@@ -37,3 +46,8 @@ def read(table: pd.DataFrame, gpu: str | None = None) -> Rows:
         rows = rows.assign(**{ours: t[theirs] for ours, theirs in _CONV_COLUMNS.items()})
     labels = {"dtype": "fp32", "backend": "torch", "origin": ORIGIN, "timer": "events"}
     return finish(rows.assign(gpu_time_ms=t["Latency"], **labels), skipped)
+
+
+def read_files(files: list[SourceFile], ops: Collection[str]) -> Iterator[Rows]:
+    for file in ending_in(".csv", files):
+        yield as_torch_2023(read(pd.read_csv(file.local)))

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from latpred.measurements.sources.base import Rows, finish, require
+from latpred.measurements.sources.base import (
+    Rows,
+    SourceFile,
+    as_torch_2023,
+    ending_in,
+    finish,
+    require,
+)
 
 ORIGIN = "vidur"
 
@@ -59,3 +67,9 @@ def read(table: pd.DataFrame, gpu: str, model: str | None = None) -> Rows:
     ]
     labels = {"gpu": gpu, "model": model, "origin": ORIGIN, "timer": "profiler", "cache": "cold"}
     return finish(pd.concat(parts).assign(dtype="fp16", **labels), skipped)
+
+
+def read_files(files: list[SourceFile], ops: Collection[str]) -> Iterator[Rows]:
+    for file in ending_in(".csv", files):
+        gpu, *model = file.folders[-3:]
+        yield as_torch_2023(read(pd.read_csv(file.local), FOLDER_GPUS[gpu], "/".join(model)))
