@@ -8,12 +8,12 @@ TUNED = ("vllm", "sglang", "trtllm", "torch", "inductor")
 # The kernels behind torch's scaled_dot_product_attention.
 SDPA = ("flash", "cudnn", "efficient")
 
+# Torch on the libraries of 2023. Its rows stand in for "torch" on a GPU with few current ones.
+OLD_TORCH = "torch2023"
+
 # These can be several times slower, so each is modelled apart. One answers only when it is named,
 # or when `Op.dispatch` finds that it is what runs. So does any name that is not listed here.
-APART = ("triton", "sarathi", "nccl", *SDPA, "miopen", "aiter", "torch2023")
-
-# Sources whose rows are from the libraries of 2023. They give way to any current rows of a GPU.
-OLD_LIBRARY_ORIGINS = ("vidur", "neusight")
+APART = ("triton", "sarathi", "nccl", *SDPA, "miopen", "aiter", OLD_TORCH)
 
 KNOWN = TUNED + APART
 

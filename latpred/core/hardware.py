@@ -33,6 +33,8 @@ _SHARED_KB |= {"12.0": 100, "gfx908": 64, "gfx90a": 64, "gfx942": 64, "gfx950": 
 _MOST_WARPS = {"7.5": 32, "8.6": 48, "8.9": 48, "12.0": 48}
 _HOPPER_SHARED_KB, _HOPPER_WARPS, _AMD_WARPS = 228, 64, 32
 _BEFORE_AMPERE = ("6.0", "6.1", "7.0", "7.5")
+_BLACKWELL_ULTRA = "10.3"  # whose special function units are twice as fast, for attention
+_LAST_CACHE_MB = {"gfx942": 256, "gfx950": 256}
 
 # Stand-ins for optional figures. A prediction that rests on one says so.
 ASSUMED = {"boost_mhz": 1800.0, "link_gbs": 32.0}
@@ -78,14 +80,19 @@ class Hardware(NamedTuple):
     warp_threads: Value
     async_copy: Value  # whether it copies to shared memory without going through registers
     tensor_memory: Value  # whether accumulators have a memory of their own, as on a B200
+    exp_gain: Value  # an SM's rate of exponentials, over that of the rest of its family
+    overclocked: Value  # whether it runs above its listed boost clock, as desktop cards do
+    last_cache_bytes: Value  # of a cache between L2 and DRAM, such as AMD's Infinity Cache
+
+
+def _is_desktop(spec: GpuSpec) -> bool:
+    names = " ".join([spec.id, *spec.device_names])
+    return ("GeForce" in names or "RTX" in names) and "Server" not in names
 
 
 def has_inline_ecc(spec: GpuSpec) -> bool:
     """Whether check bits take a share of the memory and of its bandwidth, as the card is sold."""
-    if spec.family not in _INLINE_ECC_FAMILIES:
-        return False
-    names = " ".join(spec.device_names)
-    return not ("GeForce" in names or "RTX" in names or "RTX" in spec.id)  # desktop cards lack it
+    return spec.family in _INLINE_ECC_FAMILIES and not _is_desktop(spec)
 
 
 def hardware(spec: GpuSpec, dtype: str, copies: float, *, fp16_apart: bool = True) -> Hardware:
@@ -143,4 +150,7 @@ def hardware(spec: GpuSpec, dtype: str, copies: float, *, fp16_apart: bool = Tru
         warp_threads=64.0 if amd else 32.0,
         async_copy=float(not amd and spec.family not in _BEFORE_AMPERE),
         tensor_memory=float(spec.family == "10.0"),
+        exp_gain=2.0 if spec.compute_capability == _BLACKWELL_ULTRA else 1.0,
+        overclocked=float(_is_desktop(spec)),
+        last_cache_bytes=_LAST_CACHE_MB.get(spec.family, 0) * 2.0**20,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
-from latpred.core.backends import SDPA, TUNED
+from latpred.core.backends import OLD_TORCH, SDPA, TUNED
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
@@ -91,7 +91,7 @@ def _key_us(xp: Any, s: Shape, tiles: _Tiles, hw: Hardware, k: Constants) -> Val
     clocks_per_us = hw.clock_ghz * 1e3
     paid_rows = xp.where(_is_decode(s), k.decode_rows, tiles.rows)
     mma_us = 4 * paid_rows * s.head_dim * hw.sms / formula_parts.mma_rate(xp, hw, k)
-    softmax_us = paid_rows * k.softmax_clocks / clocks_per_us
+    softmax_us = paid_rows * k.softmax_clocks / (hw.exp_gain * clocks_per_us)
     load_rate = k.sm_bytes_per_clock * xp.power(hw.sm_width, k.load_width_exponent)
     load_us = 2 * s.head_dim * s.kv_dtype / (load_rate * clocks_per_us)
     key_us = formula_parts.blend(xp, _products(s) * mma_us + softmax_us, load_us, sharpness=2.0)
@@ -199,6 +199,7 @@ class Attention(Op):
     family_fields = ("n_heads", "kv_heads", "head_dim")
     variants = _VARIANTS
     grows_into: ClassVar = {_DECODE: (_PREFILL, _NON_CAUSAL, _CHUNKED, _DRAFT)}
+    decodes = (_DECODE, _DRAFT)
     hints: ClassVar = {
         _VARIANTS[_DRAFT]: "It is priced as a kernel that reads the cache once for the whole draft."
     }
@@ -277,11 +278,17 @@ class Attention(Op):
     def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
         """Torch's SDPA also runs whatever serving engines have no kernel for."""
         served = variant < _DROPOUT and DTYPES[dtype].element_bytes <= 2
-        to_torch = backend == "torch" or (backend in (None, *TUNED) and not served)
+        to_torch = backend in ("torch", OLD_TORCH) or (
+            backend in (None, *TUNED, "aiter") and not served
+        )
         if not to_torch or DTYPES[dtype].quantised:
             return backend
         mask, cached = variant in (_MASK, _MASK_BACKWARD), variant in (_CHUNKED, _DRAFT)
         return sdpa.torch_choice(spec, dtype, mask=mask, cached=cached)
+
+    def through_torch(self, xp: Any, s: Shape) -> Shape:
+        """SDPA has no argument for a window, and takes one only as a mask."""
+        return changed(s, mask=xp.where(masks.is_banded(s), 1.0, s.mask))
 
     def cost_model(self, backend: str | None, variant: int) -> CostModel:
         if backend not in SDPA:
@@ -300,6 +307,9 @@ class Attention(Op):
         flops = 4 * per_token * masks.pairs(xp, s) * _products(s)
         moved = (2 * per_token * s.seq * element_bytes + masks.kv_bytes(xp, s)) * (1 + s.backward)
         return Work(flops, moved + s.mask * s.bs * s.seq * s.kv_len * element_bytes)
+
+    def kept_bytes(self, xp: Any, s: Shape, element_bytes: Value) -> Value:
+        return masks.cached_kv_bytes(xp, s)
 
     def least_work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         # One mask may serve the whole batch.

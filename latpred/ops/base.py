@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from latpred.core.backends import TUNED
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.hardware import Hardware, Value
+from latpred.core.hardware import COLD_COPIES, Hardware, Value
 from latpred.core.locks import cached_property
 
 MAX_SIZE = 2**31
@@ -112,6 +112,9 @@ class FitHints(NamedTuple):
     # Groups of dtypes for which every backend calls one library, so that all their rows together
     # say more about an unseen GPU than those of the backend that is asked about.
     groups_with_one_library: tuple[str, ...] = ()
+    # True where the backends differ by far more than a family's cards do. The typical time of one
+    # card would then mostly follow which backends it was measured on, so its family's is used.
+    backends_disagree: bool = False
     # About what the smallest kernel takes, where `floor_us` is only one factor of that time.
     usual_floor_us: float = 0.0
     # False where nothing says how little work the kernel does, so that no time is impossible.
@@ -159,10 +162,17 @@ class Op(CostModel):
         """What no implementation can avoid, where the data or a trick can save some."""
         return self.work(xp, s, element_bytes)
 
+    def kept_bytes(self, xp: Any, s: Shape, element_bytes: Value) -> Value:
+        """Those of weights or of a KV cache, which inside a model are never in L2."""
+        return 0.0
+
     def transfer_us(self, xp: Any, s: Shape, hw: Hardware) -> Value:
         """The time to move the bytes that no cache can serve. No answer is faster than this."""
         moved = self.least_work(xp, s, hw.element_bytes).bytes
-        return (moved - hw.l2_bytes) / hw.dram_bytes_per_us
+        warm = hw.copies < COLD_COPIES
+        cached = hw.l2_bytes + xp.where(hw.copies == 1, hw.last_cache_bytes, 0.0)
+        cold = xp.where(warm, 0.0, self.kept_bytes(xp, s, hw.element_bytes))
+        return xp.maximum(moved - cached, cold) / hw.dram_bytes_per_us
 
     # Which kernel runs.
 
@@ -171,6 +181,8 @@ class Op(CostModel):
     variants: tuple[str, ...] = ("the op",)
     # For each decode variant, the variants that it becomes as `seq` and `kv_len` grow.
     grows_into: ClassVar[Mapping[int, tuple[int, ...]]] = {}
+    # The variants that read a cache for a few queries. Rows of the others say nothing about them.
+    decodes: ClassVar[tuple[int, ...]] = ()
     # What to tell a user who asks about a variant that no GPU has data for.
     hints: ClassVar[Mapping[str, str]] = {}
 
@@ -181,6 +193,10 @@ class Op(CostModel):
     def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
         """The backend whose kernel runs when `backend` is asked for."""
         return backend
+
+    def through_torch(self, xp: Any, s: Shape) -> Shape:
+        """The shape that the kernel gets when `backend="torch"` is named."""
+        return s
 
     def is_apart(self, backend: object, variant: int) -> bool:
         """Whether that backend's kernel can be far from the typical one, so is modelled apart."""
@@ -214,6 +230,11 @@ class Op(CostModel):
     # True where a dtype changes only the bytes, so that one model can serve them all.
     pools_dtypes: ClassVar[bool] = False
     fit_hints: ClassVar[FitHints] = FitHints()
+
+    @property
+    def is_library_kernel(self) -> bool:
+        """Whether each vendor tunes a kernel of its own, and does not just stream memory."""
+        return self.kind not in ("elementwise", "collective")
 
     def dtype_group(self, dtype: str, backend: object) -> str:
         """A name for the dtypes that are fitted together with this one."""

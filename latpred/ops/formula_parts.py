@@ -31,7 +31,8 @@ POWER_CONSTANTS = {
 }
 _USUAL_CLOCK_GHZ = 1.8
 _THROTTLE_SHARPNESS = 12.0  # of the soft maximum that sets in at the power limit
-_CAPPED_EFFICIENCY = 1.08
+# The most that a card with a capped tensor rate reaches of it; a desktop card outruns its listing.
+_CAPPED_EFFICIENCY, _OVERCLOCKED_EFFICIENCY = 0.97, 1.08
 # Of one SM in 16 bits. Hopper's mma.sync reaches about 62% of the rate of its wgmma.
 _MMA_SYNC_FLOPS_PER_CLOCK = 2400.0
 
@@ -55,7 +56,8 @@ def mma_rate(xp: Any, hw: Hardware, k: Constants) -> Value:
 
     A card with a capped tensor rate, such as a GeForce or an H20, has slack that absorbs stalls.
     """
-    hidden = xp.minimum(k.mma_efficiency * hw.headroom, _CAPPED_EFFICIENCY)
+    most = xp.where(hw.overclocked > 0, _OVERCLOCKED_EFFICIENCY, _CAPPED_EFFICIENCY)
+    hidden = xp.minimum(k.mma_efficiency * hw.headroom, most)
     return hw.flops_per_us * xp.maximum(k.mma_efficiency, hidden)
 
 

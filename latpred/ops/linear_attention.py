@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import formula_parts, streaming
-from latpred.ops.base import Constant, Constants, Cost, Field, Op, Shape, Work
+from latpred.ops.base import Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
 from latpred.ops.streaming import StreamingKernel
 
 _CHUNK = 64  # tokens that the scan handles with matrix products, between updates of the state
@@ -54,6 +54,7 @@ class LinearAttention(Op):
     variants = ("the decode recurrence", "the scan", "the decode convolution", "the convolution")
     grows_into: ClassVar = {0: (1,), 2: (3,)}
     pools_dtypes = True
+    fit_hints = FitHints(backends_disagree=True)
     constants = {
         **streaming.CONSTANTS,
         **formula_parts.constants_by_case(_STAGES),

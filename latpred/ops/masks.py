@@ -26,3 +26,14 @@ def pairs(xp: Any, s: Shape) -> Value:
 def kv_bytes(xp: Any, s: Shape) -> Value:
     keys = xp.minimum(s.kv_len, window(xp, s) + s.seq - 1)
     return 2 * s.bs * s.kv_heads * keys * s.head_dim * s.kv_dtype
+
+
+def cached_kv_bytes(xp: Any, s: Shape) -> Value:
+    """Those of earlier steps. A prompt's own keys, and an encoder's, were just written."""
+    has_cache = (s.causal > 0) | (s.seq < 2)
+    return xp.where(has_cache, kv_bytes(xp, s) * (1 - s.seq / s.kv_len), 0.0)
+
+
+def is_banded(s: Shape) -> Value:
+    """Whether a window hides keys that the kernel is given. A decode just reads fewer."""
+    return (s.window > 0) & (s.window < s.kv_len) & (s.seq > 1)

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from typing import Any, NamedTuple
 
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.hardware import COLD_COPIES, Hardware, Value
+from latpred.core.hardware import Hardware, Value
 from latpred.ops import formula_parts, tiling
 from latpred.ops.base import Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
 from latpred.ops.tiling import Product, Tiling
@@ -25,6 +25,7 @@ _CONSTANTS = {
     "quantise_cost": Constant(1.0, 0.05, 10.0, "Quantising, in passes over the input"),
     "reread_share": Constant(0.1, 0.002, 1.0, "Share of repeated reads that reach DRAM"),
     "output_copies": Constant(2.0, 0.3, 12.0, "Outputs that compete for L2"),
+    "last_cache_rate": Constant(1.2, 0.3, 4.0, "A cache behind L2, over DRAM's peak", sd=0.3),
     "bias_splits": Constant(5.0, 1.0, 16.0, "Most splits of K with a 32-bit bias"),
     "nn_gain": Constant(1.0, 0.5, 3.0, "Factor on the time in the layout nn", sd=0.5),
     "tn_gain": Constant(1.0, 0.5, 4.0, "Factor on the time in the layout tn", sd=0.5),
@@ -61,13 +62,22 @@ def _traffic(
     copies = formula_parts.weight_copies(xp, hw, k)
     # Layers that take turns write outputs of their own, which compete for L2 too.
     working_set = moved + outputs * (xp.minimum(copies, k.output_copies) - 1)
-    cached = weights * formula_parts.l2_share(xp, working_set + weights * (copies - 1), hw, k)
-    cached = cached + (moved - weights) * formula_parts.l2_share(xp, working_set, hw, k)
+
+    def cached_bytes(hw: Hardware) -> Value:
+        all_copies = working_set + weights * (copies - 1)
+        of_weights = weights * formula_parts.l2_share(xp, all_copies, hw, k)
+        return of_weights + (moved - weights) * formula_parts.l2_share(xp, working_set, hw, k)
+
+    cached = cached_bytes(hw)
+    # A cache behind L2 serves what L2 misses, by the same rule.
+    behind = hw._replace(l2_bytes=hw.l2_bytes + hw.last_cache_bytes)
+    near = xp.where(hw.last_cache_bytes > 0, cached_bytes(behind) - cached, 0.0)
     traffic = moved + reread
-    time_us = formula_parts.memory_us(xp, traffic, cached, hw, k)
+    time_us = formula_parts.memory_us(xp, traffic - near, cached, hw, k)
+    time_us = time_us + near / (k.last_cache_rate * hw.dram_bytes_per_us)
     saving_us = formula_parts.memory_us(xp, traffic, 0.0, hw, k) - time_us
     # DRAM takes a while to reach its rate, which only a short read notices in full.
-    dram_us = (moved - cached) / hw.dram_bytes_per_us
+    dram_us = xp.maximum(moved - cached - near, 0.0) / hw.dram_bytes_per_us
     return _Traffic(time_us + k.ramp_us * dram_us / (dram_us + 1), dram_us, saving_us)
 
 
@@ -105,10 +115,9 @@ class TiledMatmul(Op):
         moved = inputs + p.N * p.K * element_bytes + outputs
         return Work(p.batch * 2 * p.M * p.N * p.K, p.batch * moved)
 
-    def transfer_us(self, xp: Any, s: Shape, hw: Hardware) -> Value:
+    def kept_bytes(self, xp: Any, s: Shape, element_bytes: Value) -> Value:
         p = self.product(xp, s)
-        cold = xp.where(hw.copies < COLD_COPIES, 0.0, p.batch * p.N * p.K * hw.element_bytes)
-        return xp.maximum(super().transfer_us(xp, s, hw), cold / hw.dram_bytes_per_us)
+        return p.batch * p.N * p.K * element_bytes
 
     def tiled(
         self, xp: Any, s: Shape, p: Product, hw: Hardware, k: Constants

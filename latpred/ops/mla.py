@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import formula_parts, masks
 from latpred.ops.base import (
@@ -23,6 +24,7 @@ from latpred.ops.base import (
 _TILE_ROWS, _TILE_KEYS = 64.0, 64.0
 _VARIANTS = ("decode", "prefill", "chunked prefill", "speculative decoding", "sparse attention")
 _DECODE, _PREFILL, _CHUNKED, _DRAFT, _SPARSE = range(len(_VARIANTS))
+_TRTLLM_DECODE_FAMILIES = ("9.0", "10.0")
 
 
 def _as_masked(s: Shape) -> Shape:
@@ -55,15 +57,20 @@ class Mla(Op):
     family_fields = ("n_heads",)
     variants = _VARIANTS
     grows_into: ClassVar = {_DECODE: (_PREFILL, _CHUNKED, _DRAFT)}
+    decodes = (_DECODE, _DRAFT)
     hints: ClassVar = {"sparse attention": "It is priced by formula, without its indexer."}
-    fit_hints = FitHints(hidden_from_trees=("seq", "kv_len", "top_k"), differs_by_gpu_class=True)
+    fit_hints = FitHints(
+        hidden_from_trees=("seq", "kv_len", "top_k"),
+        differs_by_gpu_class=True,
+        backends_disagree=True,
+    )
     constants = {
         "floor_us": Constant(12.0, 1.0, 80.0, "Time of the smallest call"),
         "prefill_floor_gain": Constant(1.0, 0.3, 4.0, "Prefill's floor over decode's"),
         "mma_efficiency": Constant(0.65, 0.03, 1.1, "Share of the peak in the main loop", sd=0.4),
         "decode_gain": Constant(1.0, 0.1, 10.0, "Cost of the absorbed form's products"),
         "block_clocks": Constant.near(4000.0, "Fixed cost of a block"),
-        "split_kv_us": Constant.near(5.0, "The most that a lone decode block takes"),
+        "split_kv_us": Constant(5.0, 0.25, 1e6, "The most that a lone decode block takes"),
         "prefill_traffic": Constant(1.5, 0.5, 8.0, "Prefill's traffic over the least"),
         "overlap": Constant(2.0, 1.0, 12.0, "Sharpness of max(compute, memory)"),
         **formula_parts.MEMORY_CONSTANTS,
@@ -85,6 +92,11 @@ class Mla(Op):
             "kv_len={kv_len} is less than seq={seq}. It includes the new tokens.",
         )
 
+    def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
+        """Elsewhere TensorRT-LLM decodes with its general kernel, which never splits the keys."""
+        general = variant in self.decodes and spec.family not in _TRTLLM_DECODE_FAMILIES
+        return "fmha" if general and backend == "trtllm" else backend
+
     def _widths(self, xp: Any, s: Shape) -> Value:
         """The width of a query and an output together."""
         own = s.nope_dim + s.v_dim
@@ -101,6 +113,10 @@ class Mla(Op):
             _absorbed(s), latent, expanded
         )
         return Work(2 * s.bs * s.n_heads * masks.pairs(xp, masked) * widths, s.bs * moved)
+
+    def kept_bytes(self, xp: Any, s: Shape, element_bytes: Value) -> Value:
+        keys = xp.minimum(s.kv_len - s.seq, masks.window(xp, _as_masked(s)))
+        return s.bs * keys * (s.kv_lora_rank + s.rope_dim) * s.kv_dtype
 
     def least_work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         # With an 8-bit cache the products may be 8-bit too.

@@ -80,6 +80,10 @@ class Moe(Op):
         yield s.experts % s.ep != 0, "ep={ep} must divide experts={experts}."
         yield s.tp > s.inter, "tp={tp} must be at most inter={inter}."
 
+    def dtype_group(self, dtype: str, backend: object) -> str:
+        """Each vendor's rows are in its own 4-bit format, and both run on the same units."""
+        return super().dtype_group("nvfp4" if dtype == "mxfp4_w4a4" else dtype, backend)
+
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         routed = s.tokens * s.top_k / s.ep
         active = xp.minimum(routed, s.experts / s.ep)

@@ -35,6 +35,7 @@ class Design(NamedTuple):
     tile: Callable[[Any, Value], Value]  # from that: the queries, or backward the keys, of a block
     asynchronous: bool = False  # uses Hopper's wgmma, and not the older mma.sync
     packs_decode: bool = False  # puts one KV head's query heads in a tile, and splits the keys
+    takes_window: bool = True  # and skips the blocks outside it
     starts: Mapping[str, float] = {}  # of the constants in which it differs
 
 
@@ -62,6 +63,7 @@ _FORWARD_DESIGNS = {
     "efficient": Design(
         _efficient_dim,
         _tile(64, wide=32, beyond_dim=128),
+        takes_window=False,
         starts={"floor_us": 3.0, "mma_efficiency": 0.35},
     ),
 }
@@ -80,6 +82,7 @@ _BACKWARD_DESIGNS = {
     "efficient": Design(
         _efficient_dim,
         _tile(64, wide=128, beyond_dim=64),
+        takes_window=False,
         starts={"floor_us": 5.0, "mma_efficiency": 0.22},
     ),
 }
@@ -132,8 +135,19 @@ class _Sdpa(CostModel):
         mma = self.products * 4 * dim * hw.sms * hw.clock_ghz * 1e3 / rate
         mma = mma * xp.where(dim > s.head_dim, k.ragged_dim_gain, 1.0)
         mma = mma * xp.where(dim > 128, k.wide_dim_gain, 1.0)
-        return tile * (
-            mma + k.softmax_clocks + s.mask * k.mask_clocks + s.dropout * k.dropout_clocks
+        softmax = k.softmax_clocks / hw.exp_gain
+        return tile * (mma + softmax + s.mask * k.mask_clocks + s.dropout * k.dropout_clocks)
+
+    def _as_masked(self, xp: Any, s: Shape) -> Shape:
+        """A window that comes as a mask saves nothing: every pair is computed."""
+        as_mask = masks.is_banded(s)
+        if self.design.takes_window:
+            as_mask = as_mask & (s.mask > 0)
+        return changed(
+            s,
+            window=xp.where(as_mask, 0.0, s.window),
+            causal=xp.where(as_mask, 0.0, s.causal),
+            mask=xp.where(as_mask, 1.0, s.mask),
         )
 
     def _total(
@@ -186,17 +200,6 @@ def _steps(xp: Any, s: Shape, other: Value, length: Value, tile: Value) -> tuple
     return xp.minimum(masks.pairs(xp, s) / other + (tile + _STEP) / 2, most), most
 
 
-def _window_as_mask(xp: Any, s: Shape) -> Shape:
-    """SDPA takes a sliding window only as a mask over all pairs. A decode just reads fewer keys."""
-    banded = (s.window > 0) & (s.window < s.kv_len) & (s.seq > 1)
-    return changed(
-        s,
-        window=xp.where(banded, 0.0, s.window),
-        causal=xp.where(banded, 0.0, s.causal),
-        mask=xp.where(banded, 1.0, s.mask),
-    )
-
-
 class SdpaForward(_Sdpa):
     products = 1.0
 
@@ -208,10 +211,11 @@ class SdpaForward(_Sdpa):
         super().__init__(_FORWARD_DESIGNS[backend], extra)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        s = _window_as_mask(xp, s)
+        s = self._as_masked(xp, s)
         tile = self.design.tile(xp, self.design.padded_dim(xp, s.head_dim))
         heads, split, other_us = s.bs * s.n_heads, 1.0, 0.0
-        mean, most = _steps(xp, s, s.seq, masks.window(xp, s), tile)
+        keys = xp.minimum(s.kv_len, masks.window(xp, s) + xp.minimum(s.seq - 1, tile))
+        mean, most = _steps(xp, s, s.seq, keys, tile)
         if self.design.packs_decode:
             decode = s.seq < 2
             heads = xp.where(decode, s.bs * s.kv_heads, heads)
@@ -226,11 +230,8 @@ class SdpaForward(_Sdpa):
             other_us = xp.where(split > 1, k.split_kv_us * formula_parts.slowness(hw), 0.0)
         grid = _Grid(heads * xp.ceil(s.seq / tile) * split, tile, mean / split, most / split)
 
-        kv_bytes = masks.kv_bytes(xp, s)
-        moved = kv_bytes + 2 * _query_bytes(s, hw)
-        # A prompt's own keys were just written; only what was cached before it can be cold.
-        has_cache = ((s.causal > 0) | (s.seq < 2)) & (hw.copies > 1)
-        cold = xp.where(has_cache, kv_bytes * (1 - s.seq / s.kv_len), 0.0)
+        moved = masks.kv_bytes(xp, s) + 2 * _query_bytes(s, hw)
+        cold = xp.where(hw.copies > 1, masks.cached_kv_bytes(xp, s), 0.0)
         cached = (moved - cold) * formula_parts.l2_share(xp, moved, hw, k)
         memory_us = k.traffic * formula_parts.memory_us(xp, moved, cached, hw, k)
         return self._total(xp, s, grid, memory_us, other_us, hw, k)
@@ -252,9 +253,11 @@ class SdpaBackward(_Sdpa):
         super().__init__(_BACKWARD_DESIGNS[backend], extra)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        s = _window_as_mask(xp, s)
+        s = self._as_masked(xp, s)
         tile = self.design.tile(xp, self.design.padded_dim(xp, s.head_dim))
-        mean, most = _steps(xp, s, s.kv_len, s.seq, tile)
+        # A window limits the queries that see one key, too.
+        queries = xp.minimum(s.seq, xp.where(s.window > 0, s.window + tile, s.seq))
+        mean, most = _steps(xp, s, s.kv_len, queries, tile)
         grid = _Grid(s.bs * s.n_heads * xp.ceil(s.kv_len / tile), tile, mean, most)
 
         def stream_us(moved: Value) -> Value:

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from latpred.core.backends import OLD_TORCH
 from latpred.core.catalog import listed_gpus
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
@@ -26,7 +27,13 @@ from latpred.predicting.model import similar_gpus
 from latpred.predicting.model.evaluator import Evaluator
 from latpred.predicting.model.forest import Array, Forest
 from latpred.predicting.model.formula import Answer, Formula, Parameters, runnable_graph
-from latpred.predicting.model.kernel_model import KernelModel, SeenGpu, Spread, in_model_key
+from latpred.predicting.model.kernel_model import (
+    WHOLE_TIME,
+    KernelModel,
+    SeenGpu,
+    Spread,
+    in_model_key,
+)
 from latpred.predicting.prediction import Prediction, bound_of
 
 if TYPE_CHECKING:
@@ -158,7 +165,7 @@ def _blend_levels(
 
     A measured card is its own sibling, with a likeness of 1, and so gets its own levels whole.
     """
-    constants = model.unseen_constants(c.backend)
+    constants, family_weight = model.scaled(model.unseen_constants(c.backend), c.spec), 0.0
     weights = {model.unseen_forest(c.backend): model.carry_over / _remoteness(model, real)}
     if sibling:
         likeness = similar_gpus.likeness(real, sibling)
@@ -172,14 +179,14 @@ def _blend_levels(
         if c.backend is None and c.cache == "cold":
             weights[in_model_key(sibling.id)] = likeness
     parts = [(model.forest(key), w) for key, w in weights.items() if w and key in model.texts]
-    if log_slowdown := model.log_slowdown(c.spec):
-        parts.append((_ONE, log_slowdown))
+    if log_factor := (1 - family_weight) * math.log(model.factors_of(c.spec).get(WHOLE_TIME, 1)):
+        parts.append((_ONE, log_factor))
     return constants, _weighted_sum(tuple(parts))
 
 
 def _floor_unmeasured(gpus: Iterable[SeenGpu], floor_us: float) -> float:
     """From 0 where some rows were short enough to show the floor, to 1 where none came near."""
-    shortest_over_floor = min(gpu.shortest_us for gpu in gpus) / floor_us
+    shortest_over_floor = min((gpu.shortest_us for gpu in gpus), default=math.inf) / floor_us
     return min(max((shortest_over_floor - _NEAR_FLOOR_FACTOR) / _NEAR_FLOOR_FACTOR, 0.0), 1.0)
 
 
@@ -203,7 +210,9 @@ def _interval(model: KernelModel, c: Context, spec: GpuSpec, sibling: GpuSpec | 
     unseen_spread = spread = _UNSIZED
     own_class = link_class(spec, other_link=c.other_link)
     if held_out := model.class_spreads.get(own_class, model.unseen_spread):
-        unseen_spread = spread = held_out.times(_remoteness(model, spec))
+        unseen_spread = spread = held_out.times(_remoteness(model, spec)).at_most(
+            model.widest_factor
+        )
     if sibling_rows:
         named = sibling_rows.named_spreads.get(c.backend or "")
         spread = named or sibling_rows.spread or _UNSIZED
@@ -215,7 +224,9 @@ def _interval(model: KernelModel, c: Context, spec: GpuSpec, sibling: GpuSpec | 
 
     # Then widen it for each thing that the rows behind the answer lack.
     borrowed = []
-    if sibling != spec:
+    if not model.gpus:
+        borrowed = [f"This model has no {c.op.name} data; this is the formula, with no fitting."]
+    elif sibling != spec:
         basis = f"{sibling.id} and other GPUs" if sibling else "GPUs of other families"
         data = f"{c.dtype} {c.op.name} data" + (f" from {c.backend}" if c.backend else "")
         borrowed = [f"{spec.id} has no {data}; this borrows from {basis}."]
@@ -226,15 +237,16 @@ def _interval(model: KernelModel, c: Context, spec: GpuSpec, sibling: GpuSpec | 
         spread = spread.widened(unseen_spread, max(unlikeness, _LEAST_WIDENING))
         if sibling.id == spec.id:
             borrowed = [f"This spec differs from the {sibling.id} that was measured; it borrows."]
-    if lacking := list(notes.no_data(model, sibling_rows, c)):
+    if lacking := list(notes.no_data(model, sibling_rows, c)) if model.gpus else []:
         spread = spread.widest(unseen_spread).widest(_BORROWED)
     if partial := list(notes.partial_data(model, sibling_rows, c)):
         spread = spread.widened(unseen_spread, _LEAST_WIDENING)
     if spread == _UNSIZED:
         partial.append("Too little data to size the interval; it spans a factor of 2 each way.")
-    if not model.knows_libraries_of(spec):
+    if not sibling and spec.vendor not in model.vendors:
         # Families that are held out in turn say nothing of another vendor's libraries.
-        spread = spread.widest(Spread.of_factor(model.other_vendor_factor))
+        fixed = Spread.of_factor(model.other_vendor_factor)
+        spread = spread.widest(model.vendor_spreads.get(spec.vendor, fixed))
         partial.append(notes.other_vendor(model, spec))
     if spread != sized:
         origin += ", widened for what the notes say that the rows lack"
@@ -253,6 +265,19 @@ def _unaligned_interval(
     return spread, 0.0
 
 
+def _sibling(model: KernelModel, c: Context, real: GpuSpec) -> GpuSpec | None:
+    """For a decode, only a card with rows of one counts, unless no card has any."""
+    decodes = {c.op.variants[code] for code in c.op.decodes} if c.variant in c.op.decodes else set()
+    cards = [model.specs[gpu] for gpu, seen in model.gpus.items() if decodes & {*seen.variants}]
+    return similar_gpus.nearest_sibling(real, cards or model.specs.values())
+
+
+def _most_measured(model: KernelModel, sibling: GpuSpec) -> GpuSpec:
+    """The card of the sibling's family that has the most rows."""
+    family = [card for card in model.specs.values() if card.family == sibling.family != ""]
+    return max(family, key=lambda card: model.gpus[card.id].rows, default=sibling)
+
+
 def make_estimator(model: KernelModel, asked: Context) -> Estimator:
     """Three cards play a part, which for a measured GPU are all the same.
 
@@ -266,8 +291,14 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
     spec = _as_measured(c, measured)
     # The analytic time is the spec's own. The trees are asked about a real card that is like it.
     real = similar_gpus.real_card(spec, c.dtype, measured.values(), by_sms=model.anchors_by_sms)
-    sibling = similar_gpus.nearest_sibling(real, measured.values())
-    constants, forest = _blend_levels(model, c, real, sibling)
+    sibling = _sibling(model, c, real)
+    if sibling and model.one_default_by_family and c.backend is None:
+        # The same trees, asked about the same card, leave a family in the order of its formula.
+        trees_card = _most_measured(model, sibling)
+        constants, forest = _blend_levels(model, c, trees_card, trees_card)
+    else:
+        trees_card = real
+        constants, forest = _blend_levels(model, c, real, sibling)
     spread, origin, warnings, is_seen = _interval(model, c, spec, sibling)
 
     # A measured GPU's narrow interval holds only within the range of its own rows.
@@ -277,12 +308,12 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
     states_cache = any(gpu.caches for gpu in ([own] if own else model.gpus.values()))
     copies = 1.0 if c.cache == "warm" else COLD_COPIES if states_cache else UNSTATED_COPIES
     unaligned_spread, slack = _unaligned_interval(model, own, spread)
-    hw, trees_hw = (
+    hw, real_hw, trees_hw = (
         hardware(card, c.dtype, c.copies or copies, fp16_apart=model.fp16_apart)
-        for card in (spec, real)
+        for card in (spec, real, trees_card)
     )
-    # Only a name tells whether a card has ECC on, and a user's name for one must not matter.
-    hw = hw._replace(inline_ecc=trees_hw.inline_ecc)
+    # Only a name tells a desktop card from a server's, and a user's name for one must not matter.
+    hw = hw._replace(inline_ecc=real_hw.inline_ecc, overclocked=real_hw.overclocked)
     nearest = [model.gpus[sibling.id]] if sibling else model.gpus.values()
     usual_floor_us = c.op.fit_hints.usual_floor_us if model.reads_usual_floor else 0.0
     parameters = Parameters(
@@ -297,9 +328,10 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
         unaligned_log_high=unaligned_spread.high,
         log_unaligned_slack=slack if DTYPES[c.dtype].tensor_cores else 0.0,
         weaker_card=similar_gpus.weaker(hw, trees_hw),
+        through_torch=float(asked.backend in ("torch", OLD_TORCH)),
         floor_unmeasured=_floor_unmeasured(nearest, max(constants["floor_us"], usual_floor_us)),
     )
-    if asked.backend not in (c.backend, "torch"):
+    if asked.backend not in (c.backend, "torch", OLD_TORCH):
         warnings.append(f"{asked.backend} has no kernel of its own for this; {c.backend} runs it.")
     graph = runnable_graph(formula_json, tuple(model.inputs), one_card=trees_hw == hw)
     fields = [f"shape.{name}" for name in c.op.field_names]

@@ -11,6 +11,7 @@ from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
 from latpred.ops import FIELDS
+from latpred.ops.collectives import link_class
 from latpred.ops.query import Context
 from latpred.predicting.model.formula import Answer, Parameters
 from latpred.predicting.model.kernel_model import KernelModel, SeenGpu
@@ -88,7 +89,8 @@ def partial_data(model: KernelModel, seen: SeenGpu | None, c: Context) -> Iterat
     if c.backend and not any(c.backend in gpu.backends for gpu in gpus):
         yield f"{c.backend} has no {model.op} data {where}; this borrows from the other backends."
     elif (
-        "+" in model.kernels
+        model.backends
+        and "+" in model.kernels
         and c.op.dispatch(c.backend, c.variant, c.dtype, c.spec) not in model.backends
     ):
         yield f"Only {model.backends[0]} has {model.op} data; tuned kernels may be much faster."
@@ -97,18 +99,14 @@ def partial_data(model: KernelModel, seen: SeenGpu | None, c: Context) -> Iterat
 def other_vendor(model: KernelModel, spec: GpuSpec) -> str:
     note = f"This card's vendor is {spec.vendor!r}, and the rows behind this are another vendor's"
     note += ", so the interval is wide." if model.other_vendor_factor > 1 else "."
-    if log_slowdown := model.log_slowdown(spec):
-        note += (
-            f" The time is scaled by {math.exp(log_slowdown):.2f}, an estimate from this vendor's "
-            "other kernels. That may be too much for one that only reads weights or a cache, as in "
-            "decoding."
-        )
+    if model.factors_of(spec):
+        note += " It is slowed to what this vendor's measured kernels reach."
     return note
 
 
 def assumptions(model: KernelModel, c: Context) -> Iterator[str]:
     """Notes on what is assumed about the cache, or about a figure that the GPU's spec lacks."""
-    if c.cache == "cold" and all(gpu.caches == ["warm"] for gpu in model.gpus.values()):
+    if c.cache == "cold" and {tuple(gpu.caches) for gpu in model.gpus.values()} == {("warm",)}:
         yield "The training rows all had a warm L2; the cost of a cold one is analytic."
     if c.spec.tdp_w is None:
         yield Note(f"{c.spec.id} has no tdp_w, so no power limit is modelled.", ASSUMED_FIGURE)
@@ -131,7 +129,12 @@ def _interconnect(c: Context, link_gbs: float) -> str:
     if link_gbs:
         return f"This assumes your {link_gbs:g} GB/s each way between GPUs, and one node's latency."
     link = f"{c.spec.link or 'a link'} at {c.spec.link_gbs or ASSUMED['link_gbs']:g} GB/s each way"
-    return f"This assumes one node with {link}. Pass link_gbs for another interconnect."
+    note = f"This assumes one node with {link}. Pass link_gbs for another interconnect."
+    if link_class(c.spec) == "bus":
+        note += (
+            " Where the GPUs have no direct path to each other, it can take several times longer."
+        )
+    return note
 
 
 def _alignment(estimator: Estimator, shape: list[float], answer: Answer) -> str:

@@ -15,7 +15,7 @@ from latpred.fitting import scoring
 from latpred.fitting.calibration import choose_shapes, fit_corrections
 from latpred.fitting.evaluation import kernel_sets
 from latpred.fitting.evaluation.splits import SPLITS, Fold, split_of
-from latpred.fitting.training.kernel_groups import by_kernel_group
+from latpred.fitting.training.kernel_groups import by_kernel_group, training_groups
 from latpred.fitting.training.kernel_models import fit_model, worker_count
 from latpred.fitting.training.settings import Settings
 from latpred.measurements.sources import own
@@ -25,6 +25,8 @@ from latpred.predicting.model.kernel_model import without_backend
 from latpred.predicting.model.model_folder import Model
 from latpred.predicting.selector import ModelSelector
 from latpred.predicting.user_data import UserData
+
+_BLOCK_GEMMS = "gemm.fp8_block"
 
 
 def select(names: Sequence[str], ops: Sequence[str] = ()) -> list[str]:
@@ -75,8 +77,9 @@ def score_fold(
     tables = [named, default] if off_grid else [named if fold.as_measured else default]
     parts = [part for rows in tables for part in by_kernel_group(OPS[fold.op], rows)]
     # Where the fold has no rows for a backend's own kernel model, the typical one answers.
-    left = {group.name for group, _ in by_kernel_group(OPS[fold.op], fold.train)}
+    left = {group.name for group, _ in training_groups(OPS[fold.op], fold.train)}
     needed = {g.name if g.name in left else without_backend(g.name) for g, _ in parts}
+    needed |= {_BLOCK_GEMMS} if fold.lends_gemms else set()
     entries = pd.concat([rows[["gpu", "backend"]].astype(object).fillna("") for _, rows in parts])
     asked = tuple(entries.drop_duplicates().itertuples(index=False, name=None))
     settings = dataclasses.replace(settings, asked=asked, **fold.settings)
@@ -104,6 +107,8 @@ def run(
     """Every scored row, and a sentence on each split that the sources at hand cannot make."""
 
     def lent_to(fold: Fold) -> dict[str, pd.DataFrame]:
+        if fold.lends_gemms and "gemm" in rows:
+            return {"gemm": rows["gemm"][rows["gemm"]["dtype"] == "fp8_block"]}
         tables = {op: rows[op] for op in OPS[fold.op].neighbours if op in rows}
         ours = {op: table[table["origin"] == own.ORIGIN] for op, table in tables.items()}
         return {op: table[fold.lends(table)] for op, table in ours.items()} if fold.lends else {}

@@ -28,6 +28,9 @@ _BEYOND_M = 8192
 _SINGLE_GPUS = ("RTX3090", "RTX4090", "A40", "L4", "T4")
 _FP32_GPUS = ("H100-SXM", "L4", "A100-PCIE-80GB")
 _FP32_LEAST_MS = 0.5
+_VENDORS_ORIGINS = ("aiter", "iree", "hipkittens", "cudnn-frontend", "deepbench")
+_VENDORS_OPS = ("gemm", "attention", "moe", "conv2d")
+_VENDORS_FOLDS = 3
 
 
 @dataclasses.dataclass
@@ -42,13 +45,16 @@ class Fold:
     reveal: tuple[int, ...] = ()  # how many test rows to calibrate on, for each point of a curve
     # Of an op's neighbours' rows, those that the fold may learn from too.
     lends: Callable[[pd.DataFrame], Mask] | None = None
+    lends_gemms: bool = False  # the block-scaled ones, which give another vendor's factors
 
 
 Folds = Callable[[str, pd.DataFrame, int], Iterator[Fold]]  # from an op, its rows and a seed
 
 
 def tuned_16bit(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[rows["dtype"].isin(["bf16", "fp16"]) & ~rows["backend"].isin(backends.APART)]
+    """The rows that the default 16-bit kernel model can learn from."""
+    apart = [name for name in backends.APART if name != backends.OLD_TORCH]
+    return rows[rows["dtype"].isin(["bf16", "fp16"]) & ~rows["backend"].isin(apart)]
 
 
 def sglang_tables(rows: pd.DataFrame) -> Mask:
@@ -115,7 +121,7 @@ def beyond_the_range(*, plain: bool = False) -> Folds:
 def qwen72b(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
     pool, holdout = tuned_16bit(rows), holdouts.HoldOut.named(["qwen72b"])
     test = pool[holdouts.labelled_as(pool, holdout.models[0])]
-    yield Fold(op, pool[~holdout.mask(op, pool)], test, as_measured=False)
+    yield Fold(op, pool[~holdout.mask(op, pool)], test)
 
 
 def one_gpu(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
@@ -125,12 +131,32 @@ def one_gpu(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
         yield Fold(op, pool[~held], pool[held], as_measured=False)
 
 
+def _vendors_tables(rows: pd.DataFrame) -> Mask:
+    """The small tables that vendors publish of their own libraries."""
+    block_gemms = (rows["op"] == "gemm") & (rows["dtype"] == "fp8_block")
+    chosen: Mask = (rows["origin"].isin(_VENDORS_ORIGINS) & ~block_gemms).to_numpy()
+    return chosen
+
+
+def vendors_unseen(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    held = _vendors_tables(rows)
+    yield Fold(op, rows[~held], rows[held], lends_gemms=True)
+
+
+def vendors_shapes(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
+    """In folds, since a table may have only a handful of shape families."""
+    tables = rows[_vendors_tables(rows)]
+    for held in holdouts.shape_folds(tables, _VENDORS_FOLDS, seed):
+        test = tables[held]
+        yield Fold(op, rows[~_same_family(op, rows, test)], test, lends_gemms=True)
+
+
 def other_vendor(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
     """Every AMD card at once, so that nothing of that vendor's libraries is known."""
     amd = rows["gpu"].isin(
         [gpu for gpu in rows["gpu"].unique() if resolve_gpu(gpu).vendor == "amd"]
     )
-    test = rows[amd]
+    test = rows[amd & ~_vendors_tables(rows)]
     test = test[(test["origin"] != neusight.ORIGIN) | _hides_the_host(test)]
     yield Fold(op, rows[~amd], test, as_measured=False)
 
@@ -189,7 +215,7 @@ def one_source(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
     pool = tuned_16bit(rows)
     benched = pool["origin"] == "aiconfigurator"
     shared = ~benched & pool["gpu"].isin(pool["gpu"][benched].unique())
-    shared &= ~pool["origin"].isin(backends.OLD_LIBRARY_ORIGINS)
+    shared &= pool["backend"] != backends.OLD_TORCH
     for gpu, origin in pool.loc[shared, ["gpu", "origin"]].drop_duplicates().values:
         held = (pool["gpu"] == gpu) & (pool["origin"] == origin)
         # No other source has unaligned sizes, so they would not be a test of sources.
@@ -199,6 +225,7 @@ def one_source(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
 
 def other_tables(op: str, rows: pd.DataFrame, seed: int) -> Iterator[Fold]:
     public = rows[(rows["origin"] != own.ORIGIN) & (rows["backend"] != "triton")]
+    public = public[~_vendors_tables(public)]
     test = public[holdouts.held_out_shapes(OPS[op], public, _TEST_SHARE, seed)]
     yield Fold(op, rows[~_same_family(op, rows, test)], test)
 
@@ -257,7 +284,7 @@ SPLITS = {
         calibration,
     ),
     "moe": Split("a fifth of the MoE models, scored at skew 1.2", ("moe",), unseen_shapes()),
-    "qwen72b": Split("Qwen-72B's shapes; the default call on Vidur's rows of it", _GEMM, qwen72b),
+    "qwen72b": Split("Qwen-72B's shapes; Vidur's rows of it, as `torch2023`", _GEMM, qwen72b),
     "gpu": Split(
         "one GPU; the default call on its in-model rows",
         (*_BOTH, "rms_norm", "silu_mul"),
@@ -268,6 +295,16 @@ SPLITS = {
         "0.5 ms",
         ("gemm", "bmm", "conv2d"),
         other_vendor,
+    ),
+    "vendors-unseen": Split(
+        "all of the vendors' small tables at once; asked with their backend and cache state",
+        _VENDORS_OPS,
+        vendors_unseen,
+    ),
+    "vendors-shapes": Split(
+        "a third of those tables' shape families in turn, on every GPU",
+        _VENDORS_OPS,
+        vendors_shapes,
     ),
     "fp32": Split(
         "H100, L4 and A100-PCIE-80GB; NeuSight's rows whose baseline is over 0.5 ms",

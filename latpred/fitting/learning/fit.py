@@ -190,6 +190,7 @@ class Fitter:
             ranges=self._ranges(rows),
             unaligned_shapes=0,
             rows=len(chosen),
+            vendors=sorted({self.specs[gpu].vendor for gpu in by_gpu}),
             texts={key: functools.partial(str, text) for key, text in texts.items()},
             formulas={self.op.name: functools.partial(str, self._json)},
         )

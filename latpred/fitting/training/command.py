@@ -17,9 +17,10 @@ from latpred.core.progress import Report, silent
 from latpred.core.version import VERSION
 from latpred.errors import DataError, LatpredError
 from latpred.fitting import scoring
-from latpred.fitting.training import vendor_slowdowns
+from latpred.fitting.training import step_factors
 from latpred.fitting.training.holdouts import HoldOut
-from latpred.fitting.training.kernel_models import fit_model, ops_of
+from latpred.fitting.training.kernel_groups import by_kernel_group
+from latpred.fitting.training.kernel_models import fit_model, ops_of, unfitted_kernel_model
 from latpred.fitting.training.settings import Settings
 from latpred.measurements import schema, tables
 from latpred.measurements.audit import units
@@ -29,6 +30,7 @@ from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
 from latpred.measurements.store import sharing, store
 from latpred.ops import OPS, with_neighbours
+from latpred.predicting.model.kernel_model import SHARED
 from latpred.predicting.model.model_folder import Model
 
 Tell = Callable[[str], object]  # shows the user a note
@@ -95,6 +97,27 @@ def _provenance(rows: dict[str, pd.DataFrame], settings: Settings) -> dict[str, 
     }
 
 
+def _add_formulas(model: Model, held: dict[str, pd.DataFrame]) -> list[str]:
+    """Add a bare formula for each kind of held-out row that nothing else in the model can price.
+
+    Otherwise the bundled model would answer, which has learned those very rows.
+    """
+    added = {}
+    for op, rows in held.items():
+        for group, part in by_kernel_group(OPS[op], rows):
+            lenders = (model.kernel_models.get(f"{x}.{group.kernels}") for x in group.op.neighbours)
+            borrows = any(lender and op in lender.formulas for lender in lenders)
+            same_formula = (
+                each.op == op and each.constants[SHARED].keys() == group.cost_model.constants.keys()
+                for each in model.kernel_models.values()
+                if "+" not in each.kernels
+            )
+            if group.name not in model.kernel_models and not (borrows or any(same_formula)):
+                added[group.name] = unfitted_kernel_model(group, part)
+    model.kernel_models |= added
+    return list(added)
+
+
 def train(
     gathered: corpus.Corpus,
     holdout: HoldOut,
@@ -120,7 +143,8 @@ def train(
         raise DataError("The hold-outs remove every row. Hold out less, or add data.")
 
     model = fit_model(kept, settings, report, only=ops)
-    vendor_slowdowns.carry_to_other_models(model, kept)
+    step_factors.add_to(model)
+    formula_only = _add_formulas(model, {op: held[op] for op in ops_of(ops) or held if op in held})
     model.training |= _provenance(kept, settings) | {
         "held_out": holdout.describe() | {"rows": sum(map(len, held.values()))},
         "set_aside": dict(gathered.set_aside),
@@ -132,15 +156,15 @@ def train(
             f"Launch overhead was subtracted from {overhead['subtracted']:,} rows whose timer is "
             f"events or host, and {overhead['left_out']:,} that it dominates were left out."
         )
-    trained_ops = {kernel_model.op for kernel_model in model.kernel_models.values()}
-    scored = []
-    for op, rows in held.items():
-        if ops and op not in ops_of(ops):
-            continue
-        if len(rows) and op not in trained_ops:
-            notes.append(f"Every {op} row was held out, so those {len(rows):,} cannot be scored.")
-        elif len(rows):
-            scored.append(scoring.predict_rows(model, rows, as_measured=True))
+    if formula_only:
+        notes.append(
+            f"Every row of {', '.join(formula_only)} was held out, so their formulas answer alone."
+        )
+    scored = [
+        scoring.predict_rows(model, rows, as_measured=True)
+        for op, rows in held.items()
+        if len(rows) and (not ops or op in ops_of(ops))
+    ]
     return Trained(model, pd.concat(scored, ignore_index=True) if scored else None, notes)
 
 

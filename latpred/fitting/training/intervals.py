@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,7 @@ from latpred.fitting.training.settings import SPARSE_ROWS, Settings
 from latpred.measurements import features
 from latpred.measurements.features import Array
 from latpred.measurements.schema import Mask
+from latpred.ops import OPS
 from latpred.ops.collectives import link_class
 from latpred.predicting.fast import sum_trees
 from latpred.predicting.model import similar_gpus
@@ -28,15 +31,17 @@ _FEWEST_ROWS = 40  # to size an interval from
 _FEWEST_ROWS_AT_KNOT = 150  # for a knot to have a width of its own
 _CARRY_OVERS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25)  # weights to try on the shared trees
 # A handful of families, which the formulas were written for, understate how the next one differs.
-_NEXT_FAMILY_WIDENING = 1.3
+_NEXT_FAMILY_WIDENING = 1.15
 _HELD_OUT_SHARE, _UNALIGNED_HELD_OUT_SHARE = 0.15, 0.33
 _FOLDS = 4
 _ENOUGH_OWN_ROWS = 100  # of a GPU, to leave out its neighbours' errors
 # Sources that time the same GEMMs on the same GPU differ by 3 to 15%.
 _OTHER_SOURCE = Spread.of_factor(1.15)
 # Two or three families can agree by chance, or all err to one side.
-_FAMILIES_WITH_TAILS = 4
+_FAMILIES_WITH_A_MIDDLE, _FAMILIES_WITH_TAILS = 3, 4
 _SPREAD_OF_FEW_FAMILIES = Spread.of_factor(1.5)
+# Over PCIe, the host's topology decides more than the card does, and each card has rows of one host.
+_OTHER_HOST = Spread([-math.log(1.4)] * len(KNOTS_US), [math.log(2.5)] * len(KNOTS_US))
 _SCORED_ROWS = 6_000  # for each GPU and backend
 _NARROWEST = 0.01  # each way, in log time
 
@@ -67,37 +72,85 @@ def spread_of(parts: list[LogErrors], fewest_rows: int = _FEWEST_ROWS) -> Spread
 
 
 def _errors(
-    model: KernelModel, sample: Sample, level: str, forests: list[str]
+    model: KernelModel, sample: Sample, constants: dict[str, float], forests: list[str]
 ) -> tuple[Array, Array, Array]:
     """The log of the analytic time, the trees' correction to it, and the true one."""
-    _, inputs, residual = input_matrix(sample, model.constants[level])
+    _, inputs, residual = input_matrix(sample, constants)
     learned = sum(sum_trees(model.forest(key), inputs) for key in forests if key in model.texts)
     return sample.log_us - residual, learned + np.zeros(len(sample)), residual
+
+
+def unseen_errors(
+    model: KernelModel, sample: Sample, constants: dict[str, float]
+) -> tuple[Array, Array, Array]:
+    """As `_errors`, with the trees for a family that has no rows."""
+    return _errors(model, sample, constants, [model.unseen_forest(None)])
 
 
 def _part(analytic: Array, learned: Array, residual: Array, weight: float = 1.0) -> LogErrors:
     return analytic + weight * learned, residual - weight * learned
 
 
+def _median(spreads: list[Spread]) -> Spread:
+    low, high = np.median([(spread.low, spread.high) for spread in spreads], axis=0).round(4)
+    return Spread(low.tolist(), high.tolist())
+
+
+def _typical_spread(parts: list[LogErrors]) -> Spread | None:
+    """That of the middle part, so that one card's broken library does not widen every answer.
+
+    Each part is mirrored first, because the next one is as likely to err to the other side.
+    """
+    mirrored = ([(log_us, errors), (log_us, -errors)] for log_us, errors in parts)
+    each = [spread for both in mirrored if (spread := spread_of(both, 2 * _FEWEST_ROWS))]
+    return _median(each) if len(each) >= _FAMILIES_WITH_A_MIDDLE else spread_of(parts)
+
+
 def _unseen_spread(families: list[LogErrors]) -> Spread | None:
     """The spread of held-out families' errors, never narrower than a measured card's minimum."""
     few = len(families) < _FAMILIES_WITH_TAILS
     least = _SPREAD_OF_FEW_FAMILIES if few else _OTHER_SOURCE.times(_NEXT_FAMILY_WIDENING)
-    spread = spread_of(families)
+    spread = _typical_spread(families)
     return spread and spread.times(_NEXT_FAMILY_WIDENING).widest(least)
+
+
+def spread_with_factors(samples: Iterable[tuple[KernelModel, Sample]]) -> Spread | None:
+    """The errors on families of another vendor, each answered as if it had no rows."""
+    parts = []
+    for model, sample in samples:
+        constants = model.scaled(model.constants[SHARED], resolve_gpu(sample.gpu[0]))
+        parts.append(_part(*unseen_errors(model, sample, constants), model.carry_over))
+    return _unseen_spread(parts) if parts else None
+
+
+def lend_unseen_spreads(models: Collection[KernelModel]) -> None:
+    """Size the interval on other families of each kernel model that has rows of only one.
+
+    That is its own error on new shapes, with the usual error of like ops on a new family.
+    """
+    for model in models:
+        own = [seen.spread for seen in model.gpus.values() if seen.spread]
+        like = [
+            other.unseen_spread
+            for other in models
+            if other.unseen_spread
+            and OPS[other.op].kind == OPS[model.op].kind
+            and len({spec.family for spec in other.specs.values()}) >= _FAMILIES_WITH_TAILS
+        ]
+        if own and like and not model.unseen_spread:
+            model.unseen_spread = _median(own).with_independent(_median(like))
 
 
 def hold_out_families(fit: LevelFit) -> None:
     """Find how far the shared trees carry to an unseen family, and the errors that remain."""
-    common = np.flatnonzero(fit.sample.backend == ALL_BACKENDS)
-    families = list(by_label(fit.sample.family, common))
+    families = list(by_label(fit.sample.family, fit.common_rows))
     if len(families) < 2:
         return
     folds, classes = [], []
     for family, members in families:
         scored = fit.sample[fit.sample.some(members, _SCORED_ROWS, fit.rng)]
         trial = fit.without_family(family)
-        folds.append(_errors(trial, scored, SHARED, [trial.unseen_forest(None)]))
+        folds.append(unseen_errors(trial, scored, trial.constants[SHARED]))
         cards = map(resolve_gpu, set(scored.gpu))
         is_collective = fit.sample.group.op.kind == "collective"
         classes.append(set(map(link_class, cards)) if is_collective else set())
@@ -112,7 +165,9 @@ def hold_out_families(fit: LevelFit) -> None:
         own = [part for part, among in zip(parts, classes, strict=True) if name in among]
         if len(own) > 1 and (spread := _unseen_spread(own)):
             fit.model.class_spreads[name] = spread
-    specs = [resolve_gpu(gpu) for gpu in sorted(set(fit.sample.gpu))]
+    if any(classes):
+        fit.model.class_spreads["bus"] = _OTHER_HOST
+    specs = [resolve_gpu(gpu) for gpu in sorted(set(fit.sample.gpu[fit.common_rows]))]
     fit.model.held_out_distance = round(similar_gpus.distance_between_families(specs), 3)
 
 
@@ -151,7 +206,7 @@ def _joined(parts: list[LogErrors]) -> list[LogErrors]:
 def _score(trial: KernelModel, scored: Sample, asked: Asked, errors: _HeldOutErrors) -> None:
     def part(gpu: str, backend: str, at: Positions) -> LogErrors:
         level, forests = trial.key(gpu_key(gpu), backend), trial.own_forests(gpu, backend)
-        return _part(*_errors(trial, scored[at], level, forests))
+        return _part(*_errors(trial, scored[at], trial.constants[level], forests))
 
     for gpu, mine in by_label(scored.gpu, np.arange(len(scored))):
         entries = dict(by_label(scored.backend, mine)) if gpu in trial.gpus else {}
@@ -201,29 +256,20 @@ def _scored(group: KernelGroup, rows: pd.DataFrame) -> Mask:
     return mask
 
 
-def _older_library_errors(trial: KernelModel, older: Sample) -> list[LogErrors]:
-    """For each GPU, those of the default answer on rows that no level learns from."""
-    return [
-        _part(*_errors(trial, older[at], gpu_key(gpu), trial.own_forests(gpu, ALL_BACKENDS)))
-        for gpu, at in by_label(older.gpu, np.flatnonzero(~older.unaligned))
-        if gpu in trial.gpus
-    ]
+def _least_default_spread(model: KernelModel, gpu: str, other_source: Spread) -> Spread:
+    spec = model.specs[gpu]
+    if model.class_spreads and link_class(spec) == "bus":
+        return _OTHER_HOST
+    # `other_source` was measured on another vendor's libraries, and says nothing of this one's.
+    return other_source if spec.vendor in model.vendors else _SPREAD_OF_FEW_FAMILIES
 
 
 def size_seen_spreads(
-    model: KernelModel,
-    group: KernelGroup,
-    rows: pd.DataFrame,
-    outdated: pd.DataFrame,
-    settings: Settings,
+    model: KernelModel, group: KernelGroup, rows: pd.DataFrame, settings: Settings
 ) -> None:
-    """Size each seen GPU's intervals from trial fits that leave some shapes out.
-
-    Users run older libraries too, so the default's interval also spans those of the `outdated`
-    rows that were timed inside a model.
-    """
-    errors, older = _HeldOutErrors(_bench_backends(rows)), outdated[outdated["cache"] == "cold"]
-    sources = [*errors.bench_backends.items(), *((gpu, ALL_BACKENDS) for gpu in set(older["gpu"]))]
+    """Size each seen GPU's intervals from trial fits that leave some shapes out."""
+    errors = _HeldOutErrors(_bench_backends(rows))
+    sources = list(errors.bench_backends.items())
     asked = settings.asked and _trial_entries(model, settings.asked, sources)
     trial_settings = dataclasses.replace(settings.scaled(rows=0.5, trees=0.75), asked=asked)
     own, scored = (rows["op"] == model.op).to_numpy(), _scored(group, rows)
@@ -232,9 +278,6 @@ def size_seen_spreads(
             fit = LevelFit(group, rows[~held], trial_settings)
             trial = fit.fit_forests()
             _score(trial, draw(group, rows[held & scored], _SCORED_ROWS, fit.rng), asked, errors)
-            if len(older):
-                some = draw(group, older, _SCORED_ROWS, fit.rng)
-                errors.across_sources += _older_library_errors(trial, some)
     model.unaligned_spread = spread_of(_joined(errors.unaligned))
     other_source = (spread_of(errors.across_sources) or _OTHER_SOURCE).widest(_OTHER_SOURCE)
     for gpu, seen in model.gpus.items():
@@ -244,4 +287,4 @@ def size_seen_spreads(
             if named := spread_of(errors.of(gpu, backend)) or spread:
                 seen.named_spreads[backend] = named
         # One source agrees with itself better than with whatever the user will run.
-        seen.spread = spread and spread.widest(other_source)
+        seen.spread = spread and spread.widest(_least_default_spread(model, gpu, other_source))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from latpred.core.backends import OLD_LIBRARY_ORIGINS
+from latpred.core.backends import OLD_TORCH
 from latpred.core.catalog import resolve_gpu
 from latpred.fitting.launch_overhead import without_host_time
 from latpred.measurements import features, schema
@@ -49,7 +49,9 @@ def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, p
         asked = stated if isinstance(stated, str) else None
         backend = op.dispatch(asked, int(code), dtype, resolve_gpu(gpu))
         model = op.cost_model(backend, int(code))
-        kernels = tagged(kernels_of(op, dtype, backend, int(code)), model.tag)
+        # AMD's rows have levels of their own in any kernel model. aiter's are too few for another.
+        library = None if backend == "aiter" else backend
+        kernels = tagged(kernels_of(op, dtype, library, int(code)), model.tag)
         groups.append(KernelGroup(op, kernels, {op.name: model}))
         backends.append(backend)
     rows = rows.assign(backend=pd.Categorical(backends).take(kind_of_row))
@@ -57,8 +59,17 @@ def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, p
         yield group, rows[np.array([each.kernels == kernels for each in groups])[kind_of_row]]
 
 
-def _is_current(rows: pd.DataFrame) -> pd.Series:
-    return ~rows["origin"].isin(OLD_LIBRARY_ORIGINS)
+def training_groups(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, pd.DataFrame]]:
+    """As `by_kernel_group`. On a GPU with few current rows, an old torch's also count as torch's."""
+    groups = {group.name: (group, part) for group, part in by_kernel_group(op, rows)}
+    old = rows[rows["backend"] == OLD_TORCH]
+    for group, part in by_kernel_group(op, old.assign(backend="torch")) if len(old) else ():
+        _, current = groups.get(group.name, (group, part[:0]))
+        counts = current["gpu"].value_counts()
+        standing_in = part[~part["gpu"].isin(counts.index[counts >= _ENOUGH_CURRENT_ROWS])]
+        if len(standing_in):
+            groups[group.name] = group, schema.concat([current, standing_in])
+    return iter(groups.values())
 
 
 def _runs_like_kernels(a: KernelGroup, b: KernelGroup) -> bool:
@@ -70,22 +81,16 @@ def _runs_like_kernels(a: KernelGroup, b: KernelGroup) -> bool:
 def with_lent_rows(
     group: KernelGroup, own: pd.DataFrame, rows: Mapping[str, pd.DataFrame]
 ) -> tuple[KernelGroup, pd.DataFrame]:
-    """Where a GPU and backend have few current rows, add those of ops that run like kernels."""
-    counts = own[_is_current(own)].groupby(["gpu", "backend"], observed=True).size()
+    """Where a GPU and backend have few rows, add those of ops that run like kernels."""
+    counts = own.groupby(["gpu", "backend"], observed=True).size()
     lent, cost_models = [], dict(group.cost_models)
     for gpu, backend in counts.index[counts < _FEW_ROWS]:
+        if backend == OLD_TORCH:
+            continue
         for name in filter(rows.__contains__, group.op.neighbours):
             theirs = rows[name][(rows[name]["gpu"] == gpu) & (rows[name]["backend"] == backend)]
-            for other, part in by_kernel_group(OPS[name], theirs[_is_current(theirs)]):
+            for other, part in by_kernel_group(OPS[name], theirs):
                 if _runs_like_kernels(group, other) and len(part) <= _MOST_LENT_ROWS:
                     cost_models[name] = other.cost_model
                     lent.append(without_host_time(part))
     return group._replace(cost_models=cost_models), schema.concat([own, *lent]) if lent else own
-
-
-def split_outdated(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows to learn from, and an old library's of a GPU that a current one was measured on."""
-    current = _is_current(rows)
-    counts = current.groupby(rows["gpu"], observed=True).transform("sum")
-    kept = current | (counts < _ENOUGH_CURRENT_ROWS)
-    return rows[kept], rows[~kept]

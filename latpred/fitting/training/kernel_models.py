@@ -7,19 +7,22 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 import joblib
+import numpy as np
 import pandas as pd
 
+from latpred.core.catalog import resolve_gpu
 from latpred.core.progress import Report, silent
 from latpred.errors import DataError
 from latpred.fitting.launch_overhead import without_host_time
-from latpred.fitting.training import intervals, kernel_groups
+from latpred.fitting.training import intervals, kernel_groups, other_vendors
 from latpred.fitting.training.kernel_groups import KernelGroup
-from latpred.fitting.training.levels import LevelFit
+from latpred.fitting.training.levels import LevelFit, input_matrix
+from latpred.fitting.training.sample import draw
 from latpred.fitting.training.settings import Settings
 from latpred.ops import OPS
 from latpred.ops.base import CostModel, Op
 from latpred.predicting.model.formula import trace
-from latpred.predicting.model.kernel_model import KernelModel
+from latpred.predicting.model.kernel_model import SHARED, KernelModel
 from latpred.predicting.model.model_folder import Model
 
 # Most users ask about 16-bit GEMMs and attention, so those get most of the time and the size.
@@ -41,16 +44,38 @@ def _cost_model_like(op: Op, other: CostModel) -> CostModel | None:
 
 def train_kernel_model(group: KernelGroup, rows: pd.DataFrame, settings: Settings) -> KernelModel:
     """A fitted kernel model with its intervals and its formulas."""
-    rows, outdated = kernel_groups.split_outdated(rows)
     fit = LevelFit(group, rows, settings)
     if settings.intervals and fit.asks_unseen_gpu:
         intervals.hold_out_families(fit)
     kernel_model = fit.fit_forests()
     del fit
     if settings.intervals and settings.own_levels:
-        intervals.size_seen_spreads(kernel_model, group, rows, outdated, settings)
+        intervals.size_seen_spreads(kernel_model, group, rows, settings)
     kernel_model.parsed.clear()
-    # A formula for the op itself, and for each op that may borrow this model.
+    return _with_formulas(kernel_model, group)
+
+
+def unfitted_kernel_model(group: KernelGroup, rows: pd.DataFrame) -> KernelModel:
+    """The formula at its starting constants. `rows` give only the names of the trees' inputs."""
+    constants = {name: constant.start for name, constant in group.cost_model.constants.items()}
+    inputs, _, _ = input_matrix(draw(group, rows[:1], 1, np.random.default_rng(0)), constants)
+    kernel_model = KernelModel(
+        op=group.op.name,
+        kernels=group.kernels,
+        inputs=inputs,
+        backends=[],
+        gpus={},
+        constants={SHARED: constants},
+        ranges={},
+        unaligned_shapes=0,
+        rows=0,
+        vendors=[resolve_gpu(rows["gpu"].iloc[0]).vendor],
+    )
+    return _with_formulas(kernel_model, group)
+
+
+def _with_formulas(kernel_model: KernelModel, group: KernelGroup) -> KernelModel:
+    """With a formula for the op itself, and for each op that may borrow this model."""
     cost_models = {group.op.name: group.cost_model}
     for name, op in OPS.items():
         if group.op.name in op.neighbours and (like := _cost_model_like(op, group.cost_model)):
@@ -80,20 +105,18 @@ def fit_model(
     work = []
     overhead: Counter[str] = Counter()
     for name in filter(rows.__contains__, ops_of(only) or rows):
-        for group, timed in kernel_groups.by_kernel_group(OPS[name], rows[name]):
+        timed, device = rows[name], without_host_time(rows[name])
+        shortened = device["gpu_time_ms"] < timed["gpu_time_ms"].loc[device.index]
+        overhead.update(subtracted=int(shortened.sum()), left_out=len(timed) - len(device))
+        for group, part in kernel_groups.training_groups(OPS[name], device):
             if only and name not in only and group.name not in only:
-                continue
-            part = without_host_time(timed)
-            shortened = part["gpu_time_ms"] < timed["gpu_time_ms"].loc[part.index]
-            overhead.update(subtracted=int(shortened.sum()), left_out=len(timed) - len(part))
-            if part.empty:
                 continue
             group, part = kernel_groups.with_lent_rows(group, part, rows)
             main = group.name in _MAIN_MODELS
             own = settings if main else settings.scaled(_MINOR_ROWS, _MINOR_TREES)
             effort = min(len(part), own.gpu.rows * part["gpu"].nunique()) * (1 + main)
             work.append((effort + _LEAST_EFFORT, (group, part, own)))
-    if not work and not overhead:
+    if not work and not overhead["left_out"]:
         raise DataError(f"No rows belong to {' or '.join(only)}.")
     if not work:
         raise DataError("Launch overhead dominates every row, so none is left to train on.")
@@ -110,4 +133,7 @@ def fit_model(
         done += effort
         report("Training", done, total)
         kernel_models[kernel_model.name] = kernel_model
-    return Model(kernel_models, {"rows_with_launch_overhead": dict(overhead)})
+    model = Model(kernel_models, {"rows_with_launch_overhead": dict(overhead)})
+    intervals.lend_unseen_spreads(kernel_models.values())
+    other_vendors.carry_to_other_models(model, rows)
+    return model

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from latpred.fitting.training.sample import ALL_BACKENDS, Sample, draw
 from latpred.fitting.training.settings import SPARSE_ROWS, ForestSettings, Settings
 from latpred.measurements import features
 from latpred.measurements.features import Array
+from latpred.ops.base import Op
 from latpred.predicting.fast import sum_trees
 from latpred.predicting.model import formula
 from latpred.predicting.model.forest import Positions
@@ -55,6 +57,14 @@ def by_label(labels: Any, at: Positions) -> Iterator[tuple[Any, Positions]]:
 
 def _stated(column: pd.Series) -> list[str]:
     return sorted(column.dropna().unique())
+
+
+def _shared_vendors(op: Op, gpus: dict[str, SeenGpu]) -> list[str]:
+    """Two vendors' libraries have little in common, so the one with the most rows is learned."""
+    rows: Counter[str] = Counter()
+    for seen in gpus.values():
+        rows[seen.spec["vendor"]] += seen.rows
+    return [rows.most_common(1)[0][0]] if op.is_library_kernel else sorted(rows)
 
 
 def _describe(group: KernelGroup, rows: pd.DataFrame) -> KernelModel:
@@ -98,6 +108,8 @@ def _describe(group: KernelGroup, rows: pd.DataFrame) -> KernelModel:
         ranges=ranges(slice(None)),
         unaligned_shapes=unaligned_shapes(np.arange(len(rows))),
         rows=len(rows),
+        vendors=_shared_vendors(op, gpus),
+        one_default_by_family=op.fit_hints.backends_disagree and rows["backend"].nunique() > 1,
     )
 
 
@@ -125,10 +137,19 @@ class LevelFit:
         asked = {gpu for gpu, _ in settings.asked}
         self.asks_unseen_gpu = not asked or not asked <= self.model.gpus.keys()
         self.wanted = self._wanted()
-        self.model.constants = self._shared_constants(np.arange(len(self.sample)))
+        shared = [
+            gpu for gpu, spec in self.model.specs.items() if spec.vendor in self.model.vendors
+        ]
+        self.shared_rows = np.flatnonzero(pd.Series(self.sample.gpu).isin(shared))
+        self.model.constants = self._shared_constants(self.shared_rows)
         self.inputs = np.empty((0, 0))  # of the trees, for each row
         self.residual = np.empty(len(self.sample))  # the log error that no forest explains yet
         self._fit_own_constants()
+
+    @property
+    def common_rows(self) -> Positions:
+        """Those that the shared level's entry for all backends learns from."""
+        return self.shared_rows[self.sample.backend[self.shared_rows] == ALL_BACKENDS]
 
     def _wanted(self) -> npt.NDArray[np.bool_]:
         """The rows of the family and GPU entries that `settings.asked` reads."""
@@ -150,6 +171,10 @@ class LevelFit:
             self._fitted.add((what, at.tobytes()))
         return not known
 
+    def _takes_familys(self, level: str, backend: str) -> bool:
+        """Whether this is a GPU's entry for all backends, where that is left to its family."""
+        return self.model.one_default_by_family and not backend and level.startswith(gpu_key(""))
+
     def _some(self, at: Positions, count: int) -> Sample:
         return self.sample.of_every_duration(at, count, self.rng)
 
@@ -169,7 +194,7 @@ class LevelFit:
             stiffness = _OWN_STIFFNESS if len(part) < SPARSE_ROWS else _OWN_GRID_STIFFNESS
             constants[backend_key(level, backend)] = (
                 refine(self._some(part, _OWN_CONSTANT_ROWS), prior, stiffness)
-                if self._is_new("constants", part)
+                if self._is_new("constants", part) and not self._takes_familys(level, backend)
                 else prior
             )
 
@@ -209,9 +234,10 @@ class LevelFit:
         for backend, part in by_label(self.sample.backend, at):
             key = self.model.key(level, backend)
             if key == backend_key(level, backend):
-                if not self._is_new("forest", part):
+                learned = np.intersect1d(part, self.shared_rows) if level == SHARED else part
+                if self._takes_familys(level, backend) or not self._is_new("forest", learned):
                     continue
-                self._fit_on_residual(self.model, key, part, forest)
+                self._fit_on_residual(self.model, key, learned, forest)
             self.residual[part] -= sum_trees(self.model.forest(key), self.inputs[part])
 
     def _add_transfer(self, model: KernelModel, at: Positions, forest: ForestSettings) -> None:
@@ -229,9 +255,7 @@ class LevelFit:
 
     def without_family(self, family: str) -> KernelModel:
         """What answers for an unseen family, refitted as if `family` had never been measured."""
-        others = np.flatnonzero(
-            (self.sample.family != family) & (self.sample.backend == ALL_BACKENDS)
-        )
+        others = self.common_rows[self.sample.family[self.common_rows] != family]
         few = self._some(others, _SHARED_CONSTANT_ROWS // 2)
         constants = {SHARED: fit_from_scratch(few, _SHARED_STIFFNESS)}
         model = dataclasses.replace(self.model, gpus={}, constants=constants, texts={}, parsed={})
@@ -245,11 +269,12 @@ class LevelFit:
     def fit_forests(self) -> KernelModel:
         sample, settings = self.sample, self.settings
         everything = np.arange(len(sample))
-        transfers = sample.group.op.fit_hints.differs_by_gpu_class and len(set(sample.family)) > 1
-        if transfers and len(set(sample.family)) >= _FAMILIES_TO_OUTWEIGH_A_SIBLING:
+        families = len(set(sample.family[self.shared_rows]))
+        transfers = sample.group.op.fit_hints.differs_by_gpu_class and families > 1
+        if transfers and families >= _FAMILIES_TO_OUTWEIGH_A_SIBLING:
             self.model.least_family_weight = 0.0
         if transfers and self.asks_unseen_gpu:
-            self._add_transfer(self.model, everything, settings.shared)
+            self._add_transfer(self.model, self.shared_rows, settings.shared)
         if settings.own_levels or not transfers:
             self._add_level(SHARED, everything, settings.shared)
         if not settings.own_levels:

@@ -269,6 +269,15 @@ def _rows_of_other_dtypes(file: pq.ParquetFile, covered: set[str]) -> pd.DataFra
     return pd.DataFrame()
 
 
+def _without_slow_host(rows: Rows) -> Rows:
+    """Past two GPUs, the L40S's host falls to a tenth of PCIe's rate. That is not the card's."""
+    frame, skipped = rows
+    if "gpus" in frame:
+        slow = (frame["gpu"] == "L40S") & (frame["gpus"] > 2)
+        frame = leave_out(frame, slow, "a collective that one host's PCIe topology limits", skipped)
+    return Rows(frame, skipped)
+
+
 def read_wheel(path: Path, ops: Collection[str] = ()) -> Iterator[Rows]:
     """Each framework's newest full tables (of `ops`, if given), for every NVIDIA GPU."""
     with zipfile.ZipFile(path) as wheel:
@@ -282,7 +291,7 @@ def read_wheel(path: Path, ops: Collection[str] = ()) -> Iterator[Rows]:
             counts = [file.metadata.num_rows for file in files]
             # Some newer versions hold only a few added models.
             newest = max(at for at, count in enumerate(counts) if 2 * count >= max(counts))
-            rows = read(files[newest].read().to_pandas(), _SYSTEMS[system])
+            rows = _without_slow_host(read(files[newest].read().to_pandas(), _SYSTEMS[system]))
             rows.skipped[_SUPERSEDED] += sum(counts) - counts[newest]
             covered = _usable_dtypes(rows)
             for file in reversed(files[:newest]):

@@ -40,7 +40,9 @@ def _attention(call: AtenCall, *, top_left: bool, heads_first: bool = True) -> M
     if masked:
         mask = call.tensor("mask")
         band = mask.causal_window if mask.sizes[-2:] == (seq, kv_len) else None
-        causal, window, masked = band is not None, band or 0, band is None
+        causal, window = band is not None, band or 0
+        # A kernel that is given its window as a mask skips none of the blocks outside it.
+        masked = band is None or (0 < window < kv_len and seq > 1)
     elif not isinstance(causal, bool) and seq > 1:
         raise Unusable("attention whose causality is not recorded (torch 2.1 and later record it)")
     elif causal and (kv_len < seq or (top_left and kv_len > seq)):

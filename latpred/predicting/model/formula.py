@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
 from latpred.ops.base import Constant, Cost, CostModel, Op, Shape
-from latpred.ops.limits import least_us
+from latpred.ops.limits import datasheet_us, least_us
 from latpred.predicting.model.graph import TREES, FormulaGraph, Tracer
 
 # The interval's width is fitted at these times and interpolated in log time between them.
@@ -28,7 +28,7 @@ _MAX_LOG_CORRECTION = math.log(12)
 # The interval grows by this share for each factor of e outside the training range, up to a limit.
 _WIDENING, _MAX_WIDENING = 0.05, 0.4
 _SHORTEST_ANSWER_US = 1.0
-_ABOVE_LIMIT = 1.05  # no real kernel comes nearer to the physical limits
+_ABOVE_LIMIT = 1.03  # no real kernel comes nearer to the physical limits
 _LEAST_AFTER_DOUBLING = 0.95  # of a shape's time, once one of its sizes is doubled
 
 Trees = Callable[[dict[str, Value]], Value]  # log(measured / analytic), from the inputs
@@ -71,6 +71,7 @@ class Parameters(NamedTuple):
     floor_unmeasured: Value  # 1 where no training row was short enough to show the floor
     # 1 if `hw` is better than `trees_hw` in no figure, -1 if it is worse in none, and otherwise 0.
     weaker_card: Value
+    through_torch: Value  # 1 where `backend="torch"` was named
 
     def read(self, name: str) -> Value:
         """The value of a graph's input, such as `hw.sms`, `k.floor_us` or `log_low.2`."""
@@ -181,15 +182,19 @@ def _corrected(
 
 
 def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Trees) -> Answer:
-    cost, time_us = _corrected(xp, op, model, s, p, trees)
+    in_torch = vars(op.through_torch(xp, s))
+    run = op.named(
+        x if in_torch[name] is x else xp.where(p.through_torch > 0, in_torch[name], x)
+        for name, x in vars(s).items()
+    )
+    cost, time_us = _corrected(xp, op, model, run, p, trees)
     # Trees may step down anywhere, so hold the time near that of each shape with a size halved.
-    for half in op.fit_hints.halvings(xp, s):
+    for half in op.fit_hints.halvings(xp, run):
         _, half_us = _corrected(xp, op, model, half, p, trees)
         time_us = xp.maximum(time_us, _LEAST_AFTER_DOUBLING * half_us)
     limit_us: Value = 0.0
     if op.fit_hints.has_limits:
-        # `least_us` allows for overclocked memory and warm weights. An answer counts on neither.
-        limit_us = xp.maximum(least_us(xp, op, s, p.hw), op.transfer_us(xp, s, p.hw))
+        limit_us = xp.maximum(least_us(xp, op, s, p.hw), datasheet_us(xp, op, s, p.hw))
         time_us = xp.maximum(time_us, xp.maximum(_ABOVE_LIMIT * limit_us, _SHORTEST_ANSWER_US))
 
     sizes = extents(xp, op, s, p.hw.element_bytes)
@@ -241,6 +246,7 @@ def trace(op: Op, model: CostModel, lender: Op) -> Formula:
         unaligned_log_low=list(inputs("unaligned_log_low", knots).values()),
         unaligned_log_high=list(inputs("unaligned_log_high", knots).values()),
         weaker_card=tracer.input("weaker_card"),
+        through_torch=tracer.input("through_torch"),
         log_unaligned_slack=tracer.input("log_unaligned_slack"),
         floor_unmeasured=tracer.input("floor_unmeasured"),
     )

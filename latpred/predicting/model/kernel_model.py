@@ -13,7 +13,6 @@ import dataclasses
 import math
 import re
 import zlib
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -22,12 +21,11 @@ from latpred.core.locks import cached_property
 from latpred.ops.base import Op
 from latpred.predicting.model.forest import Forest
 from latpred.predicting.model.formula import KNOTS_US
-from latpred.predicting.model.similar_gpus import nearest_sibling
 
 SHARED = "shared"
 # Trees fitted to the shared constants' errors; see `FitHints.differs_by_gpu_class`.
 TRANSFER = "transfer"
-FEWEST_LIBRARY_ROWS = 100  # of one op, to say how fast a vendor's library is
+WHOLE_TIME = "time"  # in `KernelModel.factors`, in place of a constant's name
 
 
 def kernels_of(op: Op, dtype: str, backend: object, variant: int) -> str:
@@ -61,6 +59,10 @@ def gpu_key(gpu: str) -> str:
     return f"gpu/{gpu}"
 
 
+def vendor_key(vendor: str) -> str:
+    return f"vendor/{vendor}"
+
+
 def in_model_key(gpu: str) -> str:
     """The key of the trees that move a GPU's default answers towards its in-model rows."""
     return f"in_model/{gpu}"
@@ -83,6 +85,15 @@ class Spread:
 
     def widest(self, other: Spread) -> Spread:
         return Spread(list(map(min, self.low, other.low)), list(map(max, self.high, other.high)))
+
+    def at_most(self, factor: float) -> Spread:
+        most = math.log(factor)
+        return Spread([max(x, -most) for x in self.low], [min(x, most) for x in self.high])
+
+    def with_independent(self, other: Spread) -> Spread:
+        """The spread of the sum of two errors that have nothing to do with each other."""
+        low, high = map(math.hypot, self.low, other.low), map(math.hypot, self.high, other.high)
+        return Spread([-round(x, 4) for x in low], [round(x, 4) for x in high])
 
     def times(self, factor: float) -> Spread:
         return Spread([x * factor for x in self.low], [x * factor for x in self.high])
@@ -150,10 +161,17 @@ class KernelModel:
     unaligned_spread: Spread | None = None  # on held-out unaligned shapes
     # Whether `similar_gpus.real_card` compares SMs and clocks too, as version 1 of the format did.
     anchors_by_sms: bool = False
-    other_vendor_factor: float = 2.0  # the least that the interval spans on such a card, each way
-    # By vendor and family, for those outside `vendors`: how much slower their other ops were
-    # than kernel models like this one predicted.
-    slowdowns: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    # Whose libraries the shared level has learned. Another vendor's rows fit only their own levels.
+    vendors: list[str] = dataclasses.field(default_factory=list)
+    # For a card without rows, by the key of its vendor, its family or itself: factors on the shared
+    # constants, from what that card's other kernels or its whole steps show.
+    factors: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    # By vendor, the errors that those factors leave on kernels that they were not fitted to.
+    vendor_spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)
+    other_vendor_factor: float = 2.0  # what the interval spans each way, for any other vendor
+    widest_factor: float = 3.0  # and the most that it spans on an unseen family
+    # With no backend named, a family's cards share one answer; see `FitHints.backends_disagree`.
+    one_default_by_family: bool = False
     reads_usual_floor: bool = True  # version 1 of the format predates `FitHints.usual_floor_us`
     fp16_apart: bool = True  # False in version 1 models, which use the bf16 rate for fp16
     # Read only when a query needs them: LightGBM's text by key, and the JSON of the formula for
@@ -170,25 +188,14 @@ class KernelModel:
     def specs(self) -> dict[str, GpuSpec]:
         return {gpu: GpuSpec.from_dict(seen.spec) for gpu, seen in self.gpus.items()}
 
-    @property
-    def vendors(self) -> set[str]:
-        """The vendors whose libraries it has learned, which takes more than a few rows."""
-        rows: Counter[str] = Counter()
-        for gpu, spec in self.specs.items():
-            rows[spec.vendor] += self.gpus[gpu].rows
-        enough = min(FEWEST_LIBRARY_ROWS, max(rows.values()))
-        return {vendor for vendor in rows if rows[vendor] >= enough}
+    def factors_of(self, spec: GpuSpec) -> dict[str, float]:
+        """The most specific factor on each constant."""
+        keys = (vendor_key(spec.vendor), family_key(spec.family), gpu_key(spec.id))
+        return {name: x for key in keys for name, x in self.factors.get(key, {}).items()}
 
-    def knows_libraries_of(self, spec: GpuSpec) -> bool:
-        """Whether it has learned the vendor's libraries, or has a level for the card's family."""
-        cards = (card for card in self.specs.values() if card.vendor == spec.vendor)
-        return spec.vendor in self.vendors or nearest_sibling(spec, cards) is not None
-
-    def log_slowdown(self, spec: GpuSpec) -> float:
-        """The log slowdown of the card's family, or else the mean of its vendor's; 0 with none."""
-        families = {} if self.knows_libraries_of(spec) else self.slowdowns.get(spec.vendor, {})
-        factors = [families[spec.family]] if spec.family in families else list(families.values())
-        return sum(map(math.log, factors)) / max(len(factors), 1)
+    def scaled(self, constants: dict[str, float], spec: GpuSpec) -> dict[str, float]:
+        factors = self.factors_of(spec)
+        return {name: x * factors.get(name, 1.0) for name, x in constants.items()}
 
     def key(self, level: str, backend: str | None) -> str:
         """`backend`'s own entry at a level, or failing that the one for all backends."""

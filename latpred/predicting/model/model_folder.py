@@ -15,10 +15,10 @@ from typing import Any
 from latpred.core import paths
 from latpred.errors import ModelError
 from latpred.ops import OPS
-from latpred.predicting.model import version_1
+from latpred.predicting.model import version_1, version_2
 from latpred.predicting.model.kernel_model import KernelModel
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 REPORT_FILES = ("holdout.json", "predictions.parquet")
 
@@ -171,6 +171,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 def _load_kernel_model(archive: _Archive, described: dict[str, Any], version: int) -> KernelModel:
     if version == 1:
         version_1.upgrade(described)
+    if version <= 2:
+        version_2.upgrade(described)
 
     def member(name: str) -> Callable[[], str]:
         return functools.partial(archive.member, name)

@@ -34,7 +34,7 @@ def formulas(own_op: str) -> dict[str, Callable[[], str]]:
 
 
 def upgrade(described: dict[str, Any]) -> None:
-    """Bring a kernel model's description to today's layout."""
+    """Bring a kernel model's description to the layout of version 2."""
     described.update(
         kernels=described.pop("lane"),
         formulas=[],
