@@ -29,7 +29,7 @@ def test_one_more_row_is_seldom_much_faster(backend, step):
     assert (times_ms(rows.assign(M=rows["M"] + 1)) < 0.9 * times_ms(rows)).mean() <= 0.005
 
 
-@pytest.mark.parametrize("backend", [None, "torch"])
+@pytest.mark.parametrize("backend", [None, "sglang", "torch"])
 def test_doubling_a_size_of_attention_keeps_most_of_its_time(backend):
     rows = random_queries("attention", 1500, seed=1, gpus=GPUS).assign(backend=backend)
     # Leaving multi-head attention is a change of kernel. vLLM on an A100 splits the keys only for

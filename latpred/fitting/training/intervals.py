@@ -40,7 +40,7 @@ _OTHER_SOURCE = Spread.of_factor(1.15)
 # Two or three families can agree by chance, or all err to one side.
 _FAMILIES_WITH_A_MIDDLE, _FAMILIES_WITH_TAILS = 3, 4
 _SPREAD_OF_FEW_FAMILIES = Spread.of_factor(1.5)
-# Over PCIe, the host's topology decides more than the card does, and each card has rows of one host.
+# Over PCIe, the host's topology decides more than the card, and each card has rows of one host.
 _OTHER_HOST = Spread([-math.log(1.4)] * len(KNOTS_US), [math.log(2.5)] * len(KNOTS_US))
 _SCORED_ROWS = 6_000  # for each GPU and backend
 _NARROWEST = 0.01  # each way, in log time

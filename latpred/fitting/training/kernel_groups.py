@@ -60,7 +60,7 @@ def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, p
 
 
 def training_groups(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, pd.DataFrame]]:
-    """As `by_kernel_group`. On a GPU with few current rows, an old torch's also count as torch's."""
+    """As `by_kernel_group`. On a GPU with few current rows, an old torch's count as torch's too."""
     groups = {group.name: (group, part) for group, part in by_kernel_group(op, rows)}
     old = rows[rows["backend"] == OLD_TORCH]
     for group, part in by_kernel_group(op, old.assign(backend="torch")) if len(old) else ():
