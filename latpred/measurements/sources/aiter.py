@@ -100,7 +100,11 @@ def read_moe(table: pd.DataFrame) -> Rows:
     t = t.assign(stated=stated, dtype=stated.map(_MOE_DTYPES))
     for name in t.loc[t["dtype"].isna(), "stated"].unique():
         t = leave_out(t, t["stated"] == name, f"dtype {name}", skipped)
-    slower = t.sort_values("us").duplicated(["gpu", "dtype", *_MOE_FIELDS.values()]).sort_index()
+    layer = ["gpu", "dtype", *(name for name in _MOE_FIELDS.values() if name != "token")]
+    # Some tables extend a layer's best kernel to sizes that were not run, and repeat its time.
+    copied = t.groupby([*layer, "us"])["token"].transform("nunique") > 1
+    t = leave_out(t, copied, "one time that is listed for several numbers of tokens", skipped)
+    slower = t.sort_values("us").duplicated([*layer, "token"]).sort_index()
     t = leave_out(t, slower, "the slower of two kernels for one MoE layer", skipped)
     shapes = pd.DataFrame({ours: t[theirs] for ours, theirs in _MOE_FIELDS.items()})
     return _finish(t, shapes.assign(op="moe", dtype=t["dtype"], skew=0.0, tp=1, ep=1), skipped)

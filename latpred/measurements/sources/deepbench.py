@@ -1,4 +1,4 @@
-"""DeepBench's workbooks: cuDNN 7.6's fastest algorithm for each convolution, in ms."""
+"""DeepBench's workbooks: cuDNN 7.6's convolutions and both their gradients, in milliseconds."""
 
 from __future__ import annotations
 
