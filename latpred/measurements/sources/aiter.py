@@ -84,7 +84,8 @@ def read_batched(table: pd.DataFrame) -> Rows:
 def read_moe(table: pd.DataFrame) -> Rows:
     """The `tuned_fmoe` tables as one, since a layer may be in several. Its fastest time is kept.
 
-    A time is that of both expert stages on one rank, under near-balanced routing.
+    A time is that of both expert stages on one rank. Tokens pick their experts at random, which
+    is nearest to `skew=0`, though a small batch then reaches fewer experts than a balanced one.
     """
     formats = ["q_type", "q_dtype_a", "q_dtype_w"]
     require(table, ["cu_num", "us", *formats, *_MOE_FIELDS.values()], "aiter MoE")
