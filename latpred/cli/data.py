@@ -17,8 +17,8 @@ def fetch(
     source: Annotated[
         list[str] | None,
         typer.Option(
-            help="Only this one, repeatable: aiconfigurator, aiter, llmservingsim, miopen, "
-            "neusight, pipeweave, vidur."
+            help="Only this one, repeatable: aiconfigurator, aiter, cudnn-frontend, deepbench, "
+            "hipkittens, iree, llmservingsim, miopen, neusight, pipeweave, vidur."
         ),
     ] = None,
     as_json: JsonFlag = False,

@@ -301,7 +301,7 @@ def test_predicting_imports_nothing_heavy(tmp_path):
     )
     loaded = set(done.stdout.split())
     assert "latpred.predicting.predictor" in loaded, done.stderr
-    assert not loaded & {"torch", "triton", "pandas", "lightgbm", "sklearn", "requests"}
+    assert not loaded & {"torch", "triton", "pandas", "lightgbm", "sklearn", "requests", "openpyxl"}
 
 
 def test_speculative_decoding_is_unseen_and_says_how_it_is_priced():

@@ -17,6 +17,7 @@ from latpred.measurements.sources import (
     aiter,
     corpus,
     downloads,
+    hipkittens,
     llmservingsim,
     neusight,
     pipeweave,
@@ -377,6 +378,22 @@ def test_public_files_take_their_gpu_and_model_from_their_paths(tmp_path, monkey
     assert public.notes == ["pipeweave lacks a file."]
 
 
+@pytest.mark.parametrize(
+    ("source", "table", "users_own"),
+    [
+        (vidur, vidur_table(), lambda table: vidur.read(table, "A40")),
+        (neusight, PRODUCTS, neusight.read),
+    ],
+)
+def test_only_the_public_tables_are_of_torch_2023(source, table, users_own, tmp_path):
+    table.to_csv(tmp_path / "mlp.csv")
+    file = downloads.SourceFile(source.ORIGIN, "a/b", "a40/org/Net/mlp.csv", tmp_path / "mlp.csv")
+    [public] = source.read_files([file], ())
+    own = list(users_own(table).frame["backend"])
+    assert "torch" in own and "torch2023" not in own
+    assert list(public.frame["backend"]) == [{"torch": "torch2023"}.get(x, x) for x in own]
+
+
 def test_the_smallest_real_table_of_each_repository_passes_the_audit(shared, tmp_path, monkeypatch):
     pinned = [file for file in downloads.manifest() if not file.is_wheel]
     largest_first = sorted(pinned, key=lambda file: -file.bytes)
@@ -393,5 +410,10 @@ def test_the_smallest_real_table_of_each_repository_passes_the_audit(shared, tmp
     monkeypatch.setenv("LATPRED_MIRROR", str(tmp_path))
     public = corpus.load_public()
     origins = {origin for rows in public.rows.values() for origin in rows["origin"].unique()}
-    assert origins == {"aiter", "vidur", "llmservingsim", "neusight", "pipeweave"}
-    assert not public.set_aside and not public.notes
+    assert origins == {"aiter", "vidur", "llmservingsim", "neusight", "pipeweave"} | {
+        "iree",
+        "hipkittens",
+        "cudnn-frontend",
+    }
+    # The twelve small files of HipKittens are all read, with the ten rows of a known slow path.
+    assert public.set_aside == {hipkittens._SLOW_PATH: 10} and not public.notes

@@ -245,12 +245,14 @@ def test_the_command(server, cli):
 
 
 def test_the_manifest_pins_the_published_files(shared):
-    first, more = (
+    first, more, vendors = (
         {
             (r["repo"], r["commit"], r["path"], r["sha256"])
             for r in csv.DictReader((shared / "sources" / name).read_text().splitlines())
         }
-        for name in ("MANIFEST.csv", "MANIFEST-more.csv")
+        for name in ("MANIFEST.csv", "MANIFEST-more.csv", "MANIFEST-vendors.csv")
     )
+    # cudnn-frontend's norms are not read, nor is its older commit, with the B200's table.
+    unread = {file for file in vendors if "/norms/" in file[2] or file[1].startswith("0b1577c")}
     ours = {(f.repo, f.version, f.path, f.sha256) for f in downloads.manifest() if not f.is_wheel}
-    assert ours == first | more
+    assert ours == first | more | (vendors - unread)
