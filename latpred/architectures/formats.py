@@ -94,7 +94,9 @@ def _group_weights(group: Config) -> Format:
     elif bits != 4:
         return Format(f"fp{bits}", None, bits / 8 + _per_group(weights, 1))
     elif weights.get("group_size", default=_NVFP4_GROUP) != _NVFP4_GROUP:
-        name = "mxfp4"
+        inputs = group.part("input_activations")
+        is_fp4 = (inputs.get("type"), inputs.get("num_bits")) == ("float", 4)
+        name = "mxfp4_w4a4" if is_fp4 else "mxfp4"
     elif group.get("input_activations"):
         name = "nvfp4"
     else:
@@ -186,8 +188,11 @@ def quark_format(scheme: Config) -> Format:
     kind = str(weights.get("dtype"))[:20]
     if kind.startswith("fp8"):
         return Format("fp8", "fp8")
+    if kind == "fp4" and weights.get("group_size") == _NVFP4_GROUP:
+        return Format("nvfp4", "nvfp4")
     if kind == "fp4":
-        name = "nvfp4" if weights.get("group_size") == _NVFP4_GROUP else "mxfp4"
+        inputs = scheme.get("input_tensors")
+        name = "mxfp4_w4a4" if isinstance(inputs, dict) and inputs.get("dtype") == kind else "mxfp4"
         return Format(name, name)
     if kind.startswith("fp6"):
         return Format("mxfp6", None, 6 / 8 + 1 / _MX_GROUP)
@@ -197,9 +202,11 @@ def quark_format(scheme: Config) -> Format:
 
 
 def _fp_quant(settings: Config) -> Format:
+    """Its `forward_dtype` is that of the weights and of their inputs."""
     kind = str(settings.get("forward_dtype", default="nvfp4"))
     is_packed = not (settings.get("pseudoquantization") or settings.get("store_master_weights"))
-    return Format("fp_quant", kind if is_packed and kind in ("nvfp4", "mxfp4") else None)
+    dtype = {"nvfp4": "nvfp4", "mxfp4": "mxfp4_w4a4"}.get(kind)
+    return Format("fp_quant", dtype if is_packed else None)
 
 
 def _aqlm(settings: Config) -> Format:

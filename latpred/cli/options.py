@@ -44,8 +44,8 @@ Skew = Annotated[float, typer.Option(help="The power law of expert routing; 0 is
 Dtype = Annotated[
     str | None,
     typer.Option(
-        help="bf16, fp16 or fp32; or, for the linears alone, fp8, fp8_block, nvfp4, mxfp4, int4 "
-        "or int8. Default: the checkpoint's."
+        help="bf16, fp16 or fp32; or, for the linears alone, fp8, fp8_block, nvfp4, mxfp4, "
+        "mxfp4_w4a4, int4 or int8. Default: the checkpoint's."
     ),
 ]
 KvDtype = Annotated[

@@ -19,6 +19,7 @@ class Dtype(NamedTuple):
     tensor_cores: bool = True
     quantised: bool = False  # a format for a GEMM's operands; the activations around it are 16-bit
     weights_only: bool = False  # quantised, but multiplied in 16 bits with 16-bit inputs
+    without_units: str | None = None  # the weights-only dtype that runs it on other GPUs
     accumulates_in_half: bool = False  # may do so, which doubles a GeForce's rate
     first_capability: float = 0.0  # the oldest NVIDIA compute capability with kernels for it
 
@@ -88,6 +89,7 @@ DTYPES = {
         borrows_from=("fp8", "fp8_block", "16bit", "fp32"),
         spellings="fp4 float4 float4_e2m1fn_x2",
         quantised=True,
+        without_units="int4",
         first_capability=10.0,
     ),
     "tf32": Dtype(
@@ -133,6 +135,7 @@ DTYPES = {
         borrows_from=("nvfp4", "fp8", "fp8_block", "16bit", "fp32"),
         spellings="w4a4_mxfp4",
         quantised=True,
+        without_units="mxfp4",
         first_capability=10.0,
     ),
 }
@@ -149,7 +152,10 @@ def find_dtype(value: object) -> str | None:
 
 
 def dtype_of_width(element_bytes: float, likeliest: str) -> str:
-    """A dtype of that size. Formulas know a dtype field by its size alone."""
+    """A dtype of that size. Formulas know a dtype field by its size alone.
+
+    Of several with one size, it is `likeliest`, or else the first that is listed.
+    """
     for name in (likeliest, *DTYPES):
         if DTYPES[name].element_bytes == element_bytes:
             return name

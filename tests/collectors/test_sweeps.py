@@ -185,7 +185,14 @@ def test_a_dry_run_with_a_budget_lists_what_should_fit(cli):
 
 def test_it_lists_the_pairs_that_cannot_be_collected(cli):
     table = json.loads(cli("collect", "--supported", "--json")[1])
-    assert table["gemm"]["cannot be collected"] == ["fp8_block", "nvfp4", "int8", "int4", "mxfp4"]
+    assert table["gemm"]["cannot be collected"] == [
+        "fp8_block",
+        "nvfp4",
+        "int8",
+        "int4",
+        "mxfp4",
+        "mxfp4_w4a4",
+    ]
     assert "bf16" in table["moe"]["cannot be collected"]
     assert "all_reduce needs several GPUs" in cli("collect", "--supported")[1]
 

@@ -169,6 +169,13 @@ def test_aiconfigurator_gets_every_split_of_the_experts(tmp_path):
     assert found["latency"] == near(ms("moe", tokens=16, **shape))
 
 
+def test_aiconfigurator_gets_mxfp4_w4a4_under_a_label_that_it_knows(tmp_path):
+    options = {"dtype": "mxfp4_w4a4", "limits": SMALL}
+    export("aiconfigurator", "qwen3-30b", "B200", tmp_path / "out", **options)
+    assert set(table(tmp_path, "gemm_perf.parquet")["gemm_dtype"]) == {"bfloat16", "nvfp4"}
+    assert set(table(tmp_path, "moe_perf.parquet")["moe_dtype"]) == {"nvfp4"}
+
+
 def test_aiconfigurator_gets_vllms_latent_attention_as_one_timing(tmp_path):
     export("aiconfigurator", "deepseek-v3", "H100", tmp_path / "out", tp=[8], limits=SMALL)
     decodes = table(tmp_path, "mla_generation_module_perf.parquet")

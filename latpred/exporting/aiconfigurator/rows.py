@@ -12,7 +12,8 @@ from latpred.exporting.grids import sizes
 from latpred.exporting.job import Job
 from latpred.schedule.kernel import Kernel
 
-GEMM_DTYPES = {"int4": "int4_wo", "mxfp4": "int4_wo", "int8": "sq"}  # where its name differs
+# Where its name differs, or it lacks the dtype and has one that runs on the same units.
+GEMM_DTYPES = {"int4": "int4_wo", "mxfp4": "int4_wo", "mxfp4_w4a4": "nvfp4", "int8": "sq"}
 
 # Rows of one table: its path as family/table, and the rows.
 Rows = Iterator[tuple[str, pd.DataFrame]]

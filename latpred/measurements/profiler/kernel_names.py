@@ -23,6 +23,7 @@ _MOST_JOINED = 8  # kernels of one call whose names are stored
 # The first match wins, because a name also lists its accumulator's type.
 _DTYPES = {
     TF32: r"tf32|tfloat32|tensorop_s1688gemm_\d|nvjet_(sm\d+_)?sss|^cijk_\w+?_s_mx_",
+    "mxfp4_w4a4": r"afp4_?wfp4|f4gemm_\w*per1x32",
     "mxfp4": r"mxe2m1|mxfp4",
     "nvfp4": r"e2m1|nvf4",
     "fp8": r"e4m3|e5m2|nvjet_(sm\d+_)?[qr]",

@@ -16,6 +16,8 @@ from latpred.schedule.kernel import UPCAST_LIKE
 _PARTS: tuple[Part, ...] = get_args(Part)
 # Published 4-bit checkpoints leave these in 16 bits, since they lose too much in 4.
 _KEPT_FROM_4_BITS: tuple[Part, ...] = ("latent", "indexer", "recurrent_in", "recurrent_out")
+# Engines say fp8 whatever its scales are, and mxfp4 whatever its inputs are.
+_LOOSE_NAMES = (("fp8", "fp8_block"), ("mxfp4", "mxfp4_w4a4"))
 
 
 class Weights(NamedTuple):
@@ -71,8 +73,7 @@ def choose_precision(
 def needed_dtype(model: Architecture, asked: str | None) -> str | None:
     """The dtype that a GPU must have units for. None where the checkpoint stays as it is stored."""
     stored = model.checkpoint and model.checkpoint.main.dtype
-    # Engines say fp8 whatever its scales are.
-    return None if stored == asked or (asked, stored) == ("fp8", "fp8_block") else asked
+    return None if stored == asked or (asked, stored) in _LOOSE_NAMES else asked
 
 
 def _replacement_notes(replaced: Checkpoint | None, dtype: str) -> tuple[str, ...]:
@@ -123,8 +124,9 @@ def _running(stored: Format, gpu: GpuSpec, activations: str) -> Weights:
     if stored.dtype and has_units and not stored.weights_only:
         return Weights(stored.dtype, element_bytes)
     # Otherwise a kernel widens them as it reads them.
-    if stored.dtype and element_bytes < 1 and gpu.supports("int4"):
-        return Weights("int4", element_bytes)
+    narrow = stored.dtype and DTYPES[stored.dtype].without_units
+    if narrow and gpu.supports(narrow):
+        return Weights(narrow, element_bytes)
     if stored.dtype and all(map(gpu.supports, UPCAST_LIKE)):
         return Weights(stored.dtype if has_units else activations, element_bytes, upcast=True)
     return Weights(activations, element_bytes)

@@ -34,8 +34,12 @@ _FAST_EXPERTS = _Substitute(
 _SUBSTITUTES: dict[tuple[str | None, str, str], _Substitute] = {
     ("trtllm", "gemm", "fp8"): _STATIC_SCALES,
     ("trtllm", "gemm", "nvfp4"): _STATIC_SCALES,
+    ("trtllm", "gemm", "mxfp4_w4a4"): _Substitute(
+        TYPICAL, "Priced as a typical GEMM: the format has no scale for a whole tensor."
+    ),
     ("trtllm", "moe", "fp8_block"): _FAST_EXPERTS,
     ("trtllm", "moe", "nvfp4"): _FAST_EXPERTS,
+    ("trtllm", "moe", "mxfp4_w4a4"): _FAST_EXPERTS,
     ("trtllm", "moe", "mxfp4"): _Substitute(
         "vllm", "Priced as vLLM's, whose table has more layouts."
     ),

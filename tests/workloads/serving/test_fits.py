@@ -231,7 +231,6 @@ def test_the_commands_print_the_room_and_put_a_misfit_first(cli):
 
 def test_deployments_that_really_ran_start(shared):
     runs = pd.read_csv(shared / "runs" / "serving.csv")
-    runs["dtype"] = runs["dtype"].replace("mxfp4_w4a4", "mxfp4")  # whose weights are as large
     settings = ["model", "gpu", "dtype", "kv_dtype", "tp", "max_batch_tokens"]
     for run in runs[settings].drop_duplicates().astype(object).to_dict("records"):
         run = {name: value for name, value in run.items() if not pd.isna(value)}
