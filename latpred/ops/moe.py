@@ -63,6 +63,7 @@ class Moe(Op):
         "hot_rank_exponent": Constant(0.5, 0.1, 1.2, "Its fall with a rank's experts"),
         "reach": Constant(0.8, 0.1, 4.0, "Experts that skewed routing reaches"),
         "reach_exponent": Constant(0.7, 0.2, 1.5, "Their growth with the load"),
+        "even_randomness": Constant(0.05, 0.002, 1.0, "How far even routing is by chance", sd=3.0),
         "own_traffic": Constant(2.0, 0.05, 20.0, "Passes over this rank's routed tokens"),
         "all_traffic": Constant(1.0, 0.005, 20.0, "Passes over every rank's routed tokens"),
         "token_traffic": Constant(1.0, 0.02, 40.0, "Passes over the tokens"),
@@ -112,7 +113,9 @@ class Moe(Op):
         skewed = local * (1 - xp.exp(-k.reach * xp.power(load, k.reach_exponent)))
         skew_share = xp.minimum(s.skew, 1.0)
         balanced = xp.minimum(routed, local)
-        active = balanced + skew_share * (xp.minimum(skewed, balanced) - balanced)
+        # Some benchmarks deal the tokens out, and others draw each one's experts at random.
+        even = balanced + k.even_randomness * (local * (1 - xp.exp(-load)) - balanced)
+        active = even + skew_share * (xp.minimum(skewed, even) - even)
         active = xp.maximum(active, xp.maximum(routed / s.tokens, 1.0))
 
         weights = active * _expert_weights(s) * hw.element_bytes

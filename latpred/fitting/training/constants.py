@@ -45,9 +45,8 @@ def refine(
     `stiffness` is the mean log error worth accepting to keep a constant within a factor of e.
     """
     log_us, limits = sample.log_us, sample.limits
-    free = list(limits)
-    if np.quantile(log_us, 0.01) > np.log(_FAR_ABOVE_FLOOR * prior["floor_us"]):
-        free.remove("floor_us")
+    hides_floor = np.quantile(log_us, 0.01) > np.log(_FAR_ABOVE_FLOOR * prior["floor_us"])
+    free = [name for name in limits if name != "floor_us" or not hides_floor]
     low, high = np.log([[limits[name].low, limits[name].high] for name in free]).T
     start = np.clip(np.log([prior[name] for name in free]), low + 1e-3, high - 1e-3)
     # A few rows must not outvote the prior as easily as thousands do.

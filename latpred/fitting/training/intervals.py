@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -24,7 +25,7 @@ from latpred.predicting.fast import sum_trees
 from latpred.predicting.model import similar_gpus
 from latpred.predicting.model.forest import Positions
 from latpred.predicting.model.formula import KNOTS_US
-from latpred.predicting.model.kernel_model import SHARED, KernelModel, Spread, gpu_key
+from latpred.predicting.model.kernel_model import SHARED, KernelModel, Spread, backend_key, gpu_key
 
 _TAIL = 0.05  # of the errors, beyond each end of the interval
 _FEWEST_ROWS = 40  # to size an interval from
@@ -36,7 +37,8 @@ _HELD_OUT_SHARE, _UNALIGNED_HELD_OUT_SHARE = 0.15, 0.33
 _FOLDS = 4
 _ENOUGH_OWN_ROWS = 100  # of a GPU, to leave out its neighbours' errors
 # Sources that time the same GEMMs on the same GPU differ by 3 to 15%.
-_OTHER_SOURCE = Spread.of_factor(1.15)
+_OTHER_SOURCE = Spread.of_factor(1.13)
+_LEAST_UNSEEN = Spread.of_factor(1.2)
 # Two or three families can agree by chance, or all err to one side.
 _FAMILIES_WITH_A_MIDDLE, _FAMILIES_WITH_TAILS = 3, 4
 _SPREAD_OF_FEW_FAMILIES = Spread.of_factor(1.5)
@@ -109,7 +111,7 @@ def _typical_spread(parts: list[LogErrors]) -> Spread | None:
 def _unseen_spread(families: list[LogErrors]) -> Spread | None:
     """The spread of held-out families' errors, never narrower than a measured card's minimum."""
     few = len(families) < _FAMILIES_WITH_TAILS
-    least = _SPREAD_OF_FEW_FAMILIES if few else _OTHER_SOURCE.times(_NEXT_FAMILY_WIDENING)
+    least = _SPREAD_OF_FEW_FAMILIES if few else _LEAST_UNSEEN
     spread = _typical_spread(families)
     return spread and spread.times(_NEXT_FAMILY_WIDENING).widest(least)
 
@@ -128,17 +130,19 @@ def lend_unseen_spreads(models: Collection[KernelModel]) -> None:
 
     That is its own error on new shapes, with the usual error of like ops on a new family.
     """
+    lenders = [
+        model
+        for model in models
+        if len({spec.family for spec in model.specs.values()}) >= _FAMILIES_WITH_TAILS
+    ]
     for model in models:
         own = [seen.spread for seen in model.gpus.values() if seen.spread]
-        like = [
-            other.unseen_spread
-            for other in models
-            if other.unseen_spread
-            and OPS[other.op].kind == OPS[model.op].kind
-            and len({spec.family for spec in other.specs.values()}) >= _FAMILIES_WITH_TAILS
-        ]
-        if own and like and not model.unseen_spread:
-            model.unseen_spread = _median(own).with_independent(_median(like))
+        like = [other for other in lenders if OPS[other.op].kind == OPS[model.op].kind]
+        dtypes = re.split("[+.]", model.kernels)[0]
+        like = [other for other in like if other.kernels == dtypes] or like
+        theirs = [other.unseen_spread for other in like if other.unseen_spread]
+        if own and theirs and not model.unseen_spread:
+            model.unseen_spread = _median(own).with_independent(_median(theirs))
 
 
 def hold_out_families(fit: LevelFit) -> None:
@@ -186,12 +190,9 @@ def _held_out(group: KernelGroup, rows: pd.DataFrame, seed: int) -> list[Mask]:
 class _HeldOutErrors:
     """The errors on held-out shapes, sorted by the interval that each will size."""
 
-    bench_backends: dict[str, str]
     # By GPU and backend.
     by_entry: dict[tuple[str, str], list[LogErrors]] = dataclasses.field(default_factory=dict)
     unaligned: list[LogErrors] = dataclasses.field(default_factory=list)
-    # Of one source's rows, asked of what was learned from another source on the same GPU.
-    across_sources: list[LogErrors] = dataclasses.field(default_factory=list)
 
     def of(self, gpu: str, backend: str) -> list[LogErrors]:
         return _joined(self.by_entry.get((gpu, backend), []))
@@ -203,10 +204,14 @@ def _joined(parts: list[LogErrors]) -> list[LogErrors]:
     return [(np.concatenate(log_us), np.concatenate(errors))] if parts else []
 
 
+def _own_errors(trial: KernelModel, sample: Sample, gpu: str, backend: str) -> LogErrors:
+    constants = trial.constants[trial.key(gpu_key(gpu), backend)]
+    return _part(*_errors(trial, sample, constants, trial.own_forests(gpu, backend)))
+
+
 def _score(trial: KernelModel, scored: Sample, asked: Asked, errors: _HeldOutErrors) -> None:
     def part(gpu: str, backend: str, at: Positions) -> LogErrors:
-        level, forests = trial.key(gpu_key(gpu), backend), trial.own_forests(gpu, backend)
-        return _part(*_errors(trial, scored[at], trial.constants[level], forests))
+        return _own_errors(trial, scored[at], gpu, backend)
 
     for gpu, mine in by_label(scored.gpu, np.arange(len(scored))):
         entries = dict(by_label(scored.backend, mine)) if gpu in trial.gpus else {}
@@ -220,17 +225,28 @@ def _score(trial: KernelModel, scored: Sample, asked: Asked, errors: _HeldOutErr
                 errors.unaligned.append(part(gpu, backend, at[odd]))
             if not odd.all():
                 errors.by_entry.setdefault((gpu, backend), []).append(part(gpu, backend, at[~odd]))
-        common = entries.get(ALL_BACKENDS, mine[:0])
-        in_model = common[scored.in_model[common] & ~scored.unaligned[common]]
-        if len(in_model) and gpu in errors.bench_backends:
-            errors.across_sources.append(part(gpu, errors.bench_backends[gpu], in_model))
 
 
-def _bench_backends(rows: pd.DataFrame) -> dict[str, str]:
-    """For each GPU with rows from inside a model, a backend that only a bench measured on it."""
+def _bench_entries(rows: pd.DataFrame) -> list[tuple[str, str]]:
+    """For each GPU with rows from inside a model, the backends that only a bench measured on it."""
     cold = (rows["cache"] == "cold").groupby([rows["gpu"], rows["backend"]], observed=True).any()
     both = {gpu for gpu, _ in cold.index[cold]}
-    return {gpu: backend for gpu, backend in sorted(cold.index[~cold], reverse=True) if gpu in both}
+    return [(gpu, backend) for gpu, backend in sorted(cold.index[~cold]) if gpu in both]
+
+
+def _across_sources(
+    trial: KernelModel, in_model: Sample, benches: list[tuple[str, str]]
+) -> list[LogErrors]:
+    """For each GPU, the errors on one source's rows of what was learned from another's.
+
+    The nearest backend counts, since how far the backends lie apart is in the interval already.
+    """
+    parts = []
+    aligned = np.flatnonzero((in_model.backend == ALL_BACKENDS) & ~in_model.unaligned)
+    for gpu, at in by_label(in_model.gpu, aligned):
+        each = [_own_errors(trial, in_model[at], *entry) for entry in benches if entry[0] == gpu]
+        parts += sorted(each, key=lambda part: np.abs(part[1]).mean())[:1]
+    return parts
 
 
 def _trial_entries(model: KernelModel, asked: Asked, sources: list[tuple[str, str]]) -> Asked:
@@ -256,21 +272,31 @@ def _scored(group: KernelGroup, rows: pd.DataFrame) -> Mask:
     return mask
 
 
-def _least_default_spread(model: KernelModel, gpu: str, other_source: Spread) -> Spread:
+def _default_spread(model: KernelModel, gpu: str, own: Spread, across: Spread | None) -> Spread:
+    """One source agrees with itself better than with whatever the user will run."""
     spec = model.specs[gpu]
     if model.class_spreads and link_class(spec) == "bus":
-        return _OTHER_HOST
-    # `other_source` was measured on another vendor's libraries, and says nothing of this one's.
-    return other_source if spec.vendor in model.vendors else _SPREAD_OF_FEW_FAMILIES
+        return own.widest(_OTHER_HOST)
+    if spec.vendor not in model.vendors:  # tuned or warm rows, with no others to compare them to
+        return own.widest(_SPREAD_OF_FEW_FAMILIES)
+    if not model.backends:  # rows that name no library are a user's own, and are what will run
+        return own
+    return own.with_independent(_OTHER_SOURCE).widest(across or own)
+
+
+def _spread_of_few_rows(model: KernelModel, errors: _HeldOutErrors) -> Spread | None:
+    """For a GPU with too few rows to test on: halfway from the others' to an unseen family's."""
+    unseen = model.unseen_spread and model.unseen_spread.at_most(model.widest_factor)
+    others = spread_of([part for gpu in model.gpus for part in errors.of(gpu, ALL_BACKENDS)])
+    return others.widened(unseen, 0.5) if others and unseen else unseen
 
 
 def size_seen_spreads(
     model: KernelModel, group: KernelGroup, rows: pd.DataFrame, settings: Settings
 ) -> None:
     """Size each seen GPU's intervals from trial fits that leave some shapes out."""
-    errors = _HeldOutErrors(_bench_backends(rows))
-    sources = list(errors.bench_backends.items())
-    asked = settings.asked and _trial_entries(model, settings.asked, sources)
+    errors, benches, across = _HeldOutErrors(), _bench_entries(rows), None
+    asked = settings.asked and _trial_entries(model, settings.asked, benches)
     trial_settings = dataclasses.replace(settings.scaled(rows=0.5, trees=0.75), asked=asked)
     own, scored = (rows["op"] == model.op).to_numpy(), _scored(group, rows)
     for held in _held_out(group, rows, settings.seed + 1):
@@ -278,13 +304,15 @@ def size_seen_spreads(
             fit = LevelFit(group, rows[~held], trial_settings)
             trial = fit.fit_forests()
             _score(trial, draw(group, rows[held & scored], _SCORED_ROWS, fit.rng), asked, errors)
+            fitted = [x for x in benches if backend_key(gpu_key(x[0]), x[1]) in trial.constants]
+            if fitted and not across:
+                in_model = draw(group, rows[rows["cache"] == "cold"], _SCORED_ROWS, fit.rng)
+                across = spread_of(_across_sources(trial, in_model, fitted))
     model.unaligned_spread = spread_of(_joined(errors.unaligned))
-    other_source = (spread_of(errors.across_sources) or _OTHER_SOURCE).widest(_OTHER_SOURCE)
+    of_few_rows = _spread_of_few_rows(model, errors)
     for gpu, seen in model.gpus.items():
-        # A GPU with too few rows to test on is little better known than an unseen one.
-        spread = spread_of(errors.of(gpu, ALL_BACKENDS)) or model.unseen_spread
+        spread = spread_of(errors.of(gpu, ALL_BACKENDS)) or of_few_rows
         for backend in seen.backends:
             if named := spread_of(errors.of(gpu, backend)) or spread:
                 seen.named_spreads[backend] = named
-        # One source agrees with itself better than with whatever the user will run.
-        seen.spread = spread and spread.widest(_least_default_spread(model, gpu, other_source))
+        seen.spread = spread and _default_spread(model, gpu, spread, across)

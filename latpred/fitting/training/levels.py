@@ -149,7 +149,7 @@ class LevelFit:
     @property
     def common_rows(self) -> Positions:
         """Those that the shared level's entry for all backends learns from."""
-        return self.shared_rows[self.sample.backend[self.shared_rows] == ALL_BACKENDS]
+        return np.compress(self.sample.backend[self.shared_rows] == ALL_BACKENDS, self.shared_rows)
 
     def _wanted(self) -> npt.NDArray[np.bool_]:
         """The rows of the family and GPU entries that `settings.asked` reads."""
