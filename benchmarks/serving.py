@@ -83,7 +83,7 @@ def step_ms(step, pricer):
     for kernel, calls, answer in prices.rows:
         compute_ms = answer.flops / gpu.peak_tflops(kernel.dtype) / 1e9
         baseline_ms += calls * (max(compute_ms, answer.bytes / gpu.mem_bw_gbs / 1e6) / 0.8 + 3e-3)
-    return prices.total.ms, baseline_ms
+    return prices.total_ms, baseline_ms
 
 
 def stated_dtype(run):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from latpred.ops import FIELDS
+from latpred.schedule.interval import Part
 from latpred.schedule.kernel import describe_shape
 from latpred.schedule.pricing import PricedKernel, Prices
 
@@ -30,9 +32,15 @@ def ops_table(prices: Prices) -> pd.DataFrame:
     """A row for each kernel. Times, FLOPs and bytes are those of all its calls together."""
     if not prices.rows:
         return pd.DataFrame(columns=_COLUMNS)
-    rows = [_row(priced, prices.total.ms) for priced in prices.rows]
+    rows = [_row(priced, prices.total_ms) for priced in prices.rows]
     names = dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row)])
     return pd.DataFrame({name: _column(name, rows) for name in names}, copy=False)
+
+
+def parts_of_table(ops: pd.DataFrame) -> Iterator[Part]:
+    """Some rows of that table, as `Interval.total` takes them."""
+    names = ("op", "per_call_ms", "gpu_time_ms", "low_ms", "high_ms")
+    return zip(*(ops[name].tolist() for name in names), strict=True)
 
 
 def _row(priced: PricedKernel, total_ms: float) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from latpred.errors import QueryError
 from latpred.ops.formula_parts import baseline_us
 from latpred.predicting.prediction import Prediction
 from latpred.predicting.predictor import Predictor, default_predictor, load, predict_on_gpu
-from latpred.schedule.interval import Interval
+from latpred.schedule.interval import Interval, Part, parts_of
 from latpred.schedule.kernel import TYPICAL, UPCAST_LIKE, Kernel
 from latpred.schedule.launches import Schedule, count_kernels
 from latpred.schedule.own_data import OwnShares
@@ -47,21 +47,17 @@ class Prices:
 
     def __init__(self, calls: dict[Kernel, int], answers: list[Prediction]) -> None:
         self._calls, self.answers = calls, answers
-        time_ms = low_ms = high_ms = bandwidth_ms = 0.0
+        time_ms = bandwidth_ms = 0.0
         by_support: dict[str, float] = {}
         timed = []
         for (kernel, count), answer in zip(calls.items(), answers, strict=True):
             own_ms = count * answer.gpu_time_ms
             time_ms += own_ms
-            low_ms += count * answer.low_ms
-            high_ms += count * answer.high_ms
             if kernel.pricing == "bandwidth":
                 bandwidth_ms += own_ms
             by_support[answer.support] = by_support.get(answer.support, 0.0) + own_ms
             timed.append((answer, own_ms))
-        # The sum of kernel times, whether they overlap or not. The ends add up too, as if all the
-        # kernels' errors went the same way.
-        self.total = Interval(time_ms, low_ms, high_ms)
+        self.total_ms = time_ms  # of the kernels, whether they overlap or not
         # The level of support that covers the most time.
         self.support = max(sorted(by_support), key=by_support.__getitem__, default="unseen")
         self.own_shares = OwnShares.of(timed)
@@ -71,17 +67,22 @@ class Prices:
     def rows(self) -> list[PricedKernel]:
         return list(map(PricedKernel, self._calls, self._calls.values(), self.answers))
 
+    @property
+    def parts(self) -> list[Part]:
+        """What `Interval.total` takes, to give `total_ms` its interval."""
+        return parts_of(self.answers, self._calls.values())
+
     @cached_property
-    def per_call(self) -> dict[Kernel, Interval]:
-        return {row.kernel: Interval.of(row.answer) for row in self.rows}
+    def _per_call_ms(self) -> dict[Kernel, float]:
+        return {row.kernel: row.answer.gpu_time_ms for row in self.rows}
 
     def time_ms(self, kernel: Kernel) -> float:
         """The estimate for one call, as `simulate` asks for it."""
-        return self.per_call[kernel].ms
+        return self._per_call_ms[kernel]
 
     def share(self, rows: Iterable[PricedKernel]) -> float:
         """The fraction of the total that these rows take."""
-        return sum(row.time_ms for row in rows) / self.total.ms
+        return sum(row.time_ms for row in rows) / self.total_ms
 
 
 class Pricer:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.memory import device_gb
+from latpred.schedule.interval import Interval
 from latpred.schedule.kernel import Kernel
 from latpred.schedule.ops_table import ops_table
 from latpred.schedule.pricing import Prices
@@ -27,7 +28,7 @@ class ModelPrediction:
     gpu: str
     dtype: str
     gpu_time_ms: float
-    low_ms: float  # the sums of the ops' 90% bounds, as if all their errors went the same way
+    low_ms: float  # the 90% interval
     high_ms: float
     tokens_per_s: float | None  # over the whole batch; None for a module that takes no token ids
     ops: pd.DataFrame = dataclasses.field(repr=False)
@@ -111,9 +112,14 @@ def describe_settings(settings: dict[str, Any]) -> list[str]:
     return [f"{name}={settings[name]}" for name, value in usual if settings[name] != value]
 
 
-def fields_of(prices: Prices, gpu: GpuSpec, tokens: float | None) -> dict[str, Any]:
-    """The fields of a `ModelPrediction` that follow from its kernels, for a pass over `tokens`."""
-    time_ms, low_ms, high_ms = prices.total
+def fields_of(
+    prices: Prices, gpu: GpuSpec, tokens: float | None, own_factor: float
+) -> dict[str, Any]:
+    """The fields of a `ModelPrediction` that follow from its kernels, for a pass over `tokens`.
+
+    `own_factor` is the workload's own error, as `Interval.total` takes it.
+    """
+    time_ms, low_ms, high_ms = Interval.total(prices.parts, own_factor)
     return {
         "gpu": gpu.id,
         "gpu_time_ms": time_ms,

@@ -16,7 +16,7 @@ from latpred.errors import DataError
 from latpred.ops.aten.registry import Match
 from latpred.predicting.prediction import Prediction
 from latpred.predicting.predictor import Predictor
-from latpred.schedule.interval import Interval
+from latpred.schedule.interval import OTHER_VENDOR_FACTOR, TORCH_FACTOR, Interval, Part
 from latpred.schedule.kernel import Kernel, describe_shape
 from latpred.schedule.own_data import OwnShares
 from latpred.schedule.pricing import PredictorLike, as_predictor
@@ -65,11 +65,11 @@ class Replay:
     recorded_on: str
     kernels: int
     gpu_time_ms: float  # using what the trace measured
-    low_ms: float  # the sums of the calls' 90% bounds, as if all their errors went the same way
+    low_ms: float  # the 90% interval
     high_ms: float
     measured_ms: float  # the trace's own sum
     wall_ms: float  # with the trace's streams, gaps and host
-    wall_low_ms: float  # from the kernels' intervals, and what the trace leaves open
+    wall_low_ms: float  # from that interval, and what the trace leaves open
     wall_high_ms: float
     measured_wall_ms: float  # the trace's own
     host_bound: bool  # whether the host adds over a tenth of wall_ms
@@ -174,12 +174,32 @@ def _unshaped_row(group: Unshaped, times_ms: list[float], rule: str, time: Inter
     }
 
 
+def _at_ends_of(
+    total: Interval, parts: list[Part], factors: dict[Hashable, Interval]
+) -> dict[Hashable, Interval]:
+    """The groups' factors, with ends at which their times add up to the total's ends.
+
+    Each group goes the same share of the way to its own end, so that a doubtful kernel stays the
+    doubtful one on its stream. The workload's own error then moves them all alike.
+    """
+    of_kernels = Interval.total(parts)
+    added = Interval._make(map(sum, zip(*(part[2:] for part in parts), strict=True)))
+
+    def at(end: int, factor: Interval) -> float:
+        way_ms = added[end] - added.ms
+        share = (of_kernels[end] - of_kernels.ms) / way_ms if way_ms else 0.0
+        return (factor.ms + share * (factor[end] - factor.ms)) * total[end] / of_kernels[end]
+
+    return {group: Interval(each.ms, at(1, each), at(2, each)) for group, each in factors.items()}
+
+
 def _replay(recording: Recording, predictor: Predictor, target: GpuSpec) -> Replay:
     ratios = Ratios(predictor)
     rules = Rules(ratios.bare, target)
     rows: list[Row] = []
     slow: list[Row] = []
-    factors: dict[Hashable, Interval] = {HOST_COPY: Interval.exactly(1.0)}
+    factors: dict[Hashable, Interval] = {}
+    parts: list[Part] = []
     answered: list[tuple[Prediction | None, float]] = []
     for shaped, times_ms in recording.shaped.items():
         mean_ms = sum(times_ms) / len(times_ms)
@@ -187,20 +207,28 @@ def _replay(recording: Recording, predictor: Predictor, target: GpuSpec) -> Repl
         rows.append(_shaped_row(shaped, times_ms, carried))
         slow += _slow_row(shaped, times_ms, carried)
         factors[shaped] = carried.time.times(1 / mean_ms)
-        scale = rows[-1]["gpu_time_ms"] / sum(answer.gpu_time_ms for answer in carried.answers)
+        row = rows[-1]
+        kernel = (row["dtype"], row["shape"])
+        parts.append((row["op"], kernel, *carried.time.times(len(times_ms))))
+        scale = row["gpu_time_ms"] / sum(answer.gpu_time_ms for answer in carried.answers)
         answered += [(answer, scale * answer.gpu_time_ms) for answer in carried.answers]
     for unshaped, times_ms in recording.unshaped.items():
         rule, time = rules.carry(unshaped, times_ms)
         rows.append(_unshaped_row(unshaped, times_ms, rule, time))
         factors[unshaped] = time.times(1 / sum(times_ms))
+        parts.append((rule, None, *time))  # all that one rule scales rests on one guess
         answered.append((None, time.ms))
+    if recording.gpus == [target]:  # to the last digit, whatever the order of the sum
+        total = Interval.exactly(recording.measured_ms)
+    else:
+        one_vendor = all(gpu.vendor == target.vendor for gpu in recording.gpus)
+        total = Interval.total(parts, TORCH_FACTOR if one_vendor else OTHER_VENDOR_FACTOR)
+        factors = _at_ends_of(total, parts, factors)
+    factors[HOST_COPY] = Interval.exactly(1.0)
     copies = rules.copies(recording.gpus[0], recording.device_copies_ms)
     factors[DEVICE_COPY] = copies.times(1 / (sum(recording.device_copies_ms) or 1))
 
     ops = pd.DataFrame(rows)
-    total = Interval._make(ops[["gpu_time_ms", "low_ms", "high_ms"]].sum().tolist())
-    if recording.gpus == [target]:  # to the last digit, whatever the order of the sum
-        total = Interval.exactly(recording.measured_ms)
     ops["share"] = ops["gpu_time_ms"] / total.ms
     ops = ops.sort_values("gpu_time_ms", ascending=False, ignore_index=True)
     by_method = ops.groupby("method")["gpu_time_ms"].sum().reindex(METHODS, fill_value=0.0)

@@ -16,7 +16,7 @@ from latpred.ops.query import make_query, variant_of
 from latpred.ops.sdpa import torch_choice
 from latpred.predicting.prediction import Prediction
 from latpred.predicting.predictor import Predictor, selector_of
-from latpred.schedule.interval import Interval
+from latpred.schedule.interval import Interval, parts_of
 from latpred.schedule.kernel import Kernel
 from latpred.schedule.pricing import Pricer
 
@@ -24,20 +24,15 @@ from latpred.schedule.pricing import Pricer
 _STAND_IN_WIDTH = math.log(1.25)
 # The model sizes an unseen GPU's interval mostly on other GPUs of one vendor. Between vendors it
 # spans at least this factor each way.
-_OTHER_VENDOR_FACTOR = 2.0
+_LEAST_ACROSS_VENDORS = 2.0
 
 
 def _total(answers: Sequence[Prediction]) -> Interval:
-    return Interval.total(map(Interval.of, answers))
+    return Interval.total(parts_of(answers, [1] * len(answers)))
 
 
 def across_vendors(interval: Interval) -> Interval:
-    return interval.including(*Interval.around(interval.ms, _OTHER_VENDOR_FACTOR))
-
-
-def _log_widths(interval: Interval) -> tuple[float, float]:
-    """How far it reaches down and up, in log units."""
-    return math.log(interval.ms / interval.low_ms), math.log(interval.high_ms / interval.ms)
+    return interval.including(*Interval.around(interval.ms, _LEAST_ACROSS_VENDORS))
 
 
 class Carried(NamedTuple):
@@ -104,7 +99,7 @@ def _carried_share(at_source: Interval, at_target: Interval, stand_in: bool) -> 
     the source's variance is the slope of the target's error on the source's.
     """
     shared = _STAND_IN_WIDTH**2 * stand_in
-    here, there = (statistics.fmean(_log_widths(x)) ** 2 + shared for x in (at_source, at_target))
+    here, there = (statistics.fmean(x.log_reaches) ** 2 + shared for x in (at_source, at_target))
     return min(there / here, 1.0) if here else 1.0
 
 
@@ -177,8 +172,6 @@ def torch_would_pick(match: Match, gpu: GpuSpec) -> str | None:
 
 def _scaled(measured_ms: float, at_source: Interval, at_target: Interval, share: float) -> Interval:
     """A ratio is too low where the model is too low on the target, or too high on the source."""
-    time_ms = at_target.ms * (measured_ms / at_source.ms) ** share
-    (source_down, source_up), (target_down, target_up) = map(_log_widths, (at_source, at_target))
-    down = math.hypot(target_down, share * source_up)
-    up = math.hypot(target_up, share * source_down)
-    return Interval(time_ms, time_ms / math.exp(down), time_ms * math.exp(up))
+    carried = at_target.times((measured_ms / at_source.ms) ** share)
+    down, up = at_source.log_reaches
+    return carried.with_error(share * up, share * down)

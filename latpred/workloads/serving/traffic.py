@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
-from latpred.schedule.interval import Interval
+from latpred.schedule.interval import BURST_FACTOR, ENGINE_FACTOR, Interval
 from latpred.schedule.own_data import OwnShares
 from latpred.schedule.pricing import Pricer
 from latpred.schedule.simulate import simulate
@@ -83,17 +83,21 @@ class ServingPrediction:
 
 
 class _Case(NamedTuple):
-    """What is assumed for the estimate, or for one end of its interval."""
+    """What is assumed for the estimate, or for one end of one of its errors."""
 
-    kernel_ms: Callable[[Interval], float]
-    host_factor: float
+    kernels_ms: Callable[[Interval], float] = attrgetter("ms")  # of a step's total
+    host_factor: float = 1.0
     # In real runs, launches delay a prompt's own first token far more than the others' decodes.
-    launches_delay_decodes: bool
+    launches_delay_decodes: bool = False
+    burst_factor: float = 1.0
 
 
-_ESTIMATE = _Case(attrgetter("ms"), 1.0, launches_delay_decodes=False)
-_LOW = _Case(attrgetter("low_ms"), 1 / HOST_SPREAD, launches_delay_decodes=False)
-_HIGH = _Case(attrgetter("high_ms"), HOST_SPREAD, launches_delay_decodes=True)
+_ESTIMATE = _Case()
+_KERNELS_ENDS = _Case(attrgetter("low_ms")), _Case(attrgetter("high_ms"))
+_HOST_ENDS = (
+    _Case(host_factor=1 / HOST_SPREAD),
+    _Case(host_factor=HOST_SPREAD, launches_delay_decodes=True),
+)
 
 
 class Latencies(NamedTuple):
@@ -106,13 +110,19 @@ class PricedStep:
     def __init__(self, step: Step, pricer: Pricer) -> None:
         self._stages = [(stage.schedule, pricer.price(stage.schedule)) for stage in step.stages]
         self.rows = [row for _, prices in self._stages for row in prices.rows]
+        self._total = Interval.total(part for _, prices in self._stages for part in prices.parts)
+        self._played_ms: dict[float, list[float]] = {}
 
     def stage_times_ms(self, case: _Case, launch_ms: float = 0.0) -> list[float]:
-        times_ms = []
-        for schedule, prices in self._stages:
-            kernel_ms = {kernel: case.kernel_ms(each) for kernel, each in prices.per_call.items()}
-            times_ms.append(simulate(schedule, kernel_ms.__getitem__, launch_ms).wall_ms)
-        return times_ms
+        # To slow every kernel is to slow the whole step, with a host that is quicker by as much.
+        scale = case.kernels_ms(self._total) / self._total.ms
+        launch_ms /= scale
+        if launch_ms not in self._played_ms:
+            self._played_ms[launch_ms] = [
+                simulate(schedule, prices.time_ms, launch_ms).wall_ms
+                for schedule, prices in self._stages
+            ]
+        return [scale * time_ms for time_ms in self._played_ms[launch_ms]]
 
 
 def period_ms(stage_times_ms: list[float], sequences: int) -> float:
@@ -156,11 +166,8 @@ class Load:
     def predict(self, pricer: Pricer) -> ServingPrediction:
         deployment, layout = self.deployment, self.deployment.layout
         decode, mixed = PricedStep(self.decode, pricer), PricedStep(self.mixed, pricer)
-        launch_ms = deployment.engine.launch_ms
-        cases = [self.latencies(decode, mixed, launch_ms, x) for x in (_ESTIMATE, _LOW, _HIGH)]
-        ttft, tpot, cycle = map(Interval._make, zip(*cases, strict=True))
-        # A queue is a difference of times, which need not grow with them, so the ends may cross.
-        ttft = ttft.including(*ttft)
+        ttft, tpot, cycle = (x.with_own_error(ENGINE_FACTOR) for x in self.intervals(decode, mixed))
+        ttft = ttft.with_error(*self.arrivals(decode, mixed, BURST_FACTOR).log_reaches)
         output_tokens = self.bs * self.traffic.output_tokens
         memory = self._footprint.memory(pricer.gpu, self.bs)
         unseen_ms = sum(row.time_ms for row in decode.rows if row.answer.support == "unseen")
@@ -196,6 +203,29 @@ class Load:
             for row in step.rows
         )
 
+    def intervals(self, decode: PricedStep, mixed: PricedStep) -> list[Interval]:
+        """Each of the `Latencies`, with the kernels' errors and the host's, which are independent.
+
+        The two steps run much the same kernels, and so err together.
+        """
+        launch_ms = self.deployment.engine.launch_ms
+        cases = (_ESTIMATE, *_KERNELS_ENDS, *_HOST_ENDS)
+        intervals = []
+        for time_ms, *ends_ms in zip(
+            *(self.latencies(decode, mixed, launch_ms, case) for case in cases), strict=True
+        ):
+            # A queue is a difference of times, which need not grow with them, so ends may cross.
+            estimate = Interval.exactly(time_ms)
+            kernels, host = estimate.including(*ends_ms[:2]), estimate.including(*ends_ms[2:])
+            intervals.append(kernels.with_error(*host.log_reaches))
+        return intervals
+
+    def arrivals(self, decode: PricedStep, mixed: PricedStep, factor: float) -> Interval:
+        """The time to first token, if the share of requests in bursts is off by that factor."""
+        launch_ms = self.deployment.engine.launch_ms
+        cases = (_Case(burst_factor=each) for each in (1.0, 1 / factor, factor))
+        return Interval._make(self.latencies(decode, mixed, launch_ms, x).ttft_ms for x in cases)
+
     def latencies(
         self, decode: PricedStep, mixed: PricedStep, launch_ms: float, case: _Case = _ESTIMATE
     ) -> Latencies:
@@ -225,7 +255,9 @@ class Load:
         layout = self.deployment.layout
         at_once = max(self._prompts, layout.dp * layout.pp)
         burst_ms = (self.bs - 1) / 2 / at_once * self._chunks * sum(without_host)
-        waiting_ms = running_ms + queued_ms + self.traffic.burst * burst_ms
+        waiting_ms = (
+            running_ms + queued_ms + min(self.traffic.burst * case.burst_factor, 1.0) * burst_ms
+        )
         return Latencies(
             ttft_ms=REQUEST_MS * case.host_factor + waiting_ms + own_prompt_ms,
             tpot_ms=tpot_ms,

@@ -49,7 +49,7 @@ def advise(
             continue
         prices = pricer.price(schedule)
         played = simulate(schedule, prices.time_ms, choices.launch_us / 1e3)
-        saves_ms, saves_wall_ms = time_ms - prices.total.ms, wall_ms - played.wall_ms
+        saves_ms, saves_wall_ms = time_ms - prices.total_ms, wall_ms - played.wall_ms
         if saves_ms > _LEAST_SAVING * time_ms or saves_wall_ms > _LEAST_SAVING * wall_ms:
             found.append(
                 Advice(code=code, text=text, saves_ms=saves_ms, saves_wall_ms=saves_wall_ms)

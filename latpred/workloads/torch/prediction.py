@@ -8,6 +8,8 @@ from typing import Any
 import pandas as pd
 
 from latpred.errors import QueryError, suggest
+from latpred.schedule.interval import TORCH_FACTOR, Interval
+from latpred.schedule.ops_table import parts_of_table
 from latpred.workloads.result import ModelPrediction
 
 # What a step can be summed by, and the column of `ops` that holds it.
@@ -69,7 +71,11 @@ class StepPrediction(ModelPrediction):
         names = list(dict.fromkeys(by or ["phase"]))
         check_groupings(names)
         ops = self.ops.rename(columns={column: name for name, column in GROUPINGS.items()})
-        sums = ops.groupby(names)[["count", "gpu_time_ms", "low_ms", "high_ms", "share"]].sum()
+        groups = ops.groupby(names)
+        sums = groups[["count", "gpu_time_ms", "share"]].sum()
+        totals = [Interval.total(parts_of_table(rows), TORCH_FACTOR) for _, rows in groups]
+        sums.insert(2, "low_ms", [total.low_ms for total in totals])
+        sums.insert(3, "high_ms", [total.high_ms for total in totals])
         return sums.sort_values("gpu_time_ms", ascending=False)
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from latpred.core.memory import TORCH_RESERVE, Fit, count_memory
+from latpred.schedule.interval import TORCH_FACTOR
 from latpred.schedule.launches import counted
 from latpred.schedule.ops_table import ops_table
 from latpred.schedule.pricing import Pricer
@@ -31,7 +32,7 @@ def summarise(step: TorchStep, choices: Choices, pricer: Pricer) -> StepPredicti
         choices,
         pricer,
         schedule,
-        time_ms=prices.total.ms,
+        time_ms=prices.total_ms,
         wall_ms=wall_ms,
         host_bound=host_bound,
     )
@@ -40,7 +41,7 @@ def summarise(step: TorchStep, choices: Choices, pricer: Pricer) -> StepPredicti
     ops.insert(0, "phase", [row.kernel.phase for row in prices.rows])
     ops.insert(2, "operator", [row.kernel.operator for row in prices.rows])
     return StepPrediction(
-        **fields_of(prices, gpu, tokens=graph.tokens and graph.tokens * step.micro_batches),
+        **fields_of(prices, gpu, graph.tokens and graph.tokens * step.micro_batches, TORCH_FACTOR),
         model=graph.name,
         dtype=graph.dtype,
         ops=ops,
