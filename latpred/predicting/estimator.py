@@ -88,7 +88,12 @@ class Estimator:
             flops=answer.flops,
             bytes=answer.bytes,
             intensity=intensity,
-            bound=bound_of(intensity, hw.dram_bytes_per_us, hw.flops_per_us),
+            bound=bound_of(
+                answer.time_us,
+                answer.flops / hw.flops_per_us,
+                answer.bytes / hw.dram_bytes_per_us,
+                c.op.fit_hints.usual_floor_us,
+            ),
             tile=(int(answer.tile_m), int(answer.tile_n)),
         )
         prediction._basis = self, shape  # type: ignore[misc]

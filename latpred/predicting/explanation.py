@@ -133,6 +133,8 @@ def explain(
         lines = list(_modelled_lines(p, parts))
     else:
         return _asked_again(p, basis).explain()
+    if p.bound == "launch":
+        lines.append(("bound", "launch: any kernel takes about this long, however little it does"))
     lines.append(("interval", f"{p.low_ms:.4g} to {p.high_ms:.4g} ms, from {parts['interval']}"))
     title = f"{p.gpu_time_ms:.4g} ms  {p.op} in {p.dtype} on {p.gpu}"
     body = [f"  {name:<13} {text}" for name, text in lines]

@@ -6,15 +6,32 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from latpred.ops.formula_parts import BASELINE_FLOOR_US
+
 if TYPE_CHECKING:
     from latpred.predicting.estimator import Estimator
     from latpred.predicting.explanation import Explanation
 
-Bound = Literal["compute", "memory"]
+Bound = Literal["compute", "memory", "launch"]
+
+# A kernel is bound by its launch if it lasts under so many usual floors, and its work at the card's
+# peak is under this share of its time. A slow card's floor, or that of an op with several kernels,
+# is some times the usual one; so a longer kernel counts too, if it does next to nothing.
+_SHORT_FLOORS, _SMALL_SHARE = 2.0, 1 / 4
+_MOST_FLOORS, _NEGLIGIBLE_SHARE = 6.0, 1 / 50
 
 
-def bound_of(intensity: float, bytes_per_us: float, flops_per_us: float) -> Bound:
-    return "compute" if intensity * bytes_per_us > flops_per_us else "memory"
+def bound_of(time_us: float, compute_us: float, memory_us: float, usual_floor_us: float) -> Bound:
+    """From the work's times at the card's peaks, and the op's usual floor, or 0 if it has none.
+
+    It uses no fitted floor, so that a measurement and a model of the same time agree.
+    """
+    floors = time_us / (usual_floor_us or BASELINE_FLOOR_US)
+    if floors < _MOST_FLOORS:
+        little_us = time_us * (_SMALL_SHARE if floors < _SHORT_FLOORS else _NEGLIGIBLE_SHARE)
+        if compute_us < little_us and memory_us < little_us:
+            return "launch"
+    return "compute" if compute_us > memory_us else "memory"
 
 
 class _Explainable:
@@ -42,7 +59,7 @@ class Prediction(_Explainable):
     flops: float
     bytes: float
     intensity: float  # FLOPs for each byte
-    bound: Bound | None  # the side of the roofline; None on a cpu
+    bound: Bound | None  # the side of the roofline, or the floor of any kernel; None on a cpu
     # The analytic model's choice, which the library's need not match; None for a measurement.
     tile: tuple[int, int] | None
 

@@ -24,6 +24,7 @@ from latpred.predicting.learned import tables as learned_tables
 from latpred.predicting.learned.storage import LearnedOp
 from latpred.predicting.miss_policy import ALWAYS_PREDICT, MissPolicy
 from latpred.predicting.model.formula import Answer
+from latpred.predicting.prediction import bound_of
 from latpred.predicting.selector import ModelSelector
 from latpred.predicting.user_data import UserData
 
@@ -243,12 +244,14 @@ def with_column_notes(frame: pd.DataFrame, answers: pd.DataFrame, with_notes: bo
 
 def _features(count: int, groups: Iterable[tuple[Estimator, Any, Array]]) -> dict[str, Any]:
     names = ("flops", "bytes", "tile_m", "tile_n", "waves", "analytic_us")
-    values = np.full((len(names) + 1, count), np.nan)
+    values = np.full((len(names) + 4, count), np.nan)
     for estimator, at, shapes in groups:
         answer, hw = estimator.many(shapes), estimator.parameters.hw
-        values[:-1, at] = [getattr(answer, name) for name in names]
-        values[-1, at] = hw.flops_per_us / hw.dram_bytes_per_us
-    return dict(zip((*names, "ridge"), values, strict=True))
+        peaks_us = answer.flops / hw.flops_per_us, answer.bytes / hw.dram_bytes_per_us
+        values[:-1, at] = [*(getattr(answer, name) for name in names), answer.time_us, *peaks_us]
+        values[-1, at] = estimator.context.op.fit_hints.usual_floor_us
+    for_bound = ("time_us", "compute_us", "memory_us", "floor_us")
+    return dict(zip((*names, *for_bound), values, strict=True))
 
 
 def feature_table(selector: ModelSelector, frame: pd.DataFrame) -> pd.DataFrame:
@@ -265,10 +268,10 @@ def feature_table(selector: ModelSelector, frame: pd.DataFrame) -> pd.DataFrame:
         return _features(len(part), on_gpus)
 
     values = learned_tables.by_op(frame, of_usual, of_learned).values()
-    flops, moved, tile_m, tile_n, waves, analytic_us, ridge = values
+    flops, moved, tile_m, tile_n, waves, analytic_us, *for_bound = values
     if np.isnan(analytic_us).any():
         raise QueryError("A cpu has no features. Leave its rows out, or name a GPU.")
-    sides = pd.Series(np.where(flops / moved > ridge, "compute", "memory"))
+    sides = pd.Series(np.array(list(map(bound_of, *(each.tolist() for each in for_bound))), str))
     return frame.assign(
         flops=flops,
         bytes=moved,

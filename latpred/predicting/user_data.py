@@ -10,7 +10,8 @@ from latpred.core.catalog import CPU
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.measurements.store import lookup
-from latpred.ops.base import Work
+from latpred.ops import OPS
+from latpred.ops.base import Op, Work
 from latpred.ops.query import Query, query_work
 from latpred.predicting.calibration import storage
 from latpred.predicting.calibration.apply import Calibration, Corrections
@@ -20,16 +21,19 @@ from latpred.predicting.prediction import Prediction, bound_of
 
 
 def measured_prediction(
-    found: lookup.Measured, op: str, spec: GpuSpec | None, dtype: str, work: Work
+    found: lookup.Measured, op: Op, spec: GpuSpec | None, dtype: str, work: Work
 ) -> Prediction:
     """A cpu has no `spec`, and unknown work is NaN."""
-    intensity = work.flops / work.bytes
-    hw = hardware(spec, dtype, COLD_COPIES) if spec and not math.isnan(intensity) else None
+    intensity, bound = work.flops / work.bytes, None
+    if spec and not math.isnan(intensity):
+        hw = hardware(spec, dtype, COLD_COPIES)
+        peaks_us = work.flops / hw.flops_per_us, work.bytes / hw.dram_bytes_per_us
+        bound = bound_of(found.time_ms * 1e3, *peaks_us, op.fit_hints.usual_floor_us)
     return Prediction(
         gpu_time_ms=found.time_ms,
         low_ms=found.low_ms,
         high_ms=found.high_ms,
-        op=op,
+        op=op.name,
         gpu=spec.id if spec else CPU,
         dtype=dtype,
         source="measured",
@@ -39,7 +43,7 @@ def measured_prediction(
         flops=work.flops,
         bytes=work.bytes,
         intensity=intensity,
-        bound=bound_of(intensity, hw.dram_bytes_per_us, hw.flops_per_us) if hw else None,
+        bound=bound,
         tile=None,
     )
 
@@ -60,7 +64,7 @@ class UserData(NamedTuple):
         found = lookup.find(self.measurements, query, spec)
         if found is None:
             return None
-        return measured_prediction(found, query.op, spec, query.dtype, query_work(query))
+        return measured_prediction(found, OPS[query.op], spec, query.dtype, query_work(query))
 
     def calibration(self, estimator: Estimator, estimator_of: EstimatorOf) -> Calibration | None:
         """What corrects this estimator's answers, if anything does."""

@@ -13,7 +13,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import cached_property
 from latpred.errors import QueryError
 from latpred.ops.formula_parts import baseline_us
-from latpred.predicting.prediction import Prediction
+from latpred.predicting.prediction import Prediction, bound_of
 from latpred.predicting.predictor import Predictor, default_predictor, load, predict_on_gpu
 from latpred.schedule.interval import Interval, Part, parts_of
 from latpred.schedule.kernel import TYPICAL, UPCAST_LIKE, Kernel
@@ -153,6 +153,6 @@ def _roofline(kernel: Kernel, gpu: GpuSpec) -> Prediction:
         flops=kernel.flops,
         bytes=kernel.bytes,
         intensity=kernel.flops / kernel.bytes if kernel.bytes else 0.0,
-        bound="compute" if compute_ms > memory_ms else "memory",
+        bound=bound_of(1e3 * time_ms, 1e3 * compute_ms, 1e3 * memory_ms, usual_floor_us=0.0),
         tile=None,
     )

@@ -199,6 +199,7 @@ def _predicting(estimator: Estimator) -> FromNumbers:
     op, gpu, dtype = context.op.name, context.spec.id, context.dtype
     support, usual_notes = estimator.support, estimator.notes
     bytes_per_us, flops_per_us = hw.dram_bytes_per_us, hw.flops_per_us
+    floor_us = context.op.fit_hints.usual_floor_us
     most_bytes = notes.most_bytes_without_a_note(estimator)
 
     def predict(numbers: Sequence[float], answer: Sequence[float] = ()) -> Prediction:
@@ -212,7 +213,6 @@ def _predicting(estimator: Estimator) -> FromNumbers:
             all_notes = [*usual_notes]
         else:
             all_notes = estimator.notes_of(list(map(float, numbers)), Answer(*answer))
-        intensity = flops / moved
         # Keywords would add a tenth to the time of the whole call.
         prediction = Prediction(
             time_us / 1e3,
@@ -227,8 +227,8 @@ def _predicting(estimator: Estimator) -> FromNumbers:
             all_notes,
             flops,
             moved,
-            intensity,
-            bound_of(intensity, bytes_per_us, flops_per_us),
+            flops / moved,
+            bound_of(time_us, flops / flops_per_us, moved / bytes_per_us, floor_us),
             (int(tile_m), int(tile_n)),
         )
         prediction._basis = estimator, numbers  # type: ignore[misc]

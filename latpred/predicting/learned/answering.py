@@ -95,7 +95,7 @@ def _measured(asked: Asked, shape: list[float]) -> Prediction | None:
         return None
     work = op.work(np, op.named(shape), DTYPES[asked.dtype].element_bytes)._asdict()
     known = (float(x) if name in op.work_graph.outputs else math.nan for name, x in work.items())
-    return measured_prediction(found, op.name, asked.spec, asked.dtype, Work(*known))
+    return measured_prediction(found, op, asked.spec, asked.dtype, Work(*known))
 
 
 def _arguments(measure: Measure, op: OwnOp, shape: list[float], dtype: str) -> dict[str, Any]:
