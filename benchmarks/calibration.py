@@ -70,10 +70,11 @@ class Table:
         # A table may time one shape twice; every copy of a revealed shape goes with it.
         self.shape = np.unique(self.candidates.coordinates, axis=0, return_inverse=True)[1].ravel()
         self.measured_us = rows["gpu_time_ms"].to_numpy() * 1e3
-        self.errors, self.inside = self.score(None)
+        self.uncalibrated = self.score(None)
+        self.errors = self.uncalibrated[0]
 
     def score(self, corrections):
-        """Each row's error in per cent, and whether its interval holds the measurement."""
+        """Each row's error in per cent, whether its interval holds it, and that one's width."""
         user_data = UserData(corrections=corrections)
         times_us = np.empty((3, len(self.rows)))
         for estimator, at, shapes in self.estimators:
@@ -84,22 +85,23 @@ class Table:
                     times_us[:, at[own]] = corrected[:3]
         time_us, low_us, high_us = times_us
         inside = (low_us <= self.measured_us) & (self.measured_us <= high_us)
-        return 100 * np.abs(time_us / self.measured_us - 1), inside
+        return 100 * np.abs(time_us / self.measured_us - 1), inside, high_us / low_us
 
     def draw(self, revealed):
-        """What calibrating adds to the mean error of the other shapes, and their coverage."""
+        """What calibrating adds to the mean error of the other shapes, their coverage and width."""
         corrections = fit_corrections.kept(
             fit_corrections.fit_points(self.selector.estimator, [self.points[i] for i in revealed])
         )
         hidden = ~np.isin(self.shape, self.shape[revealed])
-        errors, inside = self.score(corrections) if corrections else (self.errors, self.inside)
-        return (errors - self.errors)[hidden].mean(), 100 * inside[hidden].mean()
+        errors, inside, widths = self.score(corrections) if corrections else self.uncalibrated
+        added = (errors - self.errors)[hidden].mean()
+        return added, 100 * inside[hidden].mean(), np.median(widths[hidden])
 
     def curve(self, orders):
-        """For each count, the error and the coverage, as means over the draws."""
+        """For each count, the error, the coverage and the width, as means over the draws."""
         draws = np.array([[self.draw(order[:count]) for count in COUNTS] for order in orders])
-        added, coverage = draws.mean(axis=0).T
-        return self.errors.mean() + added, coverage
+        added, coverage, width = draws.mean(axis=0).T
+        return self.errors.mean() + added, coverage, width
 
 
 class Result(NamedTuple):
@@ -110,6 +112,7 @@ class Result(NamedTuple):
     at_random: np.ndarray
     chosen: np.ndarray
     coverage: np.ndarray
+    width: np.ndarray  # high over low
 
 
 def result_of(op, selector, rows):
@@ -122,20 +125,22 @@ def result_of(op, selector, rows):
         half = order[: count // 2]
         offered = choose_shapes.CandidateShapes(*(part[half] for part in table.candidates))
         chosen.append(half[choose_shapes.most_informative(offered, max(COUNTS))])
-    (random_errors, coverage), (chosen_errors, _) = table.curve(at_random), table.curve(chosen)
-    return Result(op, table.errors.mean(), random_errors, chosen_errors, coverage)
+    (random_errors, *interval), (chosen_errors, *_) = table.curve(at_random), table.curve(chosen)
+    return Result(op, table.errors.mean(), random_errors, chosen_errors, *interval)
 
 
 def cells(results):
     """The means over a card's tables, and the worst of any one of them."""
     _, *figures = zip(*results, strict=True)
-    uncalibrated, at_random, chosen, _ = (np.mean(each, axis=0) for each in figures)
+    uncalibrated, at_random, chosen, *_ = (np.mean(each, axis=0) for each in figures)
     change, op = max((max(*r.at_random, *r.chosen) - r.uncalibrated, r.op) for r in results)
+    coverage, width = min(pair for r in results for pair in zip(r.coverage, r.width, strict=True))
     return [
         f"{uncalibrated:.1f}",
         *(f"{a:.1f} / {b:.1f}" for a, b in zip(at_random, chosen, strict=True)),
         f"{change:+.2f} (`{op}`)" if round(change, 2) > 0 else "0.00",
-        f"{min(r.coverage.min() for r in results):.0f}%",
+        f"{coverage:.0f}%",
+        f"{width:.2f}",
     ]
 
 
@@ -161,7 +166,7 @@ def main():
                     result = result_of(op, selector, scored)
                     results[kind].setdefault(gpu, []).append(result)
                     print(kind, gpu, op, origin, *cells([result]), sep="  ", flush=True)
-    headers = ["Card", "Tables", "None", *COUNTS, "Worst rise", "Least coverage"]
+    headers = ["Card", "Tables", "None", *COUNTS, "Worst rise", "Least coverage", "Its high / low"]
     for kind, by_card in results.items():
         text = markdown(headers, [[gpu, len(own), *cells(own)] for gpu, own in by_card.items()])
         if args.validation:

@@ -103,12 +103,13 @@ def across_gpus(own, folder, predictor):
         estimates = (result.gpu_time_ms, unshaped.gpu_time_ms, result.measured_ms * bandwidths)
         all_errors.append([estimate / true_ms - 1 for estimate in estimates])
         interval = f"{result.low_ms:.3f} to {result.high_ms:.3f}"
+        width = f"{result.high_ms / result.low_ms:.2f}"
         errors = (f"{error:+.1%}" for error in all_errors[-1])
-        rows.append([title, f"{here} to {there}", f"{true_ms:.3f}", interval, *errors])
+        rows.append([title, f"{here} to {there}", f"{true_ms:.3f}", interval, width, *errors])
     means = map(mean_error, zip(*all_errors, strict=True))
-    rows.append(["Mean absolute error", "", "", "", *means])
-    headers = ["Trace", "Replayed from", "Measured there, ms", "Interval", "`gpu_time_ms`"]
-    return table([*headers, "Without shapes", "Scaled by bandwidth"], rows)
+    rows.append(["Mean absolute error", "", "", "", "", *means])
+    headers = ["Trace", "Replayed from", "Measured there, ms", "Interval", "High / low"]
+    return table([*headers, "`gpu_time_ms`", "Without shapes", "Scaled by bandwidth"], rows)
 
 
 def wall_times(own):

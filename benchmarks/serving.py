@@ -33,6 +33,7 @@ SMALL_BATCH, LONG_PROMPT = 8, 8192
 # These models' runs with long prompts are a blind test, and are dropped unread. The sample lists
 # DeepSeek-R1's runs under DeepSeek-V3's name too.
 BLIND = ("deepseek-v3", "qwen3.5-397b-a17b", "minimax-m2.5", "gpt-oss-120b")
+FORMATS = {"Signed": "+.1%", "Width": ".2f"}
 LAUNCH_MS_GRID = [step / 100 for step in range(1, 21)]
 
 
@@ -142,6 +143,7 @@ def scores(rows, time):
         "90th pct": error.abs().quantile(0.9),
         "Signed": error.mean(),
         "In interval": measured.between(rows[f"{time}_low_ms"], rows[f"{time}_high_ms"]).mean(),
+        "Width": (rows[f"{time}_high_ms"] / rows[f"{time}_low_ms"]).median(),
         "One step": (rows[f"{time}_step_ms"] / measured - 1).abs().mean(),
         "Baseline": (rows[f"{time}_baseline_ms"] / measured - 1).abs().mean(),
     }
@@ -153,9 +155,7 @@ def table(rows, time):
     lines = [["Model", "Runs", *figures], ["---"] + ["--:"] * (1 + len(figures.columns))]
     figures.loc["**Mean over models**"] = figures.mean()
     for name, row in figures.iterrows():
-        cells = [
-            f"{value:+.1%}" if key == "Signed" else f"{value:.1%}" for key, value in row.items()
-        ]
+        cells = [format(value, FORMATS.get(key, ".1%")) for key, value in row.items()]
         lines.append([name, models.size().get(name, len(rows)), *cells])
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 

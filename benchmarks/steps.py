@@ -129,7 +129,7 @@ def totals(rows):
         f"**{mean['error']:.1%}** (median {kernel.median():.1%}, 90th percentile "
         f"{kernel.quantile(0.9):.1%}; baseline {mean['baseline']:.1%}), and "
         f"{rows['inside'].mean():.0%} lie inside intervals whose ends are a factor of "
-        f"{rows['width'].median():.1f} apart. The rule of thumb of 3 x the forward pass is "
+        f"{rows['width'].median():.2f} apart. The rule of thumb of 3 x the forward pass is "
         f"{mean['thrice']:.1%} off on the {errors['thrice'].count()} training steps. "
         f"Wall time has a MAPE of **{mean['wall']:.1%}**, peak memory **{mean['peak']:.1%}**, "
         f"and the number of launches {mean['launches']:.1%}."

@@ -144,10 +144,9 @@ def against_cublas():
         [ours] = latpred.rank("gemm", [config], gpu=row.gpu, dtype=row.dtype, **shape).itertuples()
         if ours.fits:
             inside = ours.low_ms <= row.gpu_time_ms <= ours.high_ms
-            scored.append(
-                (kind, ours.gpu_time_ms / row.gpu_time_ms, baseline_ms / row.gpu_time_ms, inside)
-            )
-    table = pd.DataFrame(scored, columns=["kind", "ours", "baseline", "inside"])
+            ratios = ours.gpu_time_ms / row.gpu_time_ms, baseline_ms / row.gpu_time_ms
+            scored.append((kind, *ratios, inside, ours.high_ms / ours.low_ms))
+    table = pd.DataFrame(scored, columns=["kind", "ours", "baseline", "inside", "width"])
     lines = [
         [
             kind,
@@ -156,11 +155,12 @@ def against_cublas():
             f"{part['ours'].median():.2f}",
             f"{(part['baseline'] - 1).abs().mean():.0%}",
             f"{part['inside'].mean():.0%}",
+            f"{part['width'].median():.2f}",
         ]
         for kind, part in table.groupby("kind")
     ]
     headers = ["cuBLAS's kernels", "Rows", "Mean error", "Median predicted / measured", "Baseline"]
-    return markdown([*headers, "Inside the interval"], lines)
+    return markdown([*headers, "Inside the interval", "High / low"], lines)
 
 
 def against_clblast(sweep):
@@ -185,7 +185,7 @@ def learned_row(label, table, **arguments):
     error = latpred.learn(table, name="checked", replace=True, **arguments)
     figures = (error.mape, error.median, error.p90, error.baseline_mape)
     shares = [f"{figure:.1f}%" for figure in figures]
-    interval = [f"{error.coverage:.0f}%", f"{error.width:.0f}%"]
+    interval = [f"{error.coverage:.0f}%", f"{error.high_over_low:.2f}"]
     return [label, f"{error.rows:,}", *shares, *interval, f"{time.perf_counter() - started:.0f} s"]
 
 
@@ -198,8 +198,8 @@ def on_another_gpu(label, rows):
     figures = (errors.mean(), errors.median(), errors.quantile(0.9))
     shares = [f"{x:.1f}%" for x in (*figures, 100 * (baseline_ms / measured_ms - 1).abs().mean())]
     inside = measured_ms.between(answers["low_ms"], answers["high_ms"]).mean()
-    width = ((answers["high_ms"] - answers["low_ms"]) / answers["gpu_time_ms"]).median()
-    return [label, f"{len(rows):,}", *shares, f"{inside:.0%}", f"{width:.0%}", "-"]
+    width = (answers["high_ms"] / answers["low_ms"]).median()
+    return [label, f"{len(rows):,}", *shares, f"{inside:.0%}", f"{width:.2f}", "-"]
 
 
 def learning(sweep):
@@ -217,7 +217,7 @@ def learning(sweep):
         lines.append(learned_row("CLBlast, RTX 3090", own, like="gemm", config=CLBLAST_CONFIG))
         lines.append(on_another_gpu("The same op, asked of an RTX 2080 Ti", other))
     headers = ["Table", "Rows", "Mean error", "Median", "90th percentile", "Baseline", "Inside"]
-    return markdown([*headers, "Width", "Learning takes"], lines)
+    return markdown([*headers, "High / low", "Learning takes"], lines)
 
 
 def speed():

@@ -115,7 +115,9 @@ def _figures(rows: pd.DataFrame) -> str:
     if "baseline_ms" in rows:
         lines.append(f"baseline MAPE {(rows['baseline_ms'] / measured - 1).abs().mean():.1%}")
     if "low_ms" in rows and "high_ms" in rows:
-        lines.append(f"{measured.between(rows['low_ms'], rows['high_ms']).mean():.0%} in interval")
+        inside = measured.between(rows["low_ms"], rows["high_ms"]).mean()
+        width = (rows["high_ms"] / rows["low_ms"]).median()
+        lines.append(f"{inside:.0%} in interval, {width:.2f}x wide")
     lines.append(f"{len(rows):,} rows")
     if "source" in rows and (looked_up := (rows["source"] == "measured").sum()):
         lines.append(f"{looked_up:,} looked up, not predicted")

@@ -59,13 +59,15 @@ class HeldOutError(float):
             f"{r['configurations']:,} configurations. With each {r['split']} held out:"
         ]
         for gpu, own in r["by_gpu"].items():
+            ratio = own.get("high_over_low")  # which a report that was stored earlier may lack
+            ends = f" (high / low {ratio:.2f})" if ratio else ""
             lines += [
                 f"{gpu}, {own['rows']:,} rows",
                 f"  mean error    {own['mape']:.1f}% (median {own['median']:.1f}%, 90th percentile "
                 f"{own['p90']:.1f}%; {own['formula_mape']:.1f}% without the trees)",
                 f"  baseline      {own['baseline_mape']:.1f}% ({r['baseline']})",
                 f"  90% interval  holds {own['coverage']:.0f}%, and is {own['width']:.0f}% of the "
-                "time wide",
+                f"time wide{ends}",
             ]
             if "first_pick" in own:
                 lines.append(

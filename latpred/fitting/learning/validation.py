@@ -138,7 +138,9 @@ def _picks(scored: pd.DataFrame) -> dict[str, Any]:
 
 def _figures(scored: pd.DataFrame) -> dict[str, Any]:
     formula = scoring.errors(scored.assign(gpu_time_ms=scored["analytic_ms"]))
-    return scoring.errors(scored) | {"formula_mape": formula["mape"]} | _picks(scored)
+    high_over_low = round(float((scored["high_ms"] / scored["low_ms"]).median()), 2)
+    further = {"formula_mape": formula["mape"], "high_over_low": high_over_low}
+    return scoring.errors(scored) | further | _picks(scored)
 
 
 def _sized(fitter: Fitter, model: KernelModel, scored: pd.DataFrame) -> KernelModel:
