@@ -14,10 +14,10 @@ from latpred.predicting.prediction import Prediction
 SHARED_IN_OP = 0.22
 SHARED_ACROSS_OPS = 0.04
 # A workload's own error, which none of its kernels has, as a factor each way.
-TORCH_FACTOR = 1.04  # torch does not launch quite the kernels that are listed
-OTHER_VENDOR_FACTOR = 1.25  # another vendor's libraries run a traced program with other kernels
+TORCH_FACTOR = 1.03  # torch does not launch quite the kernels that are listed
+OTHER_VENDOR_FACTOR = 1.30  # another vendor's libraries run a traced program with other kernels
 ENGINE_FACTOR = 1.26  # an engine fuses and schedules its kernels in ways of its own
-BURST_FACTOR = 6.00  # on the share of requests that arrive in bursts, which only TTFT feels
+BURST_FACTOR = 7.48  # on the share of requests that arrive in bursts, which only TTFT feels
 
 # The mean square of a normal error, in units of the end of its 90% interval.
 _MEAN_SQUARE = statistics.NormalDist().inv_cdf(0.95) ** -2
@@ -58,33 +58,36 @@ class Interval(NamedTuple):
         `own_factor` is the workload's own error. One kernel alone has none, and keeps its interval.
         """
         time_ms = lowest_ms = highest_ms = 0.0
-        ends: dict[tuple[str, Hashable], tuple[float, float]] = {}
+        kernels: dict[tuple[str, Hashable], tuple[str, float, float]] = {}
         op_reaches: dict[str, float] = {}
         for op, kernel, ms, low_ms, high_ms in parts:
+            reach = (high_ms - low_ms) * 0.5
+            skew = low_ms + reach - ms
             time_ms += ms
             lowest_ms += low_ms
             highest_ms += high_ms
-            reach = (high_ms - low_ms) / 2
-            earlier_reach, earlier_skew = ends.get((op, kernel), (0.0, 0.0))
-            ends[op, kernel] = earlier_reach + reach, earlier_skew + low_ms + reach - ms
             op_reaches[op] = op_reaches.get(op, 0.0) + reach
-        if len(ends) < 2:
+            own = op, reach, skew
+            if (earlier := kernels.setdefault((op, kernel), own)) is not own:
+                kernels[op, kernel] = op, earlier[1] + reach, earlier[2] + skew
+        if len(kernels) < 2:
             return cls(time_ms, lowest_ms, highest_ms)
 
-        with_all = SHARED_ACROSS_OPS * (highest_ms - lowest_ms) / 2
+        all_reach, all_skew = (highest_ms - lowest_ms) / 2, (highest_ms + lowest_ms) / 2 - time_ms
+        with_all = SHARED_ACROSS_OPS * all_reach
         with_op, alone = SHARED_IN_OP - SHARED_ACROSS_OPS, 1 - SHARED_IN_OP
-        variance = all_skew = aligned_skew = 0.0
-        for (op, _), (reach, skew) in ends.items():
+        variance = aligned_skew = 0.0
+        for op, reach, skew in kernels.values():
             covariance = with_all + with_op * op_reaches[op] + alone * reach  # of its z and the sum
             variance += reach * covariance
-            all_skew += skew
             aligned_skew += skew * covariance * covariance
         aligned_skew /= variance or 1.0
         centre_ms = time_ms + aligned_skew + _MEAN_SQUARE * (all_skew - aligned_skew)
         reach = math.sqrt(variance)
-        # A parabola through very lopsided ends dips below the lower one, which no time does.
+        # A parabola through very lopsided ends bulges past the nearer one.
         low_ms = min(max(centre_ms - reach, lowest_ms), time_ms)
-        return cls(time_ms, low_ms, max(centre_ms + reach, time_ms)).with_own_error(own_factor)
+        high_ms = max(min(centre_ms + reach, highest_ms), time_ms)
+        return cls(time_ms, low_ms, high_ms).with_own_error(own_factor)
 
     @property
     def log_reaches(self) -> tuple[float, float]:

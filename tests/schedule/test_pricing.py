@@ -6,6 +6,7 @@ import pytest
 import latpred
 from latpred.core.catalog import resolve_gpu
 from latpred.measurements.store import store
+from latpred.schedule.interval import Interval
 from latpred.schedule.kernel import as_op
 from latpred.schedule.launches import COMMUNICATION, Launch, Repeat, Wait
 from latpred.schedule.pricing import Pricer
@@ -23,11 +24,15 @@ def test_a_total_counts_every_call_whether_it_overlaps_or_not():
     prices = new_pricer().price([Repeat(5, layer), Repeat(0, [Launch(ADD)]), Launch(GEMM)])
     gemm = latpred.predict("gemm", gpu="H100", **SIZES)
     add = latpred.predict("add", gpu="H100", numel=10**6)
-    names = ("gpu_time_ms", "low_ms", "high_ms")
-    assert prices.total == pytest.approx(
-        [6 * getattr(gemm, x) + 10 * getattr(add, x) for x in names]
-    )
+    assert prices.total_ms == pytest.approx(6 * gemm.gpu_time_ms + 10 * add.gpu_time_ms)
     assert [(row.kernel.name, row.calls) for row in prices.rows] == [("proj", 6), ("sum", 10)]
+
+
+def test_one_kernel_in_two_places_of_a_model_errs_as_one():
+    prices = new_pricer().price([Repeat(3, [Launch(GEMM), Launch(GEMM._replace(name="other"))])])
+    gemm = latpred.predict("gemm", gpu="H100", **SIZES)
+    total = Interval.total(prices.parts, own_factor=1.3)
+    assert total == pytest.approx([6 * gemm.gpu_time_ms, 6 * gemm.low_ms, 6 * gemm.high_ms])
 
 
 def test_one_pricer_sees_one_state_of_the_store():

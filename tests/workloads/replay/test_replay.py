@@ -12,6 +12,8 @@ import latpred
 from import_samples import BF16, Trace, mm, save
 from latpred import LatpredError
 from latpred.measurements.store import store
+from latpred.schedule.interval import OTHER_VENDOR_FACTOR, TORCH_FACTOR
+from random_sums import drawn_ends
 
 BIG = {"op": "gemm", "M": 4096, "N": 4096, "K": 4096, "dtype": "bf16", "backend": "torch"}
 GEMM = "nvjet_tst_256x128_64x4_TNT"
@@ -52,6 +54,15 @@ def test_a_shaped_call_is_scaled_by_the_models_ratio(replay):
     assert r.model_only_ms == pytest.approx(gemm_ms("A100"))
     assert r.low_ms < r.gpu_time_ms < r.high_ms
     assert (r.gpu, r.recorded_on, r.kernels) == ("A100-SXM4-40GB", "H100-SXM", 2)
+
+
+@pytest.mark.parametrize(("gpu", "own"), [("A100", TORCH_FACTOR), ("MI300X", OTHER_VENDOR_FACTOR)])
+def test_distinct_calls_have_the_interval_of_a_sum(replay, gpu, own):
+    trace = Trace()
+    for rows in range(1024, 9000, 1024):
+        trace = trace.call(mm(rows, 4096, 4096, BF16), kernels=[(GEMM, rows / 16)])
+    r = replay(trace, gpu)
+    assert (r.low_ms, r.high_ms) == pytest.approx(drawn_ends(r.ops, own), rel=0.05)
 
 
 def test_kernels_of_unknown_shape_scale_by_their_kind(replay):

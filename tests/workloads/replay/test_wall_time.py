@@ -90,6 +90,16 @@ def ratio(result):
     return ops["gpu_time_ms"].sum() / ops["measured_ms"].sum()
 
 
+def test_a_busy_gpus_wall_time_has_the_ends_of_its_kernels_total(replay):
+    program = repeat(10, lambda p: (p.launch(500), p.launch(300, name="nvjet_tst_256x128_64x4")))
+    r = replay(program, FASTER)
+    assert len(r.ops) == 2 and r.high_ms < r.ops["high_ms"].sum()
+    gaps_ms = r.wall_ms - r.gpu_time_ms
+    assert (r.wall_low_ms, r.wall_high_ms) == pytest.approx(
+        (r.low_ms + gaps_ms, r.high_ms + gaps_ms)
+    )
+
+
 def test_a_busy_gpu_sets_the_wall_time_and_keeps_its_gaps(replay):
     own = replay(repeat(20, lambda p: p.launch(500)), "H100")
     assert own.wall_ms == pytest.approx(0.007 + 20 * 0.5 + 19 * 0.001)

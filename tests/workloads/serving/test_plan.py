@@ -29,6 +29,22 @@ def test_a_lone_request_takes_a_prefill_and_then_decode_steps():
     assert alone.tpot_low_ms < alone.tpot_ms < alone.tpot_high_ms
 
 
+def test_a_lone_requests_tpot_has_the_interval_of_its_decode_step():
+    alone = predict_serving("llama8b", "H100", input_tokens=1000, output_tokens=200)
+    decode = predict_model("llama8b", "H100", seq=1100)
+    ends = alone.tpot_low_ms, alone.tpot_high_ms
+    assert ends == pytest.approx((decode.low_ms, decode.high_ms), rel=0.01)
+
+
+def test_doubt_about_bursts_widens_only_ttft_and_never_past_all_of_them():
+    even, usual, every = (
+        predict_serving("llama8b", "H100", **LENGTHS, bs=64, burst=burst) for burst in (0, 0.1, 1)
+    )
+    assert even.tpot_high_ms == usual.tpot_high_ms
+    even_up, usual_up, every_up = (x.ttft_high_ms / x.ttft_ms for x in (even, usual, every))
+    assert every_up < even_up < usual_up and usual.ttft_high_ms < every.ttft_high_ms
+
+
 def test_prompts_delay_the_other_requests():
     run = {"config": "llama8b", "gpu": "H100"}
     busy = predict_serving(**run, input_tokens=4096, output_tokens=128, bs=16)

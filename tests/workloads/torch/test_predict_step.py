@@ -9,6 +9,8 @@ transformers = pytest.importorskip("transformers")
 
 import latpred  # noqa: E402
 from latpred import LatpredError  # noqa: E402
+from latpred.schedule.interval import TORCH_FACTOR  # noqa: E402
+from random_sums import drawn_ends  # noqa: E402
 from small_modules import MEASURED, Apply, calls, linear, meta, step  # noqa: E402
 
 nn = torch.nn
@@ -50,6 +52,15 @@ def test_berts_totals_are_near_the_measured_ones(bert):
     assert result.gpu_time_ms == pytest.approx(run["gpu_time_ms"], rel=0.2)
     assert result.wall_ms == pytest.approx(run["wall_ms"], rel=0.15) and result.host_bound
     assert result.peak_memory_gb == pytest.approx(run["peak_gb"], rel=0.05) and result.fits
+
+
+def test_a_step_and_each_group_of_its_table_have_the_interval_of_a_sum(bert):
+    result = bert.predict("H100")
+    ends = drawn_ends(result.ops, TORCH_FACTOR)
+    assert (result.low_ms, result.high_ms) == pytest.approx(ends, rel=0.04)
+    for phase, row in result.table().iterrows():
+        ends = drawn_ends(result.ops[result.ops["phase"] == phase], TORCH_FACTOR)
+        assert (row["low_ms"], row["high_ms"]) == pytest.approx(ends, rel=0.04)
 
 
 def test_the_host_can_be_changed_or_taken_out(bert):
