@@ -24,12 +24,14 @@ MEMORY_CONSTANTS = {
 POWER_CONSTANTS = {
     "least_watts": Constant(0.9, 0.05, 40.0, "Watts for each TFLOP/s at the least voltage", sd=0.3),
     "wide_sm_saving": Constant(0.2, 0.02, 0.8, "Their fall with the SM's width", sd=0.5),
+    "generation_watts": Constant(1.1, 0.8, 1.6, "Their growth with each older design", sd=0.1),
     "least_voltage_ghz": Constant(1.3, 0.5, 3.0, "The highest clock at that voltage", sd=0.3),
     "voltage_exponent": Constant(1.0, 0.1, 4.0, "Growth of energy with the clock above it", sd=0.5),
     "throttle_onset_us": Constant(100.0, 1.0, 3000.0, "Length at which throttling is half on"),
     "onset_exponent": Constant(0.7, 0.2, 2.0, "How sharply it sets in", sd=0.5),
 }
 _USUAL_CLOCK_GHZ = 1.8
+_HOPPERS_AGE = 1  # in generations
 _THROTTLE_SHARPNESS = 12.0  # of the soft maximum that sets in at the power limit
 # The most that a card with a capped tensor rate reaches of it; a desktop card outruns its listing.
 _CAPPED_EFFICIENCY, _OVERCLOCKED_EFFICIENCY = 0.97, 1.08
@@ -99,6 +101,8 @@ def throttle(xp: Any, busy_us: Value, ideal_us: Value, hw: Hardware, k: Constant
     Idle units draw little power, so only a well-filled GPU meets its limit.
     """
     watts = k.least_watts * hw.switching_energy / xp.power(hw.sm_width, k.wide_sm_saving)
+    # Besides its process, each design moves its operands about less than the one before.
+    watts = watts * xp.power(k.generation_watts, hw.generations_old - _HOPPERS_AGE)
     # At the least voltage, the rate falls in proportion to the power.
     at_least_voltage = ideal_us / busy_us * watts / hw.watts_per_tflops
     # Above it, a small loss of clock saves much more power.
