@@ -12,19 +12,22 @@ from pages import replace_section
 from latpred.fitting.evaluation import kernel_sets
 
 ROOT = Path(__file__).parents[1]
-FIGURES = ["Rows", "Error", "Baseline", "Coverage", "Width"]
+FIGURES = ["Rows", "Error", "Baseline", "Coverage", "High / low"]
 
 # What each split of a table holds out.
 GRIDS = {
     "shapes": "A fifth of the (N, K) pairs or head geometries",
     "new-sizes": "Whole values of N and of K; whole (group, `head_dim`) pairs",
     "beyond": "M >= 8192",
+    "shapes-plain": "As `shapes`, with no backend or cache state in any row",
+    "beyond-plain": "As `beyond`, likewise",
 }
 FAMILIES = {
     "family": "The GPU's whole family",
     "family-plain": "The same, with no backend or cache state in any row",
 }
 UNSEEN_GPUS = {"gpu": "The GPU", "vendor": "Every AMD card", "fp32": "These three GPUs' fp32 rows"}
+VENDORS = {"vendors-unseen": "All these tables", "vendors-shapes": "A third of the shape families"}
 SOURCES = {"source": "This source of the GPU", "qwen72b": "Qwen-72B's shapes, in Vidur's rows"}
 
 
@@ -36,7 +39,7 @@ def markdown(headers, rows, text_columns=1):
 
 def figures(line):
     errors = f"{line.mape:.1f}%", f"{line.baseline_mape:.1f}%"
-    return [f"{line.rows:,}", *errors, f"{line.coverage:.0f}%", f"{line.width:.0f}%"]
+    return [f"{line.rows:,}", *errors, f"{line.coverage:.0f}%", f"{line.high_over_low:.2f}"]
 
 
 def lines_of(table, split):
@@ -56,17 +59,18 @@ def kernel_set_lines(means, split):
 
 def off_grid(means):
     named, default = (kernel_set_lines(means, f"off-grid-{how}") for how in ("sets", "default"))
-    rows = [
-        [name, *figures(line), f"{default[name].mape:.1f}%", f"{default[name].coverage:.0f}%"]
-        for name, line in named.items()
-    ]
-    return markdown(["Kernels", *FIGURES, "Default error", "Default coverage"], rows)
+    rows = []
+    for name, line in named.items():
+        _, error, _, *interval = figures(default[name])
+        rows.append([name, *figures(line), error, *interval])
+    return markdown(["Kernels", *FIGURES, "Default error", "Its coverage", "Its high / low"], rows)
 
 
 def headline(means):
     named = kernel_set_lines(means, "off-grid-sets")
-    rows = [[name, *figures(line)[:4]] for name, line in named.items()]
-    return markdown(["Kernels", "Rows", "latpred", "Baseline", "Inside the interval"], rows)
+    rows = [[name, *figures(line)] for name, line in named.items()]
+    headers = ["Kernels", "Rows", "latpred", "Baseline", "Inside the interval", "Its high / low"]
+    return markdown(headers, rows)
 
 
 def off_grid_ops(means):
@@ -116,6 +120,7 @@ def main():
         "grids": with_worst(means, by_gpu, GRIDS),
         "families": with_worst(means, by_gpu, FAMILIES),
         "unseen GPUs": each_gpu(by_gpu, UNSEEN_GPUS),
+        "vendors": each_gpu(by_gpu, VENDORS),
         "sources": each_gpu(by_gpu, SOURCES),
         "other ops": with_worst(means, by_gpu, others),
         "calibration": calibration(means),

@@ -45,7 +45,7 @@ def beside_measurements(answers: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFra
 
 
 def errors(scored: pd.DataFrame) -> dict[str, Any]:
-    """Percentage errors, the interval's coverage, and its median width as a share of the time."""
+    """Percentage errors, the interval's coverage, and its median width in two ways."""
     measured = scored["measured_ms"].to_numpy()
     ours = 100 * np.abs(scored["gpu_time_ms"].to_numpy() / measured - 1)
     inside = (scored["low_ms"] <= measured) & (measured <= scored["high_ms"])
@@ -56,6 +56,7 @@ def errors(scored: pd.DataFrame) -> dict[str, Any]:
         "p90": np.quantile(ours, 0.9),
         "coverage": 100 * inside.mean(),
         "width": 100 * width.median(),
+        "high_over_low": (scored["high_ms"] / scored["low_ms"]).median(),
         "baseline_mape": 100 * np.abs(scored["baseline_ms"] / measured - 1).mean(),
     }
     return {"rows": len(scored), **{name: round(float(x), 2) for name, x in figures.items()}}
@@ -66,9 +67,10 @@ def errors_by(scored: pd.DataFrame, keys: list[str]) -> list[dict[str, Any]]:
     return [dict(zip(keys, key, strict=True)) | errors(part) for key, part in groups.groupby(keys)]
 
 
-FIGURE_HEADERS = ("rows", "MAPE", "median", "p90", "coverage", "width", "baseline")
+FIGURE_HEADERS = ("rows", "MAPE", "median", "p90", "coverage", "high/low", "baseline")
 
 
 def figure_cells(figures: dict[str, Any]) -> list[str]:
-    names = ("mape", "median", "p90", "coverage", "width", "baseline_mape")
-    return [f"{figures['rows']:,}", *(f"{figures[name]:.1f}%" for name in names)]
+    shares = (f"{figures[name]:.1f}%" for name in ("mape", "median", "p90", "coverage"))
+    width, baseline = f"{figures['high_over_low']:.2f}", f"{figures['baseline_mape']:.1f}%"
+    return [f"{figures['rows']:,}", *shares, width, baseline]

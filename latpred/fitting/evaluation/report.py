@@ -19,7 +19,7 @@ _PREAMBLE = """# Evaluation
 
 Written by `latpred evaluate --seed {seed}`. Each split retrains without its held-out rows. MAPE,
 median and p90 are absolute percentage errors on latency. Coverage is the share of measurements
-inside the 90% interval, and width is that interval's median size as a share of the prediction. The
+inside the 90% interval, and high/low is the median ratio of that interval's ends. The
 baseline is the MAPE of `max(FLOPs / peak, bytes / bandwidth) / 0.8 + 3 us`. A mean weighs each GPU
 equally.
 """

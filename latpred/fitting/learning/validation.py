@@ -138,8 +138,7 @@ def _picks(scored: pd.DataFrame) -> dict[str, Any]:
 
 def _figures(scored: pd.DataFrame) -> dict[str, Any]:
     formula = scoring.errors(scored.assign(gpu_time_ms=scored["analytic_ms"]))
-    high_over_low = round(float((scored["high_ms"] / scored["low_ms"]).median()), 2)
-    further = {"formula_mape": formula["mape"], "high_over_low": high_over_low}
+    further = {"formula_mape": formula["mape"]}
     return scoring.errors(scored) | further | _picks(scored)
 
 
