@@ -18,6 +18,9 @@ _FORWARD, _INPUT, _WEIGHT = range(len(GRADS))
 _WINOGRAD_SAVING = 4.0  # F(4x4, 3x3) needs this many times fewer multiplications
 _CHANNEL_STEP = 8  # tensor cores take channels in multiples of this
 _TAP_DEPTH = 32  # of the channels that an implicit GEMM takes from one filter position at a time
+_LARGEST_DIRECT_FILTER = 4  # up to this side, an image's few channels do without tensor cores
+_DIRECT_TILE = 32  # output channels that such a kernel takes at a time
+_WORTH_CONVERTING_FLOPS = 1e9  # from here on, cuDNN leaves NCHW if its planes are unaligned
 _MAX_SPLIT_K = 256  # a weight's gradient is few tiles, and very deep
 
 
@@ -44,14 +47,27 @@ def _is_pointwise(s: Shape) -> Value:
     return s.kernel_size * s.stride * s.groups < 2
 
 
-def _implicit_gemm(xp: Any, s: Shape) -> Product:
+def _keeps_layout(xp: Any, s: Shape, hw: Hardware) -> Value:
+    """Whether a GEMM takes the tensors as they are. In NCHW its rows are then an image's planes."""
+    sizes = _sizes(xp, s)
+    is_small = (2 * sizes.positions * sizes.weights < _WORTH_CONVERTING_FLOPS) & (s.grad < _WEIGHT)
+    aligned = (s.height * s.width % 2 == 0) | (s.channels_last > 0) | (hw.tensor_cores < 1)
+    return _is_pointwise(s) & (aligned | is_small)
+
+
+def _implicit_gemm(xp: Any, s: Shape, hw: Hardware) -> Product:
     """The product that the convolution amounts to, with the padding that its kernels add."""
     sizes, taps = _sizes(xp, s), s.kernel_size * s.kernel_size
+    # On tensor cores, narrow groups share a tile.
+    fitting = xp.maximum(xp.floor(_TAP_DEPTH * s.groups / xp.maximum(s.c_in, s.c_out)), 1.0)
+    sharing = xp.where(hw.tensor_cores > 0, xp.minimum(fitting, s.groups), 1.0)
+    # In bf16, no forward kernel packs the few channels of several filter positions together.
+    packs = (hw.is_bf16 < 1) | (s.grad > _FORWARD)
 
     def padded(channels: Value) -> Value:
-        own = channels / s.groups
+        own = channels / s.groups * sharing
         step = xp.where(_is_pointwise(s), _CHANNEL_STEP, _TAP_DEPTH)
-        step = xp.where(own < _CHANNEL_STEP, _CHANNEL_STEP / 2, step)
+        step = xp.where(packs & (own < _CHANNEL_STEP), _CHANNEL_STEP / 2, step)
         return xp.ceil(own / step) * step
 
     c_in, c_out = padded(s.c_in), padded(s.c_out)
@@ -59,10 +75,23 @@ def _implicit_gemm(xp: Any, s: Shape) -> Product:
     N = formula_parts.pick(xp, s.grad, [c_out, c_in, c_in * taps])
     reached = xp.maximum(taps / (s.stride * s.stride), 1.0)
     K = formula_parts.pick(xp, s.grad, [c_in * taps, c_out * reached, sizes.positions])
-    # A pointwise convolution takes NCHW as it is, so a row is then one image's plane.
-    planar = _is_pointwise(s) & (s.channels_last < 1)
+    planar = _keeps_layout(xp, s, hw) & (s.channels_last < 1)
     rows = [xp.where(planar, s.height * s.width, xp.ceil(c / 8) * 8) for c in (s.c_in, s.c_out)]
-    return Product(s.groups, M, N, K, left_row=rows[0], right_row=rows[0], output_row=rows[1])
+    batch = xp.ceil(s.groups / sharing)
+    return Product(batch, M, N, K, left_row=rows[0], right_row=rows[0], output_row=rows[1])
+
+
+def _filter_gain(xp: Any, s: Shape, hw: Hardware, k: Constants) -> Value:
+    """An implicit GEMM's time over that of a plain one."""
+    gain = formula_parts.pick(xp, s.grad, [1.0, k.input_grad_gain, k.weight_grad_gain])
+    gain = gain * xp.where(hw.tensor_cores > 0, k.filter_gain, k.planar_gain)
+    few_gain = xp.where(hw.is_bf16 > 0, k.few_channels_bf16_gain, k.few_channels_gain)
+    few_gain = xp.where(s.grad > _FORWARD, k.few_channels_grad_gain, few_gain)
+    gain = gain * xp.where(s.c_in < _CHANNEL_STEP, few_gain, 1.0)
+    gain = gain * xp.where(s.groups > 1, k.grouped_gain, 1.0)
+    # It lies in feeding the tensor cores, which a card with a capped rate has time to spare for.
+    gain = xp.maximum(gain / hw.headroom, xp.minimum(gain, 1.0))
+    return xp.where(_is_pointwise(s), 1.0, gain)
 
 
 class _DepthwisePath(NamedTuple):
@@ -142,15 +171,17 @@ class Conv2d(Op):
         "the weight's gradient of a depthwise convolution",
     )
     constants = {
-        "floor_us": Constant(2.3, 1.0, 60.0, "Time of the smallest pointwise convolution"),
+        "floor_us": Constant(2.3, 1.0, 60.0, "Time of the smallest 1 x 1 convolution"),
         "filter_floor_us": Constant.near(2.0, "Further floor of any other"),
         "overlap": Constant(2.0, 1.0, 12.0, "Sharpness of max(compute, memory)"),
         "filter_gain": Constant(1.1, 0.2, 5.0, "Cost of gathering a filter's positions"),
         "input_grad_gain": Constant(1.0, 0.3, 5.0, "Cost of the input's gradient"),
         "weight_grad_gain": Constant(1.3, 0.3, 5.0, "Cost of the weight's gradient"),
         "few_channels_gain": Constant(4.0, 0.2, 30.0, "Cost with under 8 input channels"),
-        "few_channels_weight_gain": Constant(1.0, 0.1, 10.0, "And of their weight's gradient"),
+        "few_channels_bf16_gain": Constant(1.3, 0.2, 10.0, "The same in bf16, once padded"),
+        "few_channels_grad_gain": Constant(3.5, 0.2, 30.0, "The same for either gradient"),
         "few_channels_convert": Constant(0.6, 0.02, 5.0, "Their padding, over a change of layout"),
+        "direct_efficiency": Constant(0.22, 0.02, 1.0, "Their small filters' share of fp32's peak"),
         "grouped_gain": Constant(0.8, 0.1, 10.0, "Cost of groups"),
         "planar_gain": Constant(0.9, 0.2, 10.0, "Cost of a filter without tensor cores"),
         "convert_us": Constant.near(6.0, "Floor of the changes from NCHW and back"),
@@ -204,19 +235,15 @@ class Conv2d(Op):
         return Work(flops / saving, moved)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        p, sizes = _implicit_gemm(xp, s), _sizes(xp, s)
+        p, sizes = _implicit_gemm(xp, s, hw), _sizes(xp, s)
         flops, moved = self.work(xp, s, hw.element_bytes)
-        pointwise = _is_pointwise(s)
         tiled = tiling.best_tiling(xp, p, xp.where(s.grad == _WEIGHT, _MAX_SPLIT_K, 1.0), hw, k)
-        gain = formula_parts.pick(xp, s.grad, [1.0, k.input_grad_gain, k.weight_grad_gain])
-        gain = gain * xp.where(hw.tensor_cores > 0, k.filter_gain, k.planar_gain)
         few_channels = s.c_in < _CHANNEL_STEP
-        few_gain = k.few_channels_gain * xp.where(
-            s.grad == _WEIGHT, k.few_channels_weight_gain, 1.0
-        )
-        gain = gain * xp.where(few_channels, few_gain, 1.0)
-        gain = gain * xp.where(s.groups > 1, k.grouped_gain, 1.0)
-        busy_us = tiled.time_us * xp.where(pointwise, 1.0, gain)
+        stem = few_channels & (s.grad == _FORWARD)
+        direct = stem & (s.kernel_size <= _LARGEST_DIRECT_FILTER) & (hw.tensor_cores > 0)
+        direct_rate = hw.vector_flops_per_us * k.direct_efficiency
+        direct_us = flops / formula_parts.fill(xp, s.c_out, _DIRECT_TILE) / direct_rate
+        busy_us = xp.where(direct, direct_us, tiled.time_us * _filter_gain(xp, s, hw, k))
         ideal_us = flops / hw.flops_per_us
         compute_us = busy_us * formula_parts.throttle(
             xp, busy_us, xp.minimum(ideal_us, busy_us), hw, k
@@ -233,11 +260,10 @@ class Conv2d(Op):
         issue_us = moved / hw.element_bytes * k.convert_clocks / (hw.sms * hw.clock_ghz * 1e3)
         copy_us = formula_parts.blend(xp, k.convert_passes * pass_us, issue_us, 2.0)
         convert_us = xp.where(wants_copy, k.convert_us * formula_parts.slowness(hw) + copy_us, 0.0)
-        convert_us = xp.where(pointwise, 0.0, convert_us)
-        padding_only = few_channels & (s.grad == _FORWARD)
-        convert_us = convert_us * xp.where(padding_only, k.few_channels_convert, 1.0)
+        convert_us = xp.where(_keeps_layout(xp, s, hw) | direct, 0.0, convert_us)
+        convert_us = convert_us * xp.where(stem, k.few_channels_convert, 1.0)
         floor_us = (
-            k.floor_us + xp.where(pointwise, 0.0, k.filter_floor_us)
+            k.floor_us + xp.where(s.kernel_size > 1, k.filter_floor_us, 0.0)
         ) * formula_parts.slowness(hw)
         time_us = floor_us + convert_us + formula_parts.blend(xp, compute_us, memory_us, k.overlap)
         features = {
@@ -247,6 +273,7 @@ class Conv2d(Op):
             "ideal_share": ideal_us / time_us,
             "bytes_over_l2": moved / hw.l2_bytes,
             "weight_share": sizes.weights * hw.element_bytes / moved,
+            "is_bf16": hw.is_bf16,
             "positions": sizes.positions,
             "group_channels": s.c_in / s.groups,
             "product_n": p.N,
