@@ -40,9 +40,10 @@ class TorchNorm(CostModel):
     constants = streaming.CONSTANTS | {
         "row_latency": Constant.near(900.0, "Clocks of a lone row's reduction"),
         "step_latency": Constant.near(950.0, "Clocks of each step along a lone row"),
-        "row_clocks": Constant.near(150.0, "Issue cost of a row"),
+        # Most cards have only wide rows, which would give these whatever their values leave over.
+        "row_clocks": Constant(150.0, 100.0, 180.0, "Issue cost of a row"),
+        "mean_row_gain": Constant(1.8, 1.0, 2.0, "A row's cost with a mean to find"),
         "value_clocks": Constant.near(0.2, "Issue cost of a value"),
-        "mean_row_gain": Constant(1.8, 1.0, 4.0, "A row's cost with a mean to find"),
         "mean_value_gain": Constant(1.6, 1.0, 4.0, "A value's cost with a mean and a bias"),
         "scalar_row_clocks": Constant.near(1400.0, "Issue cost of a row in the scalar kernels"),
         "scalar_value_clocks": Constant.near(1.0, "Issue cost of a value in them"),
