@@ -7,8 +7,12 @@ import math
 from latpred.ops.aten.copies import result
 from latpred.ops.aten.general import INDEX_BYTES, mapping, moving, reducing
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, rule
+from latpred.ops.base import MAX_NUMEL
 
 _GROUP_NORM_LAUNCHES, _GROUP_NORM_BACKWARD_LAUNCHES = 3, 5
+# In NCHW, a bilinear resize gives each output pixel one thread, which walks through every image and
+# channel. Each step waits for DRAM, about as long as a full GPU takes over this many values.
+_BILINEAR_STEP_NUMEL = 100_000
 _RESIZES = "upsample_nearest2d upsample_bilinear2d upsample_bicubic2d _adaptive_avg_pool2d"
 
 
@@ -101,4 +105,6 @@ def resize(call: AtenCall) -> Match:
     if resized.numel == math.prod(x.sizes[:-2]):
         return reducing(call, x, [-2, -1])
     numel = max(x.numel, resized.numel)
+    if call.name == "upsample_bilinear2d" and not x.is_channels_last:
+        numel = max(numel, min(math.prod(x.sizes[:-2]) * _BILINEAR_STEP_NUMEL, MAX_NUMEL))
     return moving(call, "strided", x, numel=numel, bytes_in=x.bytes, bytes_out=resized.bytes)

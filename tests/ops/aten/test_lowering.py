@@ -186,3 +186,14 @@ def test_whatever_a_trace_records_is_lowered_or_refused(args):
 def test_a_sum_of_everything_is_shared_among_blocks():
     (found,) = lower("aten::sum", [Tensor((4096, 4096), "fp32")])
     assert (found.shape["rows"], found.shape["hidden"], found.launches) == (2048, 8192, 2)
+
+
+def test_a_bilinear_resize_of_small_nchw_images_leaves_the_gpu_idle():
+    def covered(operator, side, channels_last=False):
+        strides = (side * side * 64, 1, side * 64, 64) if channels_last else None
+        x, resized = Tensor((8, 64, side, side), "fp32", strides), (8, 64, 2 * side, 2 * side)
+        (found,) = lower(f"aten::upsample_{operator}2d", [x], outputs=[Tensor(resized, "fp32")])
+        return found.shape["numel"] / (8 * 64 * 4 * side * side)
+
+    assert covered("bilinear", 7) > 100
+    assert covered("bilinear", 512) == covered("bilinear", 7, True) == covered("nearest", 7) == 1
