@@ -28,6 +28,7 @@ from latpred.measurements.readers.found import Options
 from latpred.measurements.readers.plain_tables import plain
 from latpred.measurements.sources import corpus
 from latpred.measurements.sources.base import Rows
+from latpred.measurements.sources.own import ORIGIN as OWN_ORIGIN
 from latpred.measurements.store import sharing, store
 from latpred.ops import OPS, with_neighbours
 from latpred.predicting.model.kernel_model import SHARED
@@ -143,7 +144,9 @@ def train(
         raise DataError("The hold-outs remove every row. Hold out less, or add data.")
 
     model = fit_model(kept, settings, report, only=ops)
-    step_factors.add_to(model)
+    # Those factors correct what our own rows say of other cards, and would not suit anyone else's.
+    if any((rows["origin"] == OWN_ORIGIN).any() for rows in kept.values()):
+        step_factors.add_to(model)
     formula_only = _add_formulas(model, {op: held[op] for op in ops_of(ops) or held if op in held})
     model.training |= _provenance(kept, settings) | {
         "held_out": holdout.describe() | {"rows": sum(map(len, held.values()))},

@@ -135,5 +135,7 @@ def fit_model(
         kernel_models[kernel_model.name] = kernel_model
     model = Model(kernel_models, {"rows_with_launch_overhead": dict(overhead)})
     intervals.lend_unseen_spreads(kernel_models.values())
-    other_vendors.carry_to_other_models(model, rows)
+    asked = {resolve_gpu(gpu).vendor for gpu, _ in settings.asked}
+    if not asked or any(asked - {*each.vendors} for each in kernel_models.values()):
+        other_vendors.carry_to_other_models(model, rows)
     return model
