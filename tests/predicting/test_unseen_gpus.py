@@ -18,7 +18,7 @@ from latpred.ops import OPS, formula_parts
 from latpred.ops.query import Context
 from latpred.predicting.model import similar_gpus
 from latpred.predicting.predictor import selector_of
-from made_up import gemms
+from made_up import gemms, law_ms
 
 POWER = SimpleNamespace(**{name: c.start for name, c in formula_parts.POWER_CONSTANTS.items()})
 LARGE = {"M": 8192, "N": 8192, "K": 8192, "dtype": "fp16"}
@@ -97,9 +97,11 @@ def test_no_bundled_head_is_surer_of_an_unseen_family_than_of_a_measured_card():
 
 
 @pytest.mark.parametrize("op", ["all_reduce", "all_gather"])
-def test_the_doubt_about_pcie_does_not_widen_an_nvlink_cards_interval(op):
+def test_the_doubt_about_a_pcie_host_is_bounded_and_widens_no_nvlink_cards_interval(op):
     nvlink, pcie = (latpred.predict(op, numel=2**25, gpus=4, gpu=g) for g in ("H20", "H100-PCIE"))
-    assert nvlink.high_ms < 2.5 * nvlink.gpu_time_ms and pcie.high_ms > 5 * pcie.gpu_time_ms
+    assert nvlink.high_ms < 2 * nvlink.gpu_time_ms
+    assert 2.4 < pcie.high_ms / pcie.gpu_time_ms < 3.5
+    assert any("several times longer" in note for note in pcie.notes)
 
 
 @pytest.mark.parametrize("op", ["all_reduce", "all_gather"])
@@ -116,7 +118,7 @@ def test_the_link_that_is_asked_about_sizes_the_interval(op, gpu):
     assert same.support == own.support and other.support == "unseen"
     assert [any("kind of link" in note for note in p.notes) for p in (same, other)] == [False, True]
     assert fabric.high_ms < 2.5 * fabric.gpu_time_ms
-    assert (bus.high_ms > 5 * bus.gpu_time_ms) == (bus.support == "unseen")
+    assert 2.4 < bus.high_ms / bus.gpu_time_ms < 3.5  # even a measured card's host is not yours
 
     table = latpred.predict_many(pd.DataFrame(asked | {"link_gbs": links_gbs}))
     assert list(table["support"]) == [p.support for p in answers]
@@ -144,7 +146,7 @@ def test_a_slow_bf16_rate_does_not_speed_a_cards_fp16():
 
 
 def test_another_vendors_wide_interval_gives_that_as_its_reason():
-    notes = " ".join(latpred.predict("gemm", gpu="MI300X", **LARGE).notes)
+    notes = " ".join(latpred.predict("gemm", gpu="MI300X", **LARGE | {"dtype": "int8"}).notes)
     assert "another vendor" in notes and "Too little data" not in notes
 
 
@@ -167,16 +169,22 @@ def test_amds_block_scaled_gemms_are_aiters():
     assert default.support == "seen" and default.gpu_time_ms == named.gpu_time_ms
 
 
-def test_the_default_interval_spans_an_older_library_and_a_named_backends_does_not():
-    labels = {"sizes": range(64, 4097, 128), "backend": "torch", "cache": "cold"}
-    current, old = (gemms(origin=origin, **labels) for origin in ("collect", "vidur"))
+def test_an_older_library_answers_under_its_own_name_and_leaves_the_default_alone():
+    labels = {"sizes": range(64, 4097, 128), "cache": "cold"}
+    current, old = (gemms(backend=backend, **labels) for backend in ("torch", "torch2023"))
     old["gpu_time_ms"] *= 1.6
-    rows = schema.check_measurements(pd.concat([current, old], ignore_index=True))
-    predictor = latpred.Predictor(fit_model({"gemm": rows}, Settings()))
+    alone, both = (
+        latpred.Predictor(fit_model({"gemm": schema.check_measurements(rows)}, Settings()))
+        for rows in (current, pd.concat([current, old], ignore_index=True))
+    )
     shape = {"M": 2112, "N": 5376, "K": 4608, "gpu": "A40", "dtype": "fp16"}
-    default, named = (predictor.predict("gemm", backend=b, **shape) for b in (None, "torch"))
-    assert default.high_ms > 1.55 * default.gpu_time_ms
-    assert named.high_ms < 1.2 * named.gpu_time_ms
+    default, named, older = (
+        both.predict("gemm", backend=b, **shape) for b in (None, "torch", "torch2023")
+    )
+    assert default == alone.predict("gemm", **shape)
+    assert named.high_ms < default.high_ms < 1.2 * default.gpu_time_ms
+    assert older.support == "seen"
+    assert older.gpu_time_ms == pytest.approx(1.6 * law_ms("A40", 2112, 5376, 4608), rel=0.05)
 
 
 @pytest.mark.parametrize("gpu", ["A100-SXM4-80GB", "L40S", "B200"])

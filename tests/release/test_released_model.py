@@ -1,4 +1,4 @@
-"""The model that 0.1 shipped keeps its answers, as any folder that a user trained must."""
+"""The models that were released keep their answers, as any folder that a user trained must."""
 
 import io
 import subprocess
@@ -9,19 +9,32 @@ import pytest
 import latpred
 from release_answers import RELEASE, assert_same_answers
 
-COMMIT = "eecdfb3"
+
+def released(commit, tmp_path_factory):
+    command = ["git", "archive", "--format=zip", "-0", commit, "models"]
+    try:
+        archive = subprocess.run(command, cwd=RELEASE.parents[2], capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"needs git, and a clone whose history has {commit}")
+    root = tmp_path_factory.mktemp("released")
+    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(root)
+    return root / "models"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    command = ["git", "archive", "--format=zip", "-0", COMMIT, "models"]
-    try:
-        archive = subprocess.run(command, cwd=RELEASE.parents[2], capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"needs git, and a clone whose history has {COMMIT}")
-    root = tmp_path_factory.mktemp("released")
-    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(root)
-    return root / "models"
+    return released("eecdfb3", tmp_path_factory)
+
+
+def test_a_model_of_version_2_keeps_its_one_factor_for_amds_cards(tmp_path_factory):
+    predictor = latpred.load(released("1ba9456", tmp_path_factory))
+    for gpu, dtype, released_ms in (
+        ("MI300X", "fp16", (0.54903, 1.09806, 2.19612)),
+        ("MI210", "fp16", (2.37291, 4.04849, 8.09698)),
+        ("MI355X", "fp8_block", (0.263436, 0.395761, 0.455125)),
+    ):
+        p = predictor.predict("gemm", M=4000, N=8192, K=8192, gpu=gpu, dtype=dtype)
+        assert (p.low_ms, p.gpu_time_ms, p.high_ms) == pytest.approx(released_ms, rel=1e-5)
 
 
 def test_the_full_model_keeps_its_answers(folder):

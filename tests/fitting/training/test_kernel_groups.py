@@ -39,7 +39,7 @@ def test_attention_rows_go_to_the_kernel_that_torch_would_pick(labels, name):
 def test_a_current_library_wins_over_an_old_one_on_the_same_gpu():
     sizes = range(64, 4097, 256)
     current = gemms(sizes=sizes, origin="collect")
-    old = gemms(("A40", "T4"), sizes=sizes, origin="vidur")
+    old = gemms(("A40", "T4"), sizes=sizes, origin="vidur", backend="torch2023")
     old["gpu_time_ms"] *= 2
     rows = schema.check_measurements(pd.concat([current, old], ignore_index=True))
     predictor = latpred.Predictor(fit_model({"gemm": rows}, Settings(intervals=False)))
