@@ -175,12 +175,16 @@ def _blend_levels(
     if sibling:
         likeness = similar_gpus.likeness(real, sibling)
         shared, family, gpu = model.own_forests(sibling.id, c.backend)
-        family_weight = model.least_family_weight + (1 - model.least_family_weight) * likeness
+        # The shared level knows nothing of another vendor's libraries, and its sibling does.
+        least = model.least_family_weight if sibling.vendor in model.vendors else 1.0
+        family_weight = least + (1 - least) * likeness
         constants = _mix(constants, model.constants[family], family_weight)
         constants = _mix(constants, model.constants[gpu], likeness)
-        weights[model.unseen_forest(c.backend)] *= 1 - family_weight
-        weights[shared] = weights.get(shared, 0.0) + family_weight
-        weights |= {family: family_weight, gpu: likeness}
+        least = max(least, model.least_family_trees_weight)
+        trees_weight = least + (1 - least) * likeness
+        weights[model.unseen_forest(c.backend)] *= 1 - trees_weight
+        weights[shared] = weights.get(shared, 0.0) + trees_weight
+        weights |= {family: trees_weight, gpu: likeness}
         if c.backend is None and c.cache == "cold":
             weights[in_model_key(sibling.id)] = likeness
     parts = [(model.forest(key), w) for key, w in weights.items() if w and key in model.texts]

@@ -236,16 +236,17 @@ def _bench_entries(rows: pd.DataFrame) -> list[tuple[str, str]]:
 
 def _across_sources(
     trial: KernelModel, in_model: Sample, benches: list[tuple[str, str]]
-) -> list[LogErrors]:
+) -> dict[str, LogErrors]:
     """For each GPU, the errors on one source's rows of what was learned from another's.
 
     The nearest backend counts, since how far the backends lie apart is in the interval already.
     """
-    parts = []
+    parts = {}
     aligned = np.flatnonzero((in_model.backend == ALL_BACKENDS) & ~in_model.unaligned)
     for gpu, at in by_label(in_model.gpu, aligned):
         each = [_own_errors(trial, in_model[at], *entry) for entry in benches if entry[0] == gpu]
-        parts += sorted(each, key=lambda part: np.abs(part[1]).mean())[:1]
+        if each:
+            parts[gpu] = min(each, key=lambda part: np.abs(part[1]).mean())
     return parts
 
 
@@ -258,7 +259,7 @@ def _trial_entries(model: KernelModel, asked: Asked, sources: list[tuple[str, st
         alone = gpu in model.gpus and len(model.gpus[gpu].backends) < 2
         entries.add((gpu, ALL_BACKENDS if alone else backend))
     if any(backend == ALL_BACKENDS for _, backend in asked):
-        entries.update(sources)
+        entries.update(source for source in sources if (source[0], ALL_BACKENDS) in entries)
     return tuple(sorted(entry for entry in entries if entry[0] in model.gpus))
 
 
@@ -295,7 +296,8 @@ def size_seen_spreads(
     model: KernelModel, group: KernelGroup, rows: pd.DataFrame, settings: Settings
 ) -> None:
     """Size each seen GPU's intervals from trial fits that leave some shapes out."""
-    errors, benches, across = _HeldOutErrors(), _bench_entries(rows), None
+    errors, benches = _HeldOutErrors(), _bench_entries(rows)
+    across: dict[str, LogErrors] = {}
     asked = settings.asked and _trial_entries(model, settings.asked, benches)
     trial_settings = dataclasses.replace(settings.scaled(rows=0.5, trees=0.75), asked=asked)
     own, scored = (rows["op"] == model.op).to_numpy(), _scored(group, rows)
@@ -307,7 +309,7 @@ def size_seen_spreads(
             fitted = [x for x in benches if backend_key(gpu_key(x[0]), x[1]) in trial.constants]
             if fitted and not across:
                 in_model = draw(group, rows[rows["cache"] == "cold"], _SCORED_ROWS, fit.rng)
-                across = spread_of(_across_sources(trial, in_model, fitted))
+                across = _across_sources(trial, in_model, fitted)
     model.unaligned_spread = spread_of(_joined(errors.unaligned))
     of_few_rows = _spread_of_few_rows(model, errors)
     for gpu, seen in model.gpus.items():
@@ -315,4 +317,5 @@ def size_seen_spreads(
         for backend in seen.backends:
             if named := spread_of(errors.of(gpu, backend)) or spread:
                 seen.named_spreads[backend] = named
-        seen.spread = spread and _default_spread(model, gpu, spread, across)
+        other_source = spread_of([across[gpu]]) if gpu in across else None
+        seen.spread = spread and _default_spread(model, gpu, spread, other_source)

@@ -37,6 +37,10 @@ class KernelGroup(NamedTuple):
     def cost_model(self) -> CostModel:
         return self.cost_models[self.op.name]
 
+    @property
+    def has_one_library(self) -> bool:
+        return self.kernels in self.op.fit_hints.groups_with_one_library
+
 
 def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, pd.DataFrame]]:
     """One op's rows by group, each with the backend that its call was dispatched to."""

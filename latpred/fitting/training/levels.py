@@ -46,6 +46,8 @@ _SHARED_CONSTANT_ROWS, _OWN_CONSTANT_ROWS = 9_000, 2_000
 _FAMILIES_FOR_OWN_ENTRY = 3
 # Trees that learned from this many families know a card better than an unlike sibling's do.
 _FAMILIES_TO_OUTWEIGH_A_SIBLING = 4
+# One library chooses its kernels alike on all of a family's cards, and so has the same cliffs.
+_SAME_CHOICES_WEIGHT = 0.3
 _FEWEST_IN_MODEL_ROWS = 200  # to move every default answer for a GPU
 
 
@@ -242,8 +244,7 @@ class LevelFit:
 
     def _add_transfer(self, model: KernelModel, at: Positions, forest: ForestSettings) -> None:
         """Trees for an unseen family, on what the shared constants alone leave."""
-        group = self.sample.group
-        if group.kernels in group.op.fit_hints.groups_with_one_library:
+        if self.sample.group.has_one_library:
             at, forest = at[self.sample.backend[at] == ALL_BACKENDS], self.settings.library_transfer
         for backend, part in by_label(self.sample.backend, at):
             if constants := model.constants.get(backend_key(SHARED, backend)):
@@ -273,6 +274,8 @@ class LevelFit:
         transfers = sample.group.op.fit_hints.differs_by_gpu_class and families > 1
         if transfers and families >= _FAMILIES_TO_OUTWEIGH_A_SIBLING:
             self.model.least_family_weight = 0.0
+        if sample.group.has_one_library:
+            self.model.least_family_trees_weight = _SAME_CHOICES_WEIGHT
         if transfers and self.asks_unseen_gpu:
             self._add_transfer(self.model, self.shared_rows, settings.shared)
         if settings.own_levels or not transfers:

@@ -156,6 +156,7 @@ class KernelModel:
     # A card takes at least this share of its family's constants and trees, however unlike its
     # sibling it is.
     least_family_weight: float = 0.5
+    least_family_trees_weight: float = 0.0  # the same for the trees alone, if it is more
     # How far the held-out families lay from the others, as `similar_gpus.distance`; 0 if unknown.
     held_out_distance: float = 0.0
     unaligned_spread: Spread | None = None  # on held-out unaligned shapes
