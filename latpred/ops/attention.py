@@ -57,6 +57,12 @@ def _is_decode(s: Shape) -> Value:
     return (s.seq < 2) & (s.kv_len > 1)
 
 
+def _as_one_step(xp: Any, s: Shape) -> Shape:
+    """A draft of a few tokens, as the decode of its first."""
+    draft = (s.seq <= masks.MOST_DRAFT_TOKENS) & (s.kv_len > 2 * s.seq) & (s.causal > 0)
+    return changed(s, seq=xp.where(draft, 1.0, s.seq))
+
+
 def _quantises_cache(s: Shape, hw: Hardware) -> Value:
     return s.kv_dtype < hw.element_bytes
 
@@ -309,7 +315,7 @@ class Attention(Op):
         return Work(flops, moved + s.mask * s.bs * s.seq * s.kv_len * element_bytes)
 
     def kept_bytes(self, xp: Any, s: Shape, element_bytes: Value) -> Value:
-        return masks.cached_kv_bytes(xp, s)
+        return masks.cached_kv_bytes(xp, _as_one_step(xp, s))
 
     def least_work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         # One mask may serve the whole batch.
@@ -318,8 +324,7 @@ class Attention(Op):
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         """A draft's tokens share the tile of one decode step, and add only their own work."""
-        draft = (s.seq <= masks.MOST_DRAFT_TOKENS) & (s.kv_len > 2 * s.seq) & (s.causal > 0)
-        step = changed(s, seq=xp.where(draft, 1.0, s.seq))
+        step = _as_one_step(xp, s)
         cost = self._step_cost(xp, step, hw, k)
         whole, first = (self.work(xp, shape, hw.element_bytes) for shape in (s, step))
         more_us = xp.maximum(

@@ -224,7 +224,7 @@ def _interval(model: KernelModel, c: Context, spec: GpuSpec, sibling: GpuSpec | 
         )
     if sibling_rows:
         named = sibling_rows.named_spreads.get(c.backend or "")
-        spread = named or sibling_rows.spread or _UNSIZED
+        spread = unseen_spread if c.other_link else named or sibling_rows.spread or _UNSIZED
     held = f"shapes of {sibling.id}" if sibling else "GPU families"
     origin = f"the errors on {held} that were held out of training"
     sized = spread
@@ -252,7 +252,7 @@ def _interval(model: KernelModel, c: Context, spec: GpuSpec, sibling: GpuSpec | 
         spread = spread.widened(unseen_spread, _LEAST_WIDENING)
     if spread == _UNSIZED:
         partial.append("Too little data to size the interval; it spans a factor of 2 each way.")
-    if not sibling and spec.vendor not in model.vendors:
+    if spec.vendor not in (*model.vendors, sibling and sibling.vendor):
         # Families that are held out in turn say nothing of another vendor's libraries.
         fixed = Spread.of_factor(model.other_vendor_factor)
         spread = spread.widest(model.vendor_spreads.get(spec.vendor, fixed))
@@ -314,7 +314,8 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
     own = model.gpus[spec.id] if sibling == spec else None
     ranges = {name: (own or model).ranges.get(name, (1, math.inf)) for name in formula.extents}
     # How many sets of weights compete for L2. Where no row said, that number was fitted.
-    states_cache = any(gpu.caches for gpu in ([own] if own else model.gpus.values()))
+    behind = (gpu for gpu in measured.values() if gpu.vendor in model.vendors or gpu == sibling)
+    states_cache = any(model.gpus[gpu.id].caches for gpu in ([spec] if own else behind))
     copies = 1.0 if c.cache == "warm" else COLD_COPIES if states_cache else UNSTATED_COPIES
     unaligned_spread, slack = _unaligned_interval(model, own, spread)
     hw, real_hw, trees_hw = (
@@ -351,7 +352,7 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
         parameters=parameters,
         evaluator=fast.CompiledEvaluator(graph, fields, parameters.read, forest),
         support="seen" if is_seen else "unseen",
-        notes=(*warnings, *notes.assumptions(model, c)),
+        notes=(*warnings, *notes.assumptions(model, sibling, c)),
         interval_origin=origin,
         newer_fields=tuple(field for field in c.op.fields if field.name not in formula.fields),
         usable_bytes=math.inf if memory_bytes is None else memory_bytes,

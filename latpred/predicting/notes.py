@@ -104,10 +104,17 @@ def other_vendor(model: KernelModel, spec: GpuSpec) -> str:
     return note
 
 
-def assumptions(model: KernelModel, c: Context) -> Iterator[str]:
+def assumptions(model: KernelModel, sibling: GpuSpec | None, c: Context) -> Iterator[str]:
     """Notes on what is assumed about the cache, or about a figure that the GPU's spec lacks."""
     if c.cache == "cold" and {tuple(gpu.caches) for gpu in model.gpus.values()} == {("warm",)}:
         yield "The training rows all had a warm L2; the cost of a cold one is analytic."
+    elif c.cache == "cold" and sibling and sibling.vendor not in model.vendors:
+        rows = model.gpus[sibling.id]
+        if rows.caches == ["warm"] or (rows.backends == ["aiter"] and c.backend != "aiter"):
+            yield (
+                f"The {sibling.id}'s rows had warm caches, or are the best kernels of a search. "
+                "Inside a model, a short kernel can take longer."
+            )
     if c.spec.tdp_w is None:
         yield Note(f"{c.spec.id} has no tdp_w, so no power limit is modelled.", ASSUMED_FIGURE)
     if c.spec.boost_mhz is None:

@@ -204,8 +204,9 @@ def test_a_warm_cache_may_beat_the_dram_roofline():
 def test_what_is_borrowed_is_said():
     seen = predict(GEMM)
     assert (seen.support, seen.in_range) == ("seen", True) and not noted(seen, "borrows")
-    unseen = predict(GEMM, gpu="MI300X")
-    assert unseen.support == "unseen" and noted(unseen, "MI300X", "borrows")
+    unseen = predict(GEMM, gpu="MI210")
+    assert unseen.support == "unseen" and noted(unseen, "MI210", "borrows")
+    assert noted(predict(GEMM, gpu="MI300X"), "warm caches", "can take longer")
     assert unseen.high_ms / unseen.low_ms > seen.high_ms / seen.low_ms
     other_dtype = predict(NORM, op="softmax", gpu="L4")
     assert other_dtype.support == "unseen" and noted(other_dtype, "bf16", "borrows", "fp32")
@@ -267,7 +268,7 @@ def test_a_change_to_the_store_shows_at_once():
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"M": 2**24}, "out of range"), ({"gpu": "MI300X"}, "not seen"), ({"tolerance": 0}, "wider")],
+    [({"M": 2**24}, "out of range"), ({"gpu": "MI210"}, "not seen"), ({"tolerance": 0}, "wider")],
 )
 def test_a_miss_is_raised_only_when_asked(change, words, home):
     with pytest.raises(MissError, match=words):

@@ -153,7 +153,7 @@ def test_a_bad_table_is_refused(table, words):
 
 
 def test_misses_are_named():
-    frame = pd.DataFrame([GEMM, GEMM | {"M": 2**24}, GEMM | {"gpu": "MI300X"}], list("abc"))
+    frame = pd.DataFrame([GEMM, GEMM | {"M": 2**24}, GEMM | {"gpu": "MI210"}], list("abc"))
     assert predict_many(frame[:1], on_miss="raise")["in_range"].all()
     with pytest.raises(MissError, match=r"2 missed.* row b, c"):
         predict_many(frame, on_miss="raise")

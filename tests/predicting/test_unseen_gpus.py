@@ -155,10 +155,19 @@ def test_a_misspelt_vendor_is_named_in_the_note():
     assert any("'nvida'" in note for note in latpred.predict("gemm", gpu=spec, **LARGE).notes)
 
 
-@pytest.mark.parametrize(("gpu", "backend"), [("MI300X", "torch"), ("H100", "aiter")])
-def test_a_card_that_lacks_only_a_backends_rows_is_not_said_to_have_none(gpu, backend):
-    p = latpred.predict("gemm", gpu=gpu, backend=backend, **LARGE | {"dtype": "fp8_block"})
-    assert f"has no fp8_block gemm data from {backend};" in p.notes[0]
+@pytest.mark.parametrize(
+    ("gpu", "backend", "dtype", "words"),
+    [
+        ("B200", "torch2023", "fp16", "has no fp16 gemm data from torch2023;"),
+        ("MI300X", "torch", "fp8_block", "torch has no gemm data on MI300X;"),
+        ("H100", "aiter", "fp8_block", "aiter has no gemm data on H100-SXM;"),
+    ],
+)
+def test_a_card_that_lacks_only_a_backends_rows_is_not_said_to_have_none(
+    gpu, backend, dtype, words
+):
+    p = latpred.predict("gemm", gpu=gpu, backend=backend, **LARGE | {"dtype": dtype})
+    assert words in p.notes[0]
 
 
 def test_amds_block_scaled_gemms_are_aiters():

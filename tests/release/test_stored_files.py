@@ -112,6 +112,14 @@ def is_calibrated(line):
     return line["answer"]["support"] == "calibrated"
 
 
+def is_the_bundled_models(line):
+    """A stored model passes on an op that it has no data for, to whichever model is bundled."""
+    if line["answer"]["source"] != "model" or line["query"]["gpu"] == "cpu":
+        return False
+    notes = latpred.load(MODEL).predict(**with_spec(line["query"])).notes
+    return any("this is the bundled model's answer" in note for note in notes)
+
+
 def lasting_answers(release):
     """All but those that the tests below show to have changed on purpose."""
     return [
@@ -119,6 +127,7 @@ def lasting_answers(release):
         for line in read_lines(release / "answers.jsonl")
         if not means_another_kernel(release, line)
         and not is_calibrated(line)
+        and not is_the_bundled_models(line)
         and not (line["query"]["gpu"] == "B200" and line["answer"]["source"] == "measured")
     ]
 
@@ -128,6 +137,15 @@ def test_the_model_and_measurements_give_the_same_answers(release):
     assert {line["answer"]["support"] for line in lines} == {"seen", "unseen"}
     assert {line["answer"]["source"] for line in lines} == {"model", "measured"}
     assert_answers(latpred.load(MODEL), lines, rel=1e-6)
+
+
+@only("1ba9456")
+def test_what_it_passes_on_gets_todays_bundled_answer(release):
+    lines = [e for e in read_lines(release / "answers.jsonl") if not is_calibrated(e)]
+    passed_on = [line["query"] for line in lines if is_the_bundled_models(line)]
+    assert {query["op"] for query in passed_on} == {"layer_norm"}
+    for query in passed_on:
+        assert answer(latpred.load(MODEL), query) == answer(latpred.load(), query)
 
 
 def test_the_calibrations_give_like_answers(release):

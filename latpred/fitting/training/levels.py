@@ -48,6 +48,7 @@ _FAMILIES_FOR_OWN_ENTRY = 3
 _FAMILIES_TO_OUTWEIGH_A_SIBLING = 4
 # One library chooses its kernels alike on all of a family's cards, and so has the same cliffs.
 _SAME_CHOICES_WEIGHT = 0.3
+_FEWEST_GPU_ROWS = 20  # fewer would pull a GPU away from its siblings on shapes that it never ran
 _FEWEST_IN_MODEL_ROWS = 200  # to move every default answer for a GPU
 
 
@@ -173,9 +174,13 @@ class LevelFit:
             self._fitted.add((what, at.tobytes()))
         return not known
 
-    def _takes_familys(self, level: str, backend: str) -> bool:
-        """Whether this is a GPU's entry for all backends, where that is left to its family."""
-        return self.model.one_default_by_family and not backend and level.startswith(gpu_key(""))
+    def _takes_familys(self, level: str, backend: str, at: Positions) -> bool:
+        """Whether this is a GPU's entry that its family's says all there is to say about."""
+        if not level.startswith(gpu_key("")):
+            return False
+        family_rows = (self.sample.family == self.sample.family[at[0]]).sum()
+        outnumbered = len(at) < _FEWEST_GPU_ROWS and family_rows > 2 * len(at)
+        return outnumbered or (self.model.one_default_by_family and not backend)
 
     def _some(self, at: Positions, count: int) -> Sample:
         return self.sample.of_every_duration(at, count, self.rng)
@@ -196,7 +201,7 @@ class LevelFit:
             stiffness = _OWN_STIFFNESS if len(part) < SPARSE_ROWS else _OWN_GRID_STIFFNESS
             constants[backend_key(level, backend)] = (
                 refine(self._some(part, _OWN_CONSTANT_ROWS), prior, stiffness)
-                if self._is_new("constants", part) and not self._takes_familys(level, backend)
+                if self._is_new("constants", part) and not self._takes_familys(level, backend, part)
                 else prior
             )
 
@@ -237,7 +242,7 @@ class LevelFit:
             key = self.model.key(level, backend)
             if key == backend_key(level, backend):
                 learned = np.intersect1d(part, self.shared_rows) if level == SHARED else part
-                if self._takes_familys(level, backend) or not self._is_new("forest", learned):
+                if self._takes_familys(level, backend, part) or not self._is_new("forest", learned):
                     continue
                 self._fit_on_residual(self.model, key, learned, forest)
             self.residual[part] -= sum_trees(self.model.forest(key), self.inputs[part])

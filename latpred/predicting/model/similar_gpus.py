@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 import statistics
 from collections.abc import Collection, Iterable
 
@@ -74,7 +75,9 @@ def real_card(spec: GpuSpec, dtype: str, measured: Iterable[GpuSpec], *, by_sms:
         return [s.l2_mb, s.mem_gb, s.link_gbs, power, *([s.sms, s.boost_mhz] * by_sms)]
 
     def unlikeness(s: GpuSpec) -> tuple[bool, bool, float]:
-        return s.id != spec.id, s.family != spec.family, _distance(design(s), design(spec))
+        # A listed card with more memory is named for it, as in RTX4090-48GB.
+        is_named = re.fullmatch(rf"{re.escape(s.id)}(-\d+GB)?", spec.id)
+        return not is_named, s.family != spec.family, _distance(design(s), design(spec))
 
     chosen = min((s for s in real if s.supports(dtype)), key=unlikeness)
     if chosen.family == spec.family and (spec.family or chosen.id == spec.id):

@@ -64,7 +64,7 @@ def test_errors_by_hand():
     scored = pd.DataFrame({"measured_ms": [1.0, 2.0], "gpu_time_ms": [1.1, 1.0]})
     scored = scored.assign(low_ms=[0.99, 0.8], high_ms=[1.21, 1.2], baseline_ms=[2.0, 2.0])
     expected = {"rows": 2, "mape": 30, "median": 30, "p90": 46, "coverage": 50, "width": 30}
-    assert scoring.errors(scored) == expected | {"baseline_mape": 50}
+    assert scoring.errors(scored) == expected | {"high_over_low": 1.36, "baseline_mape": 50}
 
 
 def test_the_baseline_by_hand(rows):
@@ -96,7 +96,7 @@ def test_an_unknown_split_is_refused():
 
 
 def test_an_op_selects_the_splits_that_score_it():
-    assert evaluation.select([], ["moe"]) == ["moe"]
+    assert evaluation.select([], ["moe"]) == ["moe", "vendors-unseen", "vendors-shapes"]
     assert evaluation.select(["shapes"], ["attention"]) == ["shapes"]
     with pytest.raises(LatpredError, match="scores only gemm"):
         evaluation.select(["beyond"], ["attention"])

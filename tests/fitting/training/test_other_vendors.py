@@ -34,7 +34,7 @@ def gemms(gpu, dtype, of_peak=0.8, sizes=SIZES, **labels):
     return rows.assign(gpu_time_ms=time_ms, **same, **labels)
 
 
-NVIDIA = [gemms("H100", "fp16"), gemms("H100", "fp8_block")]
+NVIDIA = [gemms(gpu, dtype) for gpu in ("H100", "H200", "L40S") for dtype in ("fp16", "fp8_block")]
 
 
 def train(*tables):
@@ -77,7 +77,9 @@ def test_a_gap_in_arithmetic_carries_to_another_dtype_and_not_to_a_long_read(
     assert list(after.predict_many(table)["gpu_time_ms"]) == [p.gpu_time_ms] * 3
 
 
-@pytest.mark.parametrize("gpu", ["B200", dataclasses.replace(NEXT_AMD, vendor="other")])
+@pytest.mark.parametrize(
+    "gpu", ["B200", dataclasses.replace(resolve_gpu("B200"), id="third", vendor="other")]
+)
 @pytest.mark.parametrize("dtype", ["fp16", "fp8_block"])
 def test_one_vendors_rows_move_no_other_vendors_answer(before, after, gpu, dtype):
     assert slowed(before, after, gpu=gpu, **ARITHMETIC | {"dtype": dtype}) == pytest.approx(1)

@@ -141,14 +141,14 @@ def test_held_out_gpus_are_scored_and_unseen(train, option, scored):
 
 def test_an_op_whose_every_row_is_held_out_is_priced_by_its_formula(cli, table, tmp_path):
     norm = {"op": "batch_norm", "bs": 64, "channels": 256, "height": 56, "width": 56}
-    held_out = pd.DataFrame([norm | {"gpu": "H100", "dtype": "fp16", "gpu_time_ms": 50.0}])
+    held_out = pd.DataFrame([norm | {"gpu": "H100", "dtype": "fp16", "gpu_time_ms": 0.9}])
     rows = table(pd.concat([FEW, held_out]))
     options = ("--no-public", "--data", rows, "--holdout-gpu", "H100", "--out", tmp_path / "model")
     code, out, err = cli("train", *options)
     assert code == 0 and "batch_norm" in out and "formulas answer alone" in err
     p = latpred.load(tmp_path / "model").predict(gpu="H100", **norm)
     assert p.support == "unseen" and "this is the formula" in p.notes[0]
-    # Two or three passes over 103 MB at 3.35 TB/s; nothing of the held-out 50 ms has leaked in.
+    # Two or three passes over 103 MB at 3.35 TB/s; nothing of the held-out 0.9 ms has leaked in.
     assert 0.06 < p.gpu_time_ms < 0.3 and p.high_ms == pytest.approx(2 * p.gpu_time_ms)
 
 

@@ -74,7 +74,9 @@ def test_damage_to_any_file_is_named_with_the_fix(folder, damage):
         path.write_bytes(whole)
 
 
-@pytest.mark.parametrize(("step", "fix"), [(1, "Upgrade latpred"), (-2, "Train it again")])
+@pytest.mark.parametrize(
+    ("step", "fix"), [(1, "Upgrade latpred"), (-model_folder.FORMAT_VERSION, "Train it again")]
+)
 def test_another_format_version_is_refused(folder, step, fix):
     path, version = folder / model_folder.MANIFEST, model_folder.FORMAT_VERSION + step
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": version}))
