@@ -15,6 +15,7 @@ from release_answers import (
     assert_calibrated_alike,
     query_of,
     read_lines,
+    with_spec,
 )
 
 MODEL = "home/models/model-1"
@@ -139,7 +140,7 @@ def test_the_model_and_measurements_give_the_same_answers(release):
     assert_answers(latpred.load(MODEL), lines, rel=1e-6)
 
 
-@only("1ba9456")
+@only(SECOND)
 def test_what_it_passes_on_gets_todays_bundled_answer(release):
     lines = [e for e in read_lines(release / "answers.jsonl") if not is_calibrated(e)]
     passed_on = [line["query"] for line in lines if is_the_bundled_models(line)]
