@@ -13,7 +13,7 @@ OLD_TORCH = "torch2023"
 
 # These can be several times slower, so each is modelled apart. One answers only when it is named,
 # or when `Op.dispatch` finds that it is what runs. So does any name that is not listed here.
-APART = ("triton", "sarathi", "nccl", *SDPA, "miopen", "aiter", OLD_TORCH)
+APART = ("triton", "sarathi", "nccl", *SDPA, "miopen", "aiter", "fmha", OLD_TORCH)
 
 KNOWN = TUNED + APART
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
-from latpred.core.backends import OLD_TORCH, SDPA, TUNED
+from latpred.core.backends import SDPA, TUNED
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
@@ -169,6 +169,11 @@ def _is_vllm_ungrouped_decode(s: Shape, backend: Value) -> Value:
     return (backend == "vllm") & _is_decode(s) & (s.n_heads == s.kv_heads)
 
 
+def _window_as_mask(xp: Any, s: Shape) -> Shape:
+    """SDPA has no argument for a window, and takes one only as a mask."""
+    return changed(s, mask=xp.where(masks.is_banded(s), 1.0, s.mask))
+
+
 def _halvings(xp: Any, s: Shape) -> Iterator[Shape]:
     narrowest = xp.minimum(s.head_dim, _NARROWEST_HEAD)
     for share in (1 / 2, 1 / 4):
@@ -206,6 +211,7 @@ class Attention(Op):
     variants = _VARIANTS
     grows_into: ClassVar = {_DECODE: (_PREFILL, _NON_CAUSAL, _CHUNKED, _DRAFT)}
     decodes = (_DECODE, _DRAFT)
+    through_torch = staticmethod(_window_as_mask)
     hints: ClassVar = {
         _VARIANTS[_DRAFT]: "It is priced as a kernel that reads the cache once for the whole draft."
     }
@@ -284,17 +290,11 @@ class Attention(Op):
     def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
         """Torch's SDPA also runs whatever serving engines have no kernel for."""
         served = variant < _DROPOUT and DTYPES[dtype].element_bytes <= 2
-        to_torch = backend in ("torch", OLD_TORCH) or (
-            backend in (None, *TUNED, "aiter") and not served
-        )
+        to_torch = backend == "torch" or (backend in (None, *TUNED, "aiter") and not served)
         if not to_torch or DTYPES[dtype].quantised:
             return backend
         mask, cached = variant in (_MASK, _MASK_BACKWARD), variant in (_CHUNKED, _DRAFT)
         return sdpa.torch_choice(spec, dtype, mask=mask, cached=cached)
-
-    def through_torch(self, xp: Any, s: Shape) -> Shape:
-        """SDPA has no argument for a window, and takes one only as a mask."""
-        return changed(s, mask=xp.where(masks.is_banded(s), 1.0, s.mask))
 
     def cost_model(self, backend: str | None, variant: int) -> CostModel:
         if backend not in SDPA:

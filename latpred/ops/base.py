@@ -183,6 +183,8 @@ class Op(CostModel):
     grows_into: ClassVar[Mapping[int, tuple[int, ...]]] = {}
     # The variants that read a cache for a few queries. Rows of the others say nothing about them.
     decodes: ClassVar[tuple[int, ...]] = ()
+    # Where naming `backend="torch"` changes the call: from `xp` and a shape, the shape that runs.
+    through_torch: Callable[[Any, Shape], Shape] | None = None
     # What to tell a user who asks about a variant that no GPU has data for.
     hints: ClassVar[Mapping[str, str]] = {}
 
@@ -193,10 +195,6 @@ class Op(CostModel):
     def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
         """The backend whose kernel runs when `backend` is asked for."""
         return backend
-
-    def through_torch(self, xp: Any, s: Shape) -> Shape:
-        """The shape that the kernel gets when `backend="torch"` is named."""
-        return s
 
     def is_apart(self, backend: object, variant: int) -> bool:
         """Whether that backend's kernel can be far from the typical one, so is modelled apart."""

@@ -13,6 +13,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import numpy as np
+
 from latpred.core.backends import OLD_TORCH
 from latpred.core.catalog import listed_gpus
 from latpred.core.dtypes import DTYPES
@@ -114,25 +116,31 @@ class Estimator:
 
     @property
     def has_special_cases(self) -> bool:
-        """Whether some shapes need an estimator with a wider interval and a note."""
-        return bool(self.newer_fields or self.kernel_model.class_spreads)
+        """Whether some shapes need another estimator than their variant's usual one."""
+        through_torch = self.parameters.through_torch and self.context.op.through_torch
+        return bool(self.newer_fields or self.kernel_model.class_spreads or through_torch)
 
     def special_cases(self, shape: Sequence[Value]) -> list[Value]:
-        """Whether the shape names a link that the card lacks, and whether it sets each newer field.
+        """Whether the shape names a link that the card lacks, how far torch's form of the call
+        moves its variant, and whether it sets each newer field.
 
-        Each is a flag for one shape, or a column of flags for columns of them.
+        Each is a number for one shape, or a column for columns of them, and is 0 in the usual case.
         """
         c = self.context
         s = c.op.named(shape)
         other_link = names_other_link(s, c.spec) if self.kernel_model.class_spreads else False
+        moved = 0
+        if self.parameters.through_torch and c.op.through_torch:
+            moved = c.op.variant(c.op.through_torch(np, s)) - c.variant
         sets = (getattr(s, f.name) != default_number(f, s, c.dtype) for f in self.newer_fields)
-        return [other_link, *sets]
+        return [other_link, moved, *sets]
 
-    def special_context(self, cases: Sequence[bool]) -> Context:
+    def special_context(self, cases: Sequence[int]) -> Context:
         """The context of a shape for which `special_cases` gave these."""
-        other_link, *sets = cases
+        c, (other_link, moved, *sets) = self.context, cases
         names = tuple(field.name for field in itertools.compress(self.newer_fields, sets))
-        return self.context._replace(other_link=bool(other_link), ignored_fields=names)
+        variant = c.variant + int(moved)
+        return c._replace(variant=variant, other_link=bool(other_link), ignored_fields=names)
 
 
 def _as_run(model: KernelModel, c: Context) -> Context:
@@ -338,7 +346,7 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
         unaligned_log_high=unaligned_spread.high,
         log_unaligned_slack=slack if DTYPES[c.dtype].tensor_cores else 0.0,
         weaker_card=similar_gpus.weaker(hw, trees_hw),
-        through_torch=float(asked.backend in ("torch", OLD_TORCH)),
+        through_torch=float(asked.backend == "torch"),
         floor_unmeasured=_floor_unmeasured(nearest, max(constants["floor_us"], usual_floor_us)),
     )
     if asked.backend not in (c.backend, "torch", OLD_TORCH):

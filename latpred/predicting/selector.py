@@ -51,7 +51,7 @@ def _candidate_names(c: Context) -> Iterator[str]:
         )
 
 
-def _best_kernel_model(model: Model, context: Context) -> KernelModel | None:
+def best_kernel_model(model: Model, context: Context) -> KernelModel | None:
     trained = filter(None, map(model.kernel_model, _candidate_names(context)))
     return next((each for each in trained if context.op.name in each.formulas), None)
 
@@ -142,7 +142,7 @@ class ModelSelector:
                 f"{context.dtype} is a format for weights, and {context.op.name} runs on 16-bit "
                 "activations. Ask in bf16 or fp16; a cache's format is kv_dtype."
             )
-        kernel_model = _best_kernel_model(self.model, context)
+        kernel_model = best_kernel_model(self.model, context)
         if kernel_model is None:
             return self._from_bundled_model(context)
         try:
@@ -159,7 +159,7 @@ class ModelSelector:
         op = context.op
         trained = {each.op for each in self.model.kernel_models.values()}
         may_use_bundled = op.name not in self.model.ops or trained & {op.name, *op.neighbours}
-        kernel_model = may_use_bundled and _best_kernel_model(bundled_selector().model, context)
+        kernel_model = may_use_bundled and best_kernel_model(bundled_selector().model, context)
         if not kernel_model:
             raise ModelError(
                 f"This model has no data for {op.name}; it knows {', '.join(sorted(trained))}. "

@@ -129,6 +129,7 @@ def test_only_a_window_that_is_given_as_a_mask_skips_no_blocks(gpu, backward):
         assert time_ms(window=128, backend=backend) < 0.1 * time_ms(backend=backend)
     for how in ({"backend": "torch"}, {"backend": "efficient"}, {"backend": "cudnn", "mask": True}):
         assert time_ms(window=128, **how) > 0.9 * time_ms(backend=how["backend"])
+    assert time_ms(window=128, backend="torch") == time_ms(window=128, backend="torch", mask=True)
 
 
 def test_a_windowed_backward_pass_takes_what_cudnn_takes_on_a_gb200():

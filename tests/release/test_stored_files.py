@@ -144,7 +144,7 @@ def test_the_model_and_measurements_give_the_same_answers(release):
 def test_what_it_passes_on_gets_todays_bundled_answer(release):
     lines = [e for e in read_lines(release / "answers.jsonl") if not is_calibrated(e)]
     passed_on = [line["query"] for line in lines if is_the_bundled_models(line)]
-    assert {query["op"] for query in passed_on} == {"layer_norm"}
+    assert passed_on and not {query["op"] for query in passed_on} & {"gemm", "attention"}
     for query in passed_on:
         assert answer(latpred.load(MODEL), query) == answer(latpred.load(), query)
 

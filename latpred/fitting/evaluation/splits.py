@@ -52,7 +52,7 @@ Folds = Callable[[str, pd.DataFrame, int], Iterator[Fold]]  # from an op, its ro
 
 
 def tuned_16bit(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows that the default 16-bit kernel model can learn from."""
+    """The tuned backends' 16-bit rows, and the old torch's, which may stand in for them."""
     apart = [name for name in backends.APART if name != backends.OLD_TORCH]
     return rows[rows["dtype"].isin(["bf16", "fp16"]) & ~rows["backend"].isin(apart)]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from latpred.core import paths
@@ -19,10 +20,10 @@ from latpred.errors import DataError, LatpredError
 from latpred.fitting import scoring
 from latpred.fitting.training import step_factors
 from latpred.fitting.training.holdouts import HoldOut
-from latpred.fitting.training.kernel_groups import by_kernel_group
+from latpred.fitting.training.kernel_groups import KernelGroup, by_kernel_group
 from latpred.fitting.training.kernel_models import fit_model, ops_of, unfitted_kernel_model
 from latpred.fitting.training.settings import Settings
-from latpred.measurements import schema, tables
+from latpred.measurements import features, schema, tables
 from latpred.measurements.audit import units
 from latpred.measurements.readers.found import Options
 from latpred.measurements.readers.plain_tables import plain
@@ -31,8 +32,10 @@ from latpred.measurements.sources.base import Rows
 from latpred.measurements.sources.own import ORIGIN as OWN_ORIGIN
 from latpred.measurements.store import sharing, store
 from latpred.ops import OPS, with_neighbours
+from latpred.ops.query import Context
 from latpred.predicting.model.kernel_model import SHARED
 from latpred.predicting.model.model_folder import Model
+from latpred.predicting.selector import best_kernel_model
 
 Tell = Callable[[str], object]  # shows the user a note
 
@@ -98,6 +101,17 @@ def _provenance(rows: dict[str, pd.DataFrame], settings: Settings) -> dict[str, 
     }
 
 
+def _can_borrow(model: Model, group: KernelGroup, row: pd.DataFrame) -> bool:
+    """Whether the kernel model that would answer the row prices it with the group's own formula."""
+    op, (gpu, dtype, backend) = group.op, row[["gpu", "dtype", "backend"]].iloc[0]
+    variant = int(np.max(op.variant(features.shape_columns(op, row))))
+    backend = backend if isinstance(backend, str) else None
+    lender = best_kernel_model(
+        model, Context(op, resolve_gpu(gpu), dtype, backend, "cold", variant)
+    )
+    return bool(lender and lender.constants[SHARED].keys() == group.cost_model.constants.keys())
+
+
 def _add_formulas(model: Model, held: dict[str, pd.DataFrame]) -> list[str]:
     """Add a bare formula for each kind of held-out row that nothing else in the model can price.
 
@@ -106,14 +120,7 @@ def _add_formulas(model: Model, held: dict[str, pd.DataFrame]) -> list[str]:
     added = {}
     for op, rows in held.items():
         for group, part in by_kernel_group(OPS[op], rows):
-            lenders = (model.kernel_models.get(f"{x}.{group.kernels}") for x in group.op.neighbours)
-            borrows = any(lender and op in lender.formulas for lender in lenders)
-            same_formula = (
-                each.op == op and each.constants[SHARED].keys() == group.cost_model.constants.keys()
-                for each in model.kernel_models.values()
-                if "+" not in each.kernels
-            )
-            if group.name not in model.kernel_models and not (borrows or any(same_formula)):
+            if group.name not in model.kernel_models and not _can_borrow(model, group, part[:1]):
                 added[group.name] = unfitted_kernel_model(group, part)
     model.kernel_models |= added
     return list(added)
@@ -146,7 +153,7 @@ def train(
     model = fit_model(kept, settings, report, only=ops)
     # Those factors correct what our own rows say of other cards, and would not suit anyone else's.
     if any((rows["origin"] == OWN_ORIGIN).any() for rows in kept.values()):
-        step_factors.add_to(model)
+        step_factors.add_to(model, without=[*holdout.gpus, *holdout.families])
     formula_only = _add_formulas(model, {op: held[op] for op in ops_of(ops) or held if op in held})
     model.training |= _provenance(kept, settings) | {
         "held_out": holdout.describe() | {"rows": sum(map(len, held.values()))},

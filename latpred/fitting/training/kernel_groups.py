@@ -44,6 +44,10 @@ class KernelGroup(NamedTuple):
 
 def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, pd.DataFrame]]:
     """One op's rows by group, each with the backend that its call was dispatched to."""
+    if op.through_torch and (in_torch := rows["backend"] == "torch").any():
+        run = vars(op.through_torch(np, asked_shape := features.shape_columns(op, rows)))
+        changes = {name: x for name, x in run.items() if x is not getattr(asked_shape, name)}
+        rows = rows.assign(**{name: rows[name].mask(in_torch, x) for name, x in changes.items()})
     variant = op.variant(features.shape_columns(op, rows))
     # Rows of one kind are in one group, so each kind is worked out once.
     kinds = rows[["gpu", "dtype", "backend"]].assign(variant=variant)
@@ -66,8 +70,10 @@ def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, p
 def training_groups(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, pd.DataFrame]]:
     """As `by_kernel_group`. On a GPU with few current rows, an old torch's count as torch's too."""
     groups = {group.name: (group, part) for group, part in by_kernel_group(op, rows)}
-    old = rows[rows["backend"] == OLD_TORCH]
-    for group, part in by_kernel_group(op, old.assign(backend="torch")) if len(old) else ():
+    old = [part for _, part in groups.values() if part["backend"].iloc[0] == OLD_TORCH]
+    for group, part in (
+        by_kernel_group(op, schema.concat(old).assign(backend="torch")) if old else ()
+    ):
         _, current = groups.get(group.name, (group, part[:0]))
         counts = current["gpu"].value_counts()
         standing_in = part[~part["gpu"].isin(counts.index[counts >= _ENOUGH_CURRENT_ROWS])]

@@ -174,13 +174,14 @@ class LevelFit:
             self._fitted.add((what, at.tobytes()))
         return not known
 
-    def _takes_familys(self, level: str, backend: str, at: Positions) -> bool:
-        """Whether this is a GPU's entry that its family's says all there is to say about."""
-        if not level.startswith(gpu_key("")):
-            return False
+    def _takes_familys(self, level: str, backend: str) -> bool:
+        """Whether this is a GPU's entry for all backends, where that is left to its family."""
+        return self.model.one_default_by_family and not backend and level.startswith(gpu_key(""))
+
+    def _is_outnumbered(self, level: str, at: Positions) -> bool:
+        """Whether a GPU has too few rows to move its family's constants. Its trees still learn."""
         family_rows = (self.sample.family == self.sample.family[at[0]]).sum()
-        outnumbered = len(at) < _FEWEST_GPU_ROWS and family_rows > 2 * len(at)
-        return outnumbered or (self.model.one_default_by_family and not backend)
+        return level.startswith(gpu_key("")) and len(at) < min(_FEWEST_GPU_ROWS, family_rows / 2)
 
     def _some(self, at: Positions, count: int) -> Sample:
         return self.sample.of_every_duration(at, count, self.rng)
@@ -199,9 +200,10 @@ class LevelFit:
         for backend, part in by_label(self.sample.backend, at):
             prior = constants[self.model.key(above, backend)]
             stiffness = _OWN_STIFFNESS if len(part) < SPARSE_ROWS else _OWN_GRID_STIFFNESS
+            keeps_prior = self._takes_familys(level, backend) or self._is_outnumbered(level, part)
             constants[backend_key(level, backend)] = (
                 refine(self._some(part, _OWN_CONSTANT_ROWS), prior, stiffness)
-                if self._is_new("constants", part) and not self._takes_familys(level, backend, part)
+                if self._is_new("constants", part) and not keeps_prior
                 else prior
             )
 
@@ -242,7 +244,7 @@ class LevelFit:
             key = self.model.key(level, backend)
             if key == backend_key(level, backend):
                 learned = np.intersect1d(part, self.shared_rows) if level == SHARED else part
-                if self._takes_familys(level, backend, part) or not self._is_new("forest", learned):
+                if self._takes_familys(level, backend) or not self._is_new("forest", learned):
                     continue
                 self._fit_on_residual(self.model, key, learned, forest)
             self.residual[part] -= sum_trees(self.model.forest(key), self.inputs[part])

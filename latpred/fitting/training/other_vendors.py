@@ -95,6 +95,8 @@ def _fit_factors(rows: _Foreign) -> dict[str, float]:
     target = rows.sample.log_us - rows.model.carry_over * learned
     shares = rows.sample.gradient(shared)
     shown = [x for x in _SCALED if (np.abs(shares[x]) > _LEAST_SHARE).mean() > _SHOWING_ROWS]
+    if not shown:
+        return {}
     limits = {name: rows.sample.limits[name]._replace(sd=1.0) for name in shown}
     fitted = refine(_FewConstants(rows.sample, target, limits), shared, _STIFFNESS)
     return {name: round(fitted[name] / shared[name], 3) for name in shown}

@@ -182,11 +182,10 @@ def _corrected(
 
 
 def answer(xp: Any, op: Op, model: CostModel, s: Shape, p: Parameters, trees: Trees) -> Answer:
-    in_torch = vars(op.through_torch(xp, s))
-    run = op.named(
-        x if in_torch[name] is x else xp.where(p.through_torch > 0, in_torch[name], x)
-        for name, x in vars(s).items()
-    )
+    run = s
+    if op.through_torch:
+        pairs = zip(vars(op.through_torch(xp, s)).values(), vars(s).values(), strict=True)
+        run = op.named(a if a is b else xp.where(p.through_torch > 0, a, b) for a, b in pairs)
     cost, time_us = _corrected(xp, op, model, run, p, trees)
     # Trees may step down anywhere, so hold the time near that of each shape with a size halved.
     for half in op.fit_hints.halvings(xp, run):

@@ -55,3 +55,39 @@ def test_an_op_with_few_rows_learns_from_its_neighbours_on_the_same_gpu_alone():
     kernel_group, rows = kernel_groups.with_lent_rows(kernel_group, own, {"gemm": gemm, "bmm": bmm})
     assert list(kernel_group.cost_models) == ["bmm", "gemm"] and set(rows["gpu"]) == {"A40"}
     assert rows["op"].value_counts().to_dict() == {"gemm": 50, "bmm": 3}
+
+
+def attention_rows(gpu, sizes, factor=1.0, **labels):
+    """At 100 TFLOP/s on every pair, whatever the window."""
+    rows = pd.DataFrame({"seq": sizes}).assign(op="attention", bs=2, n_heads=16, head_dim=128)
+    time_ms = factor * (0.01 + 4 * 2 * 16 * 128 * rows["seq"] ** 2 / 1e11)
+    return schema.check_measurements(rows.assign(gpu=gpu, gpu_time_ms=time_ms, **labels))
+
+
+def refitted(rows):
+    """Each row's predicted over its measured time, from a model of those rows."""
+    predictor = latpred.Predictor(fit_model({"attention": rows}, Settings(intervals=False)))
+    asked = rows[["op", "gpu", "bs", "seq", "n_heads", "head_dim", "window", "backend"]]
+    return predictor.predict_many(asked)["gpu_time_ms"] / rows["gpu_time_ms"]
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+def test_torchs_windowed_rows_are_learned_as_they_are_asked_about(gpu):
+    rows = attention_rows(gpu, range(1024, 8193, 512), window=256, backend="torch")
+    assert list(refitted(rows)) == pytest.approx([1] * len(rows), abs=0.1)
+
+
+def test_a_few_rows_of_a_card_count_beside_many_of_its_sibling():
+    few = attention_rows("H100", range(1024, 8193, 512), factor=2, backend="vllm")
+    many = attention_rows("H200", range(1024, 8193, 32), backend="vllm")
+    ratios = refitted(schema.concat([few, many]))
+    assert list(ratios[: len(few)]) == pytest.approx([1] * len(few), abs=0.1)
+
+
+def test_an_old_torchs_rows_are_in_no_kernel_model_twice():
+    rows = attention_rows("H100", [1024, 2048], backend="torch2023")
+    groups = kernel_groups.training_groups(OPS["attention"], rows)
+    assert {group.name: len(part) for group, part in groups} == {
+        "attention.16bit+torch2023": 2,
+        "attention.16bit+cudnn": 2,
+    }

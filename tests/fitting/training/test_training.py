@@ -152,6 +152,13 @@ def test_an_op_whose_every_row_is_held_out_is_priced_by_its_formula(cli, table, 
     assert 0.06 < p.gpu_time_ms < 0.3 and p.high_ms == pytest.approx(2 * p.gpu_time_ms)
 
 
+def test_held_out_rows_that_nothing_kept_can_price_do_not_go_to_the_bundled_model(train):
+    rows = pd.concat([gemms(["L40S"]).assign(dtype="int4"), gemms(["H100"])])
+    predictor = latpred.load(train(rows, "--holdout-gpu", "H100")["out"])
+    p = predictor.predict(**ASKED | {"gpu": "H100"})
+    assert p.support == "unseen" and not any("bundled" in note for note in p.notes)
+
+
 def test_only_usable_gpu_rows_are_trained_on_and_the_rest_are_counted(train):
     marked = gemms()[1:3].assign(held_out="yes")
     unusable = [FEW[:1].assign(gpu="cpu"), FEW[:1].assign(status="failed", reason="it hung")]
