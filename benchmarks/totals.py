@@ -336,7 +336,7 @@ def report(constants, lines):
         "Two kernels' errors have a correlation of {SHARED_IN_OP:.2f} within an op, and "
         "{SHARED_ACROSS_OPS:.2f} across ops. The workload's own error\nis a factor of "
         "{TORCH_FACTOR:.2f} each way for a torch step or a replay, {OTHER_VENDOR_FACTOR:.2f} for a "
-        "replay between vendors, and {ENGINE_FACTOR:.2f}\nfor whatever an engine serves. TTFT "
+        "replay between vendors, and {ENGINE_FACTOR:.2f}\nfor TPOT and TTFT. TTFT "
         "also allows `burst` to be off by a factor of {BURST_FACTOR:.1f}."
     )
     headers = ["Inside, model held out", "Width", "Inside, source held out", "Width"]

@@ -23,7 +23,8 @@ ORIGIN = "iree"
 _LABELS = {"gpu": "MI300X", "origin": ORIGIN, "timer": "graph", "cache": "warm"}
 _SUSPECT_KEYS = 64  # these rows' times hardly grow with the batch, and one belies its own rate
 # Zeros draw less power, so the clock stays up: its long GEMMs take 0.73 of rocBLAS's time.
-_UNFILLED = "iree's hipBLASLt GEMMs read fast, probably from uninitialised buffers"
+_UNFILLED = "iree's large hipBLASLt GEMMs read fast, probably from uninitialised buffers"
+_POWER_BOUND_FLOPS = 5e10
 
 
 def _succeeded(table: pd.DataFrame, skipped: Counter[str]) -> pd.DataFrame:
@@ -40,7 +41,7 @@ def read_gemms(table: pd.DataFrame) -> Rows:
     t = t.assign(M=t["N"], N=t["M"], layout=(t["B"] + t["A"]).str.lower())
     t = leave_out(t, t["layout"] == "tt", "a gemm of layout tt", skipped)
     rows = t[["M", "N", "K", "layout", "dtype", "gpu_time_ms"]]
-    unfilled = t["name"] == "hipblaslt"
+    unfilled = (t["name"] == "hipblaslt") & (2.0 * t["M"] * t["N"] * t["K"] > _POWER_BOUND_FLOPS)
     rows = rows.assign(
         status=unfilled.map({True: "quarantined", False: "ok"}),
         reason=unfilled.map({True: _UNFILLED}),

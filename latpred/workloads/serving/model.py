@@ -10,7 +10,7 @@ from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.predicting.notes import INTERCONNECT, Note, has_code
-from latpred.schedule.interval import ENGINE_FACTOR
+from latpred.schedule.interval import TORCH_FACTOR
 from latpred.schedule.pricing import PredictorLike, Pricer, Prices
 from latpred.schedule.timeline import Timeline
 from latpred.workloads.result import ModelPrediction, describe_settings, fields_of
@@ -125,7 +125,7 @@ def predict_model(
     notes = [*memory.notes, *prices.own_shares.notes(), *notes, *_kernel_notes(prices)]
     tokens = batch.decodes * engine.tokens_per_step + batch.prefills * batch.chunk
     return ModelPrediction(
-        **fields_of(prices, spec, tokens, ENGINE_FACTOR),
+        **fields_of(prices, spec, tokens, TORCH_FACTOR),
         **memory._replace(notes=notes)._asdict(),
         **settings,
         ops=prices,

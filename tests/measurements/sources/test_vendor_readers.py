@@ -251,13 +251,13 @@ def test_the_real_files():
         ("aiter", "gemm"): 2090,
         ("aiter", "bmm"): 26,
         ("aiter", "moe"): 1014,
-        ("iree", "gemm"): 546,
+        ("iree", "gemm"): 1065,
         ("iree", "attention"): 110,
         ("hipkittens", "attention"): 50,
         ("cudnn-frontend", "attention"): 85,
         ("deepbench", "conv2d"): 1008,
     }
-    assert sorted(public.set_aside.values()) == [5, 10, 546] and not public.notes
+    assert sorted(public.set_aside.values()) == [5, 10, 27] and not public.notes
 
 
 def test_the_shapes_in_hipkittens_names_give_the_rates_in_its_files(real_files):

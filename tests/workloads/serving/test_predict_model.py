@@ -10,7 +10,7 @@ import latpred
 from latpred import LatpredError, predict_model
 from latpred.core.catalog import resolve_gpu
 from latpred.measurements.store import store
-from latpred.schedule.interval import ENGINE_FACTOR
+from latpred.schedule.interval import TORCH_FACTOR
 from random_sums import drawn_ends
 
 
@@ -22,7 +22,7 @@ def test_the_total_is_the_sum_of_what_predict_says():
     # Errors that were taken as independent would shrink these by the root of the calls.
     assert ops.loc["gate_up_proj", "high_ms"] == pytest.approx(32 * one.high_ms)
     assert step.gpu_time_ms == pytest.approx(ops["gpu_time_ms"].sum())
-    assert (step.low_ms, step.high_ms) == pytest.approx(drawn_ends(ops, ENGINE_FACTOR), rel=0.04)
+    assert (step.low_ms, step.high_ms) == pytest.approx(drawn_ends(ops, TORCH_FACTOR), rel=0.04)
     assert step.low_ms < float(step) < step.high_ms
     assert step.tokens_per_s == pytest.approx(8e3 / step.gpu_time_ms)
     assert ops["share"].sum() == pytest.approx(1) and ops["share"].idxmax() == "gate_up_proj"
