@@ -16,7 +16,7 @@ from latpred.core.catalog import CPU
 from latpred.errors import DataError
 from latpred.fitting import scoring
 from latpred.fitting.learning.fit import Fitter
-from latpred.fitting.training.intervals import spread_of
+from latpred.fitting.training.spreads import spread_of
 from latpred.predicting.learned.estimator import FEWEST_SHAPES, Coverage, LearnedEstimator
 from latpred.predicting.learned.own_op import OwnOp
 from latpred.predicting.learned.storage import Rows

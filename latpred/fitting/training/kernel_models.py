@@ -14,7 +14,7 @@ from latpred.core.catalog import resolve_gpu
 from latpred.core.progress import Report, silent
 from latpred.errors import DataError
 from latpred.fitting.launch_overhead import without_host_time
-from latpred.fitting.training import intervals, kernel_groups, other_vendors
+from latpred.fitting.training import kernel_groups, other_vendors, seen_intervals, unseen_intervals
 from latpred.fitting.training.kernel_groups import KernelGroup
 from latpred.fitting.training.levels import LevelFit, input_matrix
 from latpred.fitting.training.sample import draw
@@ -46,11 +46,11 @@ def train_kernel_model(group: KernelGroup, rows: pd.DataFrame, settings: Setting
     """A fitted kernel model with its intervals and its formulas."""
     fit = LevelFit(group, rows, settings)
     if settings.intervals and fit.asks_unseen_gpu:
-        intervals.hold_out_families(fit)
+        unseen_intervals.hold_out_families(fit)
     kernel_model = fit.fit_forests()
     del fit
     if settings.intervals and settings.own_levels:
-        intervals.size_seen_spreads(kernel_model, group, rows, settings)
+        seen_intervals.size_seen_spreads(kernel_model, group, rows, settings)
     kernel_model.parsed.clear()
     return _with_formulas(kernel_model, group)
 
@@ -134,7 +134,7 @@ def fit_model(
         report("Training", done, total)
         kernel_models[kernel_model.name] = kernel_model
     model = Model(kernel_models, {"rows_with_launch_overhead": dict(overhead)})
-    intervals.lend_unseen_spreads(kernel_models.values())
+    unseen_intervals.lend_unseen_spreads(kernel_models.values())
     asked = {resolve_gpu(gpu).vendor for gpu, _ in settings.asked}
     if not asked or any(asked - {*each.vendors} for each in kernel_models.values()):
         other_vendors.carry_to_other_models(model, rows)

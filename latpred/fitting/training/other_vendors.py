@@ -19,7 +19,7 @@ import pandas as pd
 from latpred.core.backends import OLD_TORCH
 from latpred.core.catalog import resolve_gpu
 from latpred.fitting.launch_overhead import without_host_time
-from latpred.fitting.training import intervals
+from latpred.fitting.training import unseen_intervals
 from latpred.fitting.training.constants import refine
 from latpred.fitting.training.kernel_groups import training_groups
 from latpred.fitting.training.levels import by_label
@@ -91,7 +91,7 @@ def _foreign(model: Model, rows: Mapping[str, pd.DataFrame]) -> Iterator[_Foreig
 
 def _fit_factors(rows: _Foreign) -> dict[str, float]:
     shared = rows.model.constants[SHARED]
-    _, learned, _ = intervals.unseen_errors(rows.model, rows.sample, shared)
+    _, learned, _ = unseen_intervals.unseen_errors(rows.model, rows.sample, shared)
     target = rows.sample.log_us - rows.model.carry_over * learned
     shares = rows.sample.gradient(shared)
     shown = [x for x in _SCALED if (np.abs(shares[x]) > _LEAST_SHARE).mean() > _SHOWING_ROWS]
@@ -137,8 +137,8 @@ def carry_to_other_models(model: Model, rows: Mapping[str, pd.DataFrame]) -> Non
             kernel_model.factors |= factors
         tests = [each for each in own if not any(each is other for other in fitted)]
         for kind in {OPS[each.op].kind for each in lacking}:
-            like = [each for each in tests if OPS[each.model.op].kind == kind]
-            spread = intervals.spread_with_factors((each.model, each.sample) for each in like)
+            like = [(x.model, x.sample) for x in tests if OPS[x.model.op].kind == kind]
+            spread = unseen_intervals.spread_with_factors(like)
             for kernel_model in lacking:
                 if spread and OPS[kernel_model.op].kind == kind:
                     kernel_model.vendor_spreads[vendor] = spread.at_most(kernel_model.widest_factor)
