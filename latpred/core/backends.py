@@ -11,9 +11,12 @@ SDPA = ("flash", "cudnn", "efficient")
 # Torch on the libraries of 2023. Its rows stand in for "torch" on a GPU with few current ones.
 OLD_TORCH = "torch2023"
 
+# AMD's tuned kernels. Its rows are too few for kernel models of their own, so they share others'.
+AITER = "aiter"
+
 # These can be several times slower, so each is modelled apart. One answers only when it is named,
 # or when `Op.dispatch` finds that it is what runs. So does any name that is not listed here.
-APART = ("triton", "sarathi", "nccl", *SDPA, "miopen", "aiter", "fmha", OLD_TORCH)
+APART = ("triton", "sarathi", "nccl", *SDPA, "miopen", AITER, "fmha", OLD_TORCH)
 
 KNOWN = TUNED + APART
 

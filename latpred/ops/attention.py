@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
-from latpred.core.backends import SDPA, TUNED
+from latpred.core.backends import AITER, SDPA, TUNED
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
@@ -290,7 +290,7 @@ class Attention(Op):
     def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
         """Torch's SDPA also runs whatever serving engines have no kernel for."""
         served = variant < _DROPOUT and DTYPES[dtype].element_bytes <= 2
-        to_torch = backend == "torch" or (backend in (None, *TUNED, "aiter") and not served)
+        to_torch = backend == "torch" or (backend in (None, *TUNED, AITER) and not served)
         if not to_torch or DTYPES[dtype].quantised:
             return backend
         mask, cached = variant in (_MASK, _MASK_BACKWARD), variant in (_CHUNKED, _DRAFT)

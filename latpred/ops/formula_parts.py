@@ -101,8 +101,9 @@ def throttle(xp: Any, busy_us: Value, ideal_us: Value, hw: Hardware, k: Constant
     Idle units draw little power, so only a well-filled GPU meets its limit.
     """
     watts = k.least_watts * hw.switching_energy / xp.power(hw.sm_width, k.wide_sm_saving)
-    # Besides its process, each design moves its operands about less than the one before.
-    watts = watts * xp.power(k.generation_watts, hw.generations_old - _HOPPERS_AGE)
+    # Besides its process, each design feeds its tensor cores with fewer moves than the one before.
+    generations = (hw.generations_old - _HOPPERS_AGE) * hw.tensor_cores
+    watts = watts * xp.power(k.generation_watts, generations)
     # At the least voltage, the rate falls in proportion to the power.
     at_least_voltage = ideal_us / busy_us * watts / hw.watts_per_tflops
     # Above it, a small loss of clock saves much more power.

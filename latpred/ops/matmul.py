@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
+from latpred.core.backends import AITER
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import formula_parts, tiling
@@ -188,7 +189,7 @@ class Gemm(TiledMatmul):
     def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
         """On AMD cards, serving engines take their block-scaled kernels from aiter."""
         served = backend in (None, "vllm", "sglang")
-        return "aiter" if served and spec.vendor == "amd" and dtype == "fp8_block" else backend
+        return AITER if served and spec.vendor == "amd" and dtype == "fp8_block" else backend
 
     def variant(self, s: Shape) -> Value:
         return 1 * (s.layout > _NT) + 1 * (s.layout > _NN)  # the layout's place, as an int

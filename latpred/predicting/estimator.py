@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from latpred.core.backends import OLD_TORCH
+from latpred.core.backends import AITER, OLD_TORCH, SDPA
 from latpred.core.catalog import listed_gpus
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
@@ -145,6 +145,8 @@ class Estimator:
 
 def _as_run(model: KernelModel, c: Context) -> Context:
     """The query with the backend that it is dispatched to, if the model has that backend's rows."""
+    if c.backend == AITER and AITER in model.backends:
+        return c
     dispatched = c.op.dispatch(c.backend, c.variant, c.dtype, c.spec)
     return c._replace(backend=dispatched) if c.backend and dispatched in model.backends else c
 
@@ -284,9 +286,13 @@ def _unaligned_interval(
 
 def _sibling(model: KernelModel, c: Context, real: GpuSpec) -> GpuSpec | None:
     """For a decode, only a card with rows of one counts, unless no card has any."""
+    gpus = model.gpus
+    if c.backend in SDPA and c.backend in model.backends:
+        # aiter's backward pass shares the formula of torch's, but not its speed.
+        gpus = {gpu: seen for gpu, seen in gpus.items() if seen.backends != [AITER]}
     decodes = {c.op.variants[code] for code in c.op.decodes} if c.variant in c.op.decodes else set()
-    cards = [model.specs[gpu] for gpu, seen in model.gpus.items() if decodes & {*seen.variants}]
-    return similar_gpus.nearest_sibling(real, cards or model.specs.values())
+    cards = [gpu for gpu, seen in gpus.items() if decodes & {*seen.variants}] or gpus
+    return similar_gpus.nearest_sibling(real, (model.specs[gpu] for gpu in cards))
 
 
 def _most_measured(model: KernelModel, sibling: GpuSpec) -> GpuSpec:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from latpred.core.backends import KNOWN
+from latpred.core.backends import AITER, KNOWN
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
@@ -110,7 +110,7 @@ def assumptions(model: KernelModel, sibling: GpuSpec | None, c: Context) -> Iter
         yield "The training rows all had a warm L2; the cost of a cold one is analytic."
     elif c.cache == "cold" and sibling and sibling.vendor not in model.vendors:
         rows = model.gpus[sibling.id]
-        if rows.caches == ["warm"] or (rows.backends == ["aiter"] and c.backend != "aiter"):
+        if rows.caches == ["warm"] or (rows.backends == [AITER] and c.backend != AITER):
             yield (
                 f"The {sibling.id}'s rows had warm caches, or are the best kernels of a search. "
                 "Inside a model, a short kernel can take longer."

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from latpred.core.backends import OLD_TORCH
+from latpred.core.backends import AITER, OLD_TORCH
 from latpred.core.catalog import resolve_gpu
 from latpred.fitting.launch_overhead import without_host_time
 from latpred.measurements import features, schema
@@ -57,11 +57,11 @@ def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, p
         asked = stated if isinstance(stated, str) else None
         backend = op.dispatch(asked, int(code), dtype, resolve_gpu(gpu))
         model = op.cost_model(backend, int(code))
-        # AMD's rows have levels of their own in any kernel model. aiter's are too few for another.
-        library = None if backend == "aiter" else backend
+        # AMD's rows have levels of their own in any kernel model.
+        library = None if backend == AITER else backend
         kernels = tagged(kernels_of(op, dtype, library, int(code)), model.tag)
         groups.append(KernelGroup(op, kernels, {op.name: model}))
-        backends.append(backend)
+        backends.append(AITER if asked == AITER else backend)
     rows = rows.assign(backend=pd.Categorical(backends).take(kind_of_row))
     for kernels, group in sorted({each.kernels: each for each in groups}.items()):
         yield group, rows[np.array([each.kernels == kernels for each in groups])[kind_of_row]]

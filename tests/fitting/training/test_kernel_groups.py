@@ -91,3 +91,26 @@ def test_an_old_torchs_rows_are_in_no_kernel_model_twice():
         "attention.16bit+torch2023": 2,
         "attention.16bit+cudnn": 2,
     }
+
+
+def test_aiters_backward_pass_answers_for_itself_and_the_default_but_not_for_torch():
+    sizes = range(1024, 8193, 512)
+    flash = attention_rows("H100", sizes, backward=True, backend="flash")
+    aiter = attention_rows("MI355X", sizes, factor=0.1, backward=True, backend="aiter")
+    without, both = (
+        latpred.Predictor(fit_model({"attention": rows}, Settings(intervals=False)))
+        for rows in (flash, schema.concat([flash, aiter]))
+    )
+
+    def ask(predictor, backend):
+        shape = {"bs": 2, "seq": 4096, "n_heads": 16, "head_dim": 128, "backward": True}
+        return predictor.predict("attention", gpu="MI355X", backend=backend, **shape)
+
+    for backend in (None, "aiter"):
+        p = ask(both, backend)
+        assert p.gpu_time_ms == pytest.approx(0.276, rel=0.1) and p.support == "seen"
+        assert not any("flash" in note for note in p.notes)
+    for backend in ("torch", "flash"):
+        p = ask(both, backend)
+        assert p.gpu_time_ms == pytest.approx(ask(without, backend).gpu_time_ms, rel=0.02)
+        assert p.support == "unseen"
