@@ -340,6 +340,8 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
     hw = hw._replace(inline_ecc=real_hw.inline_ecc, overclocked=real_hw.overclocked)
     nearest = [model.gpus[sibling.id]] if sibling else model.gpus.values()
     usual_floor_us = c.op.fit_hints.usual_floor_us if model.reads_usual_floor else 0.0
+    # A formula that was stored without torch's form of the call keeps the answers that it had.
+    through_torch = asked.backend == "torch" and "through_torch" in formula.graph.input_names()
     parameters = Parameters(
         hw=hw,
         trees_hw=trees_hw,
@@ -352,7 +354,7 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
         unaligned_log_high=unaligned_spread.high,
         log_unaligned_slack=slack if DTYPES[c.dtype].tensor_cores else 0.0,
         weaker_card=similar_gpus.weaker(hw, trees_hw),
-        through_torch=float(asked.backend == "torch"),
+        through_torch=float(through_torch),
         floor_unmeasured=_floor_unmeasured(nearest, max(constants["floor_us"], usual_floor_us)),
     )
     if asked.backend not in (c.backend, "torch", OLD_TORCH):

@@ -8,7 +8,7 @@ import numpy as np
 
 from latpred.core.hardware import Value
 from latpred.predicting.model.forest import Array, Forest
-from latpred.predicting.model.graph import FLOATS, INPUT, FormulaGraph
+from latpred.predicting.model.graph import FLOATS, FormulaGraph
 
 
 class Evaluator:
@@ -25,7 +25,7 @@ class Evaluator:
         forest: Forest,
     ) -> None:
         self.graph, self.arguments, self.forest = graph, tuple(arguments), forest
-        inputs = (node[1] for node in graph.nodes if node[0] == INPUT)
+        inputs = graph.input_names()
         self.parameters = {name: float(parameter(name)) for name in inputs if name not in arguments}
 
     def one(self, *arguments: float) -> tuple[float, ...]:

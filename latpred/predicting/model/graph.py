@@ -175,6 +175,9 @@ class FormulaGraph(NamedTuple):
     nodes: Sequence[Node]  # each after its operands
     outputs: Mapping[str, int]  # positions among the nodes
 
+    def input_names(self) -> list[str]:
+        return [node[1] for node in self.nodes if node[0] == INPUT]
+
     def run(
         self, xp: Any, read: Callable[[str], Value], trees: Callable[[list[Value]], Value]
     ) -> dict[str, Value]:

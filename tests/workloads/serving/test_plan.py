@@ -1,11 +1,13 @@
 import dataclasses
 import json
+import math
 
 import pandas as pd
 import pytest
 
 from latpred import LatpredError, plan_deployment, predict_model, predict_serving
 from latpred.core.catalog import resolve_gpu
+from latpred.schedule.interval import ENGINE_FACTOR, TORCH_FACTOR
 from latpred.schedule.launches import counted
 from latpred.workloads.serving.deployment import Batch
 from latpred.workloads.serving.rank import SIDE
@@ -29,11 +31,16 @@ def test_a_lone_request_takes_a_prefill_and_then_decode_steps():
     assert alone.tpot_low_ms < alone.tpot_ms < alone.tpot_high_ms
 
 
-def test_a_lone_requests_tpot_has_the_interval_of_its_decode_step():
+def test_a_lone_requests_tpot_has_its_decode_steps_errors_and_the_engines():
     alone = predict_serving("llama8b", "H100", input_tokens=1000, output_tokens=200)
     decode = predict_model("llama8b", "H100", seq=1100)
-    ends = alone.tpot_low_ms, alone.tpot_high_ms
-    assert ends == pytest.approx((decode.low_ms, decode.high_ms), rel=0.01)
+    for served, step_ms in (
+        (alone.tpot_low_ms, decode.low_ms),
+        (alone.tpot_high_ms, decode.high_ms),
+    ):
+        of_kernels = math.log(step_ms / decode.gpu_time_ms) ** 2 - math.log(TORCH_FACTOR) ** 2
+        reach = math.sqrt(of_kernels + math.log(ENGINE_FACTOR) ** 2)
+        assert abs(math.log(served / alone.tpot_ms)) == pytest.approx(reach, rel=0.01)
 
 
 def test_doubt_about_bursts_widens_only_ttft_and_never_past_all_of_them():
