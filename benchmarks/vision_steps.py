@@ -364,9 +364,10 @@ def report(rows, failures, model):
     scored = test.join(score(test, with_factors(model, entries_of(model, cards, trial))))
     scored["before"] = score(test, plain)["error"]
     logs = fit(cards, [np.ones(len(card.rows), bool) for card in cards])
+    untraced = f", and {len(failures)} more models failed to trace" if failures else ""
     summary = (
         f"The sample has {len(rows)} steps of {rows['model'].nunique()} models in "
-        f"{rows['family'].nunique()} families, and {len(failures)} more models failed to trace. "
+        f"{rows['family'].nunique()} families{untraced}. "
         f"These are the errors in wall time on {test['family'].nunique()} held-out families, with "
         f"factors from {(~fittable['held_out']).sum()} steps of the others:"
     )

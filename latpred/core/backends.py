@@ -10,6 +10,7 @@ SDPA = ("flash", "cudnn", "efficient")
 
 # Torch on the libraries of 2023. Its rows stand in for "torch" on a GPU with few current ones.
 OLD_TORCH = "torch2023"
+ANY_TORCH = ("torch", OLD_TORCH)
 
 # AMD's tuned kernels. Its rows are too few for kernel models of their own, so they share others'.
 AITER = "aiter"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from latpred.core.backends import OLD_TORCH
+from latpred.core.backends import ANY_TORCH
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import Hardware, Value
@@ -211,9 +211,7 @@ class Conv2d(Op):
         return 1 * (s.grad > _FORWARD) + 1 * (s.grad > _INPUT) + len(GRADS) * depthwise
 
     def dispatch(self, backend: str | None, variant: int, dtype: str, spec: GpuSpec) -> str | None:
-        return (
-            "miopen" if spec.vendor == "amd" and backend in (None, "torch", OLD_TORCH) else backend
-        )
+        return "miopen" if spec.vendor == "amd" and backend in (None, *ANY_TORCH) else backend
 
     def cost_model(self, backend: str | None, variant: int) -> CostModel:
         return Depthwise() if variant >= len(GRADS) else self

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from latpred.core.backends import AITER, OLD_TORCH, SDPA
+from latpred.core.backends import AITER, ANY_TORCH, SDPA
 from latpred.core.catalog import listed_gpus
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
@@ -247,7 +247,8 @@ def _interval(model: KernelModel, c: Context, spec: GpuSpec, sibling: GpuSpec | 
         borrowed = [f"This model has no {c.op.name} data; this is the formula, with no fitting."]
     elif sibling != spec:
         basis = f"{sibling.id} and other GPUs" if sibling else "GPUs of other families"
-        data = f"{c.dtype} {c.op.name} data" + (f" from {c.backend}" if c.backend else "")
+        data = f"{c.dtype} {notes.data_of(c.op.name, c)}"
+        data += f" from {c.backend}" if c.backend else ""
         borrowed = [f"{spec.id} has no {data}; this borrows from {basis}."]
     if sibling and sibling != spec:
         unlikeness = 1 - similar_gpus.likeness(spec, sibling)
@@ -287,7 +288,7 @@ def _unaligned_interval(
 def _sibling(model: KernelModel, c: Context, real: GpuSpec) -> GpuSpec | None:
     """For a decode, only a card with rows of one counts, unless no card has any."""
     gpus = model.gpus
-    if c.backend in SDPA and c.backend in model.backends:
+    if c.backend not in (None, AITER) and not {*SDPA}.isdisjoint(model.backends):
         # aiter's backward pass shares the formula of torch's, but not its speed.
         gpus = {gpu: seen for gpu, seen in gpus.items() if seen.backends != [AITER]}
     decodes = {c.op.variants[code] for code in c.op.decodes} if c.variant in c.op.decodes else set()
@@ -341,7 +342,7 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
     nearest = [model.gpus[sibling.id]] if sibling else model.gpus.values()
     usual_floor_us = c.op.fit_hints.usual_floor_us if model.reads_usual_floor else 0.0
     # A formula that was stored without torch's form of the call keeps the answers that it had.
-    through_torch = asked.backend == "torch" and "through_torch" in formula.graph.input_names()
+    through_torch = asked.backend in ANY_TORCH and "through_torch" in formula.graph.input_names()
     parameters = Parameters(
         hw=hw,
         trees_hw=trees_hw,
@@ -357,7 +358,7 @@ def make_estimator(model: KernelModel, asked: Context) -> Estimator:
         through_torch=float(through_torch),
         floor_unmeasured=_floor_unmeasured(nearest, max(constants["floor_us"], usual_floor_us)),
     )
-    if asked.backend not in (c.backend, "torch", OLD_TORCH):
+    if asked.backend not in (c.backend, *ANY_TORCH):
         warnings.append(f"{asked.backend} has no kernel of its own for this; {c.backend} runs it.")
     graph = runnable_graph(formula_json, tuple(model.inputs), one_card=trees_hw == hw)
     fields = [f"shape.{name}" for name in c.op.field_names]

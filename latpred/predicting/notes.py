@@ -11,6 +11,7 @@ from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.hardware import ASSUMED
 from latpred.ops import FIELDS
+from latpred.ops.base import Op
 from latpred.ops.collectives import link_class
 from latpred.ops.query import Context
 from latpred.predicting.model.formula import Answer, Parameters
@@ -54,6 +55,12 @@ def _is_unmodelled(model: KernelModel, c: Context) -> bool:
     return c.backend is not None and c.backend not in (*KNOWN, *model.backends)
 
 
+def data_of(op: str, c: Context) -> str:
+    """Names the use of the op, since a card may have rows of its other uses."""
+    variant = c.op.variants[c.variant]
+    return f"{op} data" if variant == Op.variants[0] else f"{op} data for {variant}"
+
+
 def no_data(model: KernelModel, seen: SeenGpu | None, c: Context) -> Iterator[str]:
     """A note on each thing in the query that no training row has. It is then `unseen`."""
     gpus, where = _rows_behind(model, seen)
@@ -87,7 +94,8 @@ def partial_data(model: KernelModel, seen: SeenGpu | None, c: Context) -> Iterat
     if _is_unmodelled(model, c):
         return
     if c.backend and not any(c.backend in gpu.backends for gpu in gpus):
-        yield f"{c.backend} has no {model.op} data {where}; this borrows from the other backends."
+        data = data_of(model.op, c)
+        yield f"{c.backend} has no {data} {where}; this borrows from the other backends."
     elif (
         model.backends
         and "+" in model.kernels

@@ -27,6 +27,7 @@ def _candidate_names(c: Context) -> Iterator[str]:
     """The kernel models that could answer, the best first.
 
     1. The model of the backend that the call is dispatched to, and then of the one that was named.
+       Today's torch follows the old one.
     2. The typical one of the dtype, and then those of the dtypes that it borrows from.
     3. As a last resort, those of the backends that have models of their own, such as triton.
     4. The same again without the cost model's tag, as models of format version 1 name them.
@@ -36,13 +37,14 @@ def _candidate_names(c: Context) -> Iterator[str]:
     groups = [c.op.dtype_group(c.dtype, None)]
     groups += [] if c.op.pools_dtypes else DTYPES[c.dtype].borrows_from
     others = [f"{group}+{backend}" for group in groups for backend in (*backends.APART, "torch")]
-    dispatched = c.op.dispatch(c.backend, c.variant, c.dtype, c.spec)
-    for backend in dict.fromkeys([dispatched, c.backend]):
+    named = "torch" if c.backend == backends.OLD_TORCH else c.backend
+    dispatched = [c.op.dispatch(each, c.variant, c.dtype, c.spec) for each in (c.backend, named)]
+    for backend in dict.fromkeys([*dispatched, named]):
         tag = c.op.cost_model(backend, c.variant).tag
         own = kernels_of(c.op, c.dtype, backend, c.variant)
         same_backend = [f"{group}+{backend}" for group in groups if backend in backends.SDPA]
         options = [tagged(kernels, tag) for kernels in (own, *same_backend)]
-        if backend == c.backend:
+        if backend == named:
             options += [
                 tagged(kernels, t) for t in (tag, "") for kernels in (own, *groups, *others)
             ]
@@ -53,7 +55,16 @@ def _candidate_names(c: Context) -> Iterator[str]:
 
 def best_kernel_model(model: Model, context: Context) -> KernelModel | None:
     trained = filter(None, map(model.kernel_model, _candidate_names(context)))
-    return next((each for each in trained if context.op.name in each.formulas), None)
+    usable = (each for each in trained if context.op.name in each.formulas)
+    best = next(usable, None)
+    if best and best.scales_another_vendors(context.spec) and "+" not in best.kernels:
+        # The card's own rows of a format as wide say more than another vendor's of this one.
+        width_bytes = DTYPES[context.dtype].element_bytes
+        quantised = (each for each in DTYPES.values() if each.quantised)
+        as_wide = {each.group for each in quantised if each.element_bytes == width_bytes}
+        alike = (each for each in usable if each.op == best.op and each.kernels in as_wide)
+        return next((each for each in alike if each.has_family_of(context.spec)), best)
+    return best
 
 
 @functools.cache

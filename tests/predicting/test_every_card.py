@@ -141,3 +141,45 @@ def test_a_windowed_backward_pass_takes_what_cudnn_takes_on_a_gb200():
 def test_eight_cards_on_pcie_get_an_interval_that_a_person_can_use():
     step = latpred.predict_model("llama70b", gpu="RTX4090", tp=8, bs=32)
     assert step.high_ms < 2.5 * step.low_ms
+
+
+@pytest.mark.parametrize("gpu", ["MI300X", "MI355X"])
+def test_an_amd_cards_8_bit_formats_read_long_weights_alike(gpu):
+    shape = {"M": 1, "N": 28672, "K": 8192}
+    own, *borrowed = (
+        latpred.predict("gemm", gpu=gpu, dtype=dtype, **shape)
+        for dtype in ("fp8_block", "fp8", "int8")
+    )
+    at_peak_ms = 28672 * 8192 / listed_gpus()[gpu].mem_bw_gbs / 1e6
+    for p in borrowed:
+        assert p.support == "unseen" and at_peak_ms < p.gpu_time_ms < 1.7 * at_peak_ms
+        assert p.gpu_time_ms == pytest.approx(own.gpu_time_ms, rel=0.05)
+
+
+def test_an_mi300xs_fp8_experts_take_about_half_the_time_of_its_16_bit_ones():
+    layer = {"tokens": 1, "hidden": 4096, "inter": 14336, "experts": 8, "top_k": 2}
+    narrow, wide = (latpred.predict("moe", gpu="MI300X", dtype=x, **layer) for x in ("fp8", "bf16"))
+    assert 0.45 < narrow.gpu_time_ms / wide.gpu_time_ms < 0.65
+
+
+LONG_PROMPTS = {"bs": 4, "seq": 8192, "n_heads": 32, "kv_heads": 8, "head_dim": 128}
+
+
+@pytest.mark.parametrize("gpu", ["H100", "V100", "MI355X"])
+@pytest.mark.parametrize("use", [{}, {"backward": True}, {"mask": True}, {"window": 512}])
+def test_the_old_torchs_attention_is_todays_with_a_note(gpu, use):
+    old, new = (
+        latpred.predict("attention", gpu=gpu, backend=backend, **LONG_PROMPTS, **use)
+        for backend in ("torch2023", "torch")
+    )
+    assert old.gpu_time_ms == pytest.approx(new.gpu_time_ms, rel=0.02)
+    assert any(note.startswith("torch2023 has no attention data") for note in old.notes)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "use", "lacking"),
+    [("B200", {"backward": True}, "the backward pass"), ("MI355X", {"seq": 1}, "decode")],
+)
+def test_a_note_names_the_use_that_a_card_has_no_rows_of(gpu, use, lacking):
+    p = latpred.predict("attention", gpu=gpu, **LONG_PROMPTS | {"kv_len": 8192} | use)
+    assert p.notes[0].startswith(f"{gpu} has no bf16 attention data for {lacking};")

@@ -146,7 +146,7 @@ def test_a_slow_bf16_rate_does_not_speed_a_cards_fp16():
 
 
 def test_another_vendors_wide_interval_gives_that_as_its_reason():
-    notes = " ".join(latpred.predict("gemm", gpu="MI300X", **LARGE | {"dtype": "int8"}).notes)
+    notes = " ".join(latpred.predict("gemm", gpu="MI300X", **LARGE | {"dtype": "int4"}).notes)
     assert "another vendor" in notes and "Too little data" not in notes
 
 

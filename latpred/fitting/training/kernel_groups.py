@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from latpred.core.backends import AITER, OLD_TORCH
+from latpred.core.backends import AITER, ANY_TORCH, OLD_TORCH
 from latpred.core.catalog import resolve_gpu
 from latpred.fitting.launch_overhead import without_host_time
 from latpred.measurements import features, schema
@@ -44,7 +44,7 @@ class KernelGroup(NamedTuple):
 
 def by_kernel_group(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, pd.DataFrame]]:
     """One op's rows by group, each with the backend that its call was dispatched to."""
-    if op.through_torch and (in_torch := rows["backend"] == "torch").any():
+    if op.through_torch and (in_torch := rows["backend"].isin(ANY_TORCH)).any():
         run = vars(op.through_torch(np, asked_shape := features.shape_columns(op, rows)))
         changes = {name: x for name, x in run.items() if x is not getattr(asked_shape, name)}
         rows = rows.assign(**{name: rows[name].mask(in_torch, x) for name, x in changes.items()})

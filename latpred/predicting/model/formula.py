@@ -71,7 +71,7 @@ class Parameters(NamedTuple):
     floor_unmeasured: Value  # 1 where no training row was short enough to show the floor
     # 1 if `hw` is better than `trees_hw` in no figure, -1 if it is worse in none, and otherwise 0.
     weaker_card: Value
-    through_torch: Value  # 1 where `backend="torch"` was named
+    through_torch: Value  # 1 where the backend that was named is torch
 
     def read(self, name: str) -> Value:
         """The value of a graph's input, such as `hw.sms`, `k.floor_us` or `log_low.2`."""

@@ -189,6 +189,14 @@ class KernelModel:
     def specs(self) -> dict[str, GpuSpec]:
         return {gpu: GpuSpec.from_dict(seen.spec) for gpu, seen in self.gpus.items()}
 
+    def has_family_of(self, spec: GpuSpec) -> bool:
+        return any(card.family == spec.family for card in self.specs.values())
+
+    def scales_another_vendors(self, spec: GpuSpec) -> bool:
+        """Whether the card gets another vendor's constants, with factors on them."""
+        foreign = spec.vendor not in self.vendors and not self.has_family_of(spec)
+        return foreign and bool(self.factors_of(spec).keys() - {WHOLE_TIME})
+
     def factors_of(self, spec: GpuSpec) -> dict[str, float]:
         """The most specific factor on each constant."""
         keys = (vendor_key(spec.vendor), family_key(spec.family), gpu_key(spec.id))

@@ -63,7 +63,7 @@ def _scaling_notes(recording: Recording, ops: pd.DataFrame, target: GpuSpec) -> 
     share, names = share_and_ops(unseen.assign(op=[op.partition(" + ")[0] for op in unseen["op"]]))
     if any(source.vendor != target.vendor for source in recording.gpus):
         yield "The GPUs run different vendors' libraries, whose kernels can differ by 2x or more."
-    elif share >= NOTED_SHARE:
+    if share >= NOTED_SHARE:
         yield f"{share:.0%} of the time has no data on {target.id} ({names})."
     if ops.loc[ops["method"] == COMMUNICATION, "share"].sum() >= NOTED_SHARE:
         yield "Communication is scaled by the GPUs' links. Time spent waiting would not scale so."

@@ -126,6 +126,13 @@ def test_a_slow_kernel_of_one_vendor_is_not_carried_whole_to_another(replay):
     assert 1 < r.gpu_time_ms / gemm_ms("H100") < 2
 
 
+def test_another_vendors_card_without_rows_is_said_to_have_none(replay):
+    trace = Trace().call(big_mm(), kernels=[(GEMM, 300)])
+    unmeasured, measured = (" ".join(replay(trace, gpu).notes) for gpu in ("MI210", "MI300X"))
+    assert "100% of the time has no data on MI210" in unmeasured and "no data" not in measured
+    assert "different vendors" in unmeasured and "different vendors" in measured
+
+
 def test_a_dtype_that_the_target_lacks(replay):
     r = replay(Trace().call(big_mm(), kernels=[(GEMM, 300)]), "T4")
     assert r.model_only_ms == pytest.approx(gemm_ms("T4", dtype="fp16"))
