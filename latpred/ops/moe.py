@@ -13,6 +13,8 @@ from latpred.ops import formula_parts
 from latpred.ops.base import Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
 from latpred.ops.matmul import activation_bytes
 
+_LEAST_TILE_ROWS = 16.0
+
 
 def _expert_weights(s: Shape) -> Value:
     """Elements of the up, down and any gate projections that one rank holds of one expert."""
@@ -57,7 +59,9 @@ class Moe(Op):
     constants = {
         "floor_us": Constant(15.0, 2.0, 150.0, "Time of the smallest kernel"),
         "mma_efficiency": Constant(0.7, 0.05, 1.1, "Share of the peak rate in the main loop"),
-        "pad_rows": Constant(30.0, 1.0, 300.0, "Rows of padding for each expert"),
+        "pad_rows": Constant(30.0, 1.0, 300.0, "Rows of padding for a busy expert"),
+        "least_pad_rows": Constant(8.0, 1.0, _LEAST_TILE_ROWS, "The same for an idle one"),
+        "pad_growth": Constant(0.5, 0.05, 2.0, "Their growth with each of an expert's rows"),
         "depth_overhead": Constant(100.0, 1.0, 3000.0, "A tile's fixed cost, as extra width"),
         "hot_rank_gain": Constant(1.2, 0.05, 10.0, "Extra load of the busiest rank"),
         "hot_rank_exponent": Constant(0.5, 0.1, 1.2, "Its fall with a rank's experts"),
@@ -123,7 +127,10 @@ class Moe(Op):
         cached = weights * formula_parts.l2_share(xp, footprint, hw, k)
         weights_us = formula_parts.memory_us(xp, weights, cached, hw, k)
         ideal_us = 2 * routed * _expert_weights(s) / hw.flops_per_us
-        padding = (1 + k.pad_rows * active / routed) * (1 + k.depth_overhead / width)
+        # Engines pick a tile to suit the load, so a few rows cost little arithmetic on any card.
+        expert_rows = routed / active
+        pad_rows = xp.minimum(k.least_pad_rows + k.pad_growth * expert_rows, k.pad_rows)
+        padding = (1 + pad_rows / expert_rows) * (1 + k.depth_overhead / width)
         compute_us = ideal_us * padding * hw.flops_per_us / formula_parts.mma_rate(xp, hw, k)
         compute_us = compute_us * formula_parts.throttle(xp, compute_us, ideal_us, hw, k)
 
@@ -137,8 +144,8 @@ class Moe(Op):
         serial_us = k.serial_clocks * (s.hidden + width) / (hw.clock_ghz * 1e3)
         experts_us = formula_parts.blend(xp, compute_us, weights_us, k.overlap)
         time_us = k.floor_us + shuffle_us + formula_parts.blend(xp, experts_us, serial_us, 2.0)
-        tile_rows = xp.where(routed / active > 32, 128.0, 16.0)
-        waves = active * xp.ceil(routed / active / tile_rows) * xp.ceil(width / 64) / hw.sms
+        tile_rows = xp.where(expert_rows > 32, 128.0, _LEAST_TILE_ROWS)
+        waves = active * xp.ceil(expert_rows / tile_rows) * xp.ceil(width / 64) / hw.sms
         features = {
             "floor_share": k.floor_us / time_us,
             "compute_over_memory": compute_us / weights_us,
