@@ -34,10 +34,10 @@ def cost(xp: Any, moved: Value, blocks: Value, width: Value, hw: Hardware, k: Co
     memory_us = formula_parts.memory_us(xp, moved + reread, cached, hw, k)
     issue_us = waves * (k.block_clocks + width * k.element_clocks) / clocks_per_us
     row_us = moved / blocks / (k.row_bytes_per_clock * clocks_per_us)
-    floor_us = k.floor_us * xp.maximum(formula_parts.slowness(hw), 1 / k.floor_us)
-    time_us = floor_us + row_us + formula_parts.blend(xp, issue_us, memory_us, k.overlap)
+    # The floor is waits for memory, and the measured cards' show no gain from a faster clock.
+    time_us = k.floor_us + row_us + formula_parts.blend(xp, issue_us, memory_us, k.overlap)
     features = {
-        "floor_share": floor_us / time_us,
+        "floor_share": k.floor_us / time_us,
         "compute_over_memory": issue_us / memory_us,
         "bytes_over_l2": moved / hw.l2_bytes,
         "tile_bytes": width * hw.element_bytes,
