@@ -18,7 +18,8 @@ from latpred.predicting.model.kernel_model import kernels_of, tagged
 
 _FEW_ROWS = 1_000  # of one GPU and backend, below which an op's neighbours lend theirs
 _MOST_LENT_ROWS = 3_000
-_ENOUGH_CURRENT_ROWS = 100  # of one GPU, to replace those of an old library
+# Of one GPU, to replace those of an old library. An op with one size is a curve, which a few trace.
+_ENOUGH_CURRENT_ROWS, _ENOUGH_FOR_ONE_SIZE = 100, 20
 
 
 class KernelGroup(NamedTuple):
@@ -71,12 +72,14 @@ def training_groups(op: Op, rows: pd.DataFrame) -> Iterator[tuple[KernelGroup, p
     """As `by_kernel_group`. On a GPU with few current rows, an old torch's count as torch's too."""
     groups = {group.name: (group, part) for group, part in by_kernel_group(op, rows)}
     old = [part for _, part in groups.values() if part["backend"].iloc[0] == OLD_TORCH]
+    has_one_size = sum(field.kind == "size" for field in op.fields) == 1
+    enough = _ENOUGH_FOR_ONE_SIZE if has_one_size else _ENOUGH_CURRENT_ROWS
     for group, part in (
         by_kernel_group(op, schema.concat(old).assign(backend="torch")) if old else ()
     ):
         _, current = groups.get(group.name, (group, part[:0]))
         counts = current["gpu"].value_counts()
-        standing_in = part[~part["gpu"].isin(counts.index[counts >= _ENOUGH_CURRENT_ROWS])]
+        standing_in = part[~part["gpu"].isin(counts.index[counts >= enough])]
         if len(standing_in):
             groups[group.name] = group, schema.concat([current, standing_in])
     return iter(groups.values())
