@@ -3,22 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from latpred.ops.aten.tensors import Tensor
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
-
-
-class TraceSettings(NamedTuple):
-    train: bool = False
-    autocast: str | None = None
-    loss: Callable[[Any], Any] | None = None
-    accumulates: bool = False  # also trace a second micro-batch
-    cast: str | None = None  # the dtype to give every floating weight and input
-    tuned_attention: bool = False  # one kernel that skips what a causal mask hides, always
-    assumes_scalars: bool = True  # guess, with a note, what the host reads from unknown data
 
 
 class Access(NamedTuple):

@@ -15,11 +15,12 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.ops.query import check_dtype
 from latpred.schedule.pricing import PredictorLike, Pricer
-from latpred.workloads.torch.graph import Graph, TraceSettings
+from latpred.workloads.torch.graph import Graph
 from latpred.workloads.torch.launches import LAUNCH_US
 from latpred.workloads.torch.lowering import with_quantised_linears
 from latpred.workloads.torch.optimizers import check_optimizer
 from latpred.workloads.torch.prediction import StepPrediction
+from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.step import Choices, TorchStep
 from latpred.workloads.torch.summary import summarise
 from latpred.workloads.torch.tracing import trace

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from latpred.errors import LatpredError
-from latpred.workloads.torch.graph import Graph, TraceSettings
+from latpred.workloads.torch.graph import Graph
+from latpred.workloads.torch.settings import TraceSettings
 
 
 def trace(module: Any, args: Any, kwargs: Mapping[str, Any], settings: TraceSettings) -> Graph:

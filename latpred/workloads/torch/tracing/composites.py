@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from latpred.workloads.torch.tracing import layers
+
 aten = torch.ops.aten
 
 # Which fused kernel runs depends on the GPU, so one operator stands for them all.
@@ -58,11 +60,6 @@ def one_hot(context: CallContext, x: Tensor, classes: int = -1) -> Any:
     if classes < 0:
         return context.on_meta(x, classes)
     return x.new_zeros(*x.shape, classes).scatter_(-1, x.unsqueeze(-1), 1)
-
-
-def recurrent(context: CallContext, *args: Any) -> Any:
-    context.note("Recurrent layers are priced as unfused cells. cuDNN's own kernels are faster.")
-    return context.on_meta(*args)
 
 
 def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
@@ -116,5 +113,5 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "log_softmax.int": _softmax(aten._log_softmax),
     "one_hot": one_hot,
     "scaled_dot_product_attention": attention,
-    **dict.fromkeys(("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input"), recurrent),
+    **layers.COMPOSITES,
 }

@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.tracing.autocast import POLICIES, Autocast
 from latpred.workloads.torch.tracing.composites import COMPOSITES, CallContext
+from latpred.workloads.torch.tracing.recorder import Recorder
 
 # It ranks with the other autocast keys, and torch itself registers nothing for it.
 _KEY_NAME = "AutocastIPU"
@@ -92,14 +94,14 @@ class _OnMeta(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def as_on_cuda(*, tuned_attention: bool, note: Callable[[str], None]) -> Iterator[Autocast]:
-    """Within it this thread's calls choose CUDA's operators. `note` is told what was assumed."""
+def as_on_cuda(settings: TraceSettings, recorder: Recorder) -> Iterator[Autocast]:
+    """Within it this thread's calls choose CUDA's operators."""
     autocast = Autocast()
     with _ONE_AT_A_TIME:
         _register()
         included = torch._C._dispatch_tls_local_include_set().add(_KEY)
         excluded = torch._C._dispatch_tls_local_exclude_set().remove(_KEY)
-        _sessions.append(_Session(autocast, tuned_attention, note))
+        _sessions.append(_Session(autocast, settings.tuned_attention, recorder.note))
         try:
             with (
                 torch._C._ForceDispatchKeyGuard(included, excluded),

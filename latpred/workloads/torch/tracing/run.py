@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
-from latpred.workloads.torch.graph import Graph, Node, TraceSettings
+from latpred.workloads.torch.graph import Graph, Node
+from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.tracing.assumptions import NO_PADDING, UnknownValue
 from latpred.workloads.torch.tracing.autocast import Autocast
 from latpred.workloads.torch.tracing.copies import copy_inputs, copy_module
@@ -90,8 +91,7 @@ def _trace(module: Any, args: Any, kwargs: dict[str, Any], settings: TraceSettin
         held.clear()  # so that two micro-batches are never alive at once
         held.append(copy_inputs((args, kwargs), functools.partial(_input, recorder, settings)))
         recorder.nodes = []
-        tuned = settings.tuned_attention
-        with as_on_cuda(tuned_attention=tuned, note=recorder.note) as autocast, recorder:
+        with as_on_cuda(settings, recorder) as autocast, recorder:
             held.append(_step(clone, held[0], autocast, settings))
         passes.append(recorder.nodes)
         kept |= allocations.live_values()
@@ -126,7 +126,7 @@ def meta_output(module: Any, kwargs: dict[str, Any]) -> Any:
     with _explained(module, "forward pass"), torch.no_grad():
         clone = _watched_copy(module, recorder, TraceSettings())
         inputs = copy_inputs(kwargs, recorder.shadows.to_meta)
-        with as_on_cuda(tuned_attention=True, note=recorder.note), recorder:
+        with as_on_cuda(TraceSettings(tuned_attention=True), recorder), recorder:
             return clone(**inputs)
 
 

@@ -1,0 +1,16 @@
+"""What a trace is told besides the program and its inputs. Other settings need another trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class TraceSettings(NamedTuple):
+    train: bool = False
+    autocast: str | None = None
+    loss: Callable[[Any], Any] | None = None
+    accumulates: bool = False  # also trace a second micro-batch
+    cast: str | None = None  # the dtype to give every floating weight and input
+    tuned_attention: bool = False  # one kernel that skips what a causal mask hides, always
+    assumes_scalars: bool = True  # guess, with a note, what the host reads from unknown data
