@@ -116,3 +116,10 @@ RESULTS: dict[str, Result] = {
     "aten::_grouped_mm": _grouped_mm,
     "aten::histc": _histc,
 }
+
+
+def result_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What the operator returns for these meta tensors."""
+    if func.name() in RESULTS:
+        return RESULTS[func.name()](func, *args, **kwargs)
+    return func(*args, **kwargs)
