@@ -14,11 +14,14 @@ from latpred.workloads.result import fields_of
 from latpred.workloads.torch.advice import advise
 from latpred.workloads.torch.prediction import StepPrediction
 from latpred.workloads.torch.step import Choices, TorchStep
+from latpred.workloads.torch.variants import Variants
 
 _TIGHT_SHARE = 0.95  # of the usable memory, above which the peak's own error may decide
 
 
-def summarise(step: TorchStep, choices: Choices, pricer: Pricer) -> StepPrediction:
+def summarise(
+    step: TorchStep, choices: Choices, pricer: Pricer, variants: Variants | None = None
+) -> StepPrediction:
     graph, gpu, launch_ms = step.graph, pricer.gpu, choices.launch_us / 1e3
     schedule = step.schedule(gpu, choices)
     prices = pricer.price(schedule)
