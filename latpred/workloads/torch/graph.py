@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from latpred.ops.aten.tensors import Tensor
+from latpred.schedule.kernel import Kernel
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 
@@ -26,6 +27,7 @@ class Invocation(NamedTuple):
     outputs: tuple[Tensor, ...]
     flops: float = 0.0  # as torch counts them, for an operator with no rule
     pointwise: bool = False  # as torch tags it, for the same
+    stand_in: tuple[Kernel, ...] | None = None  # its kernels, where no rule gives them
 
 
 class Node(NamedTuple):
@@ -47,6 +49,8 @@ class Graph:
     dtype: str  # that of most of the weights, or failing weights of the inputs
     tokens: int | None
     train: bool
+    adds_optimizer: bool  # whether the step is still to be given an optimizer
+    parameter_count: int
     autocast: str | None
     nodes: list[Node]
     # Those of a later micro-batch, which adds to gradients that exist. Empty if there is none.
@@ -59,6 +63,7 @@ class Graph:
     trained: list[Tensor]  # the parameters that get a gradient
     peak_bytes: int  # the most that eager tensors hold at once, without the optimizer's
     final_bytes: int  # what they hold when the optimizer starts
+    peak_gradient_bytes: int = 0  # the parameters' gradients within `peak_bytes`
     notes: list[str]
     # What the weights take where they are kept in another format than they were traced in.
     stored_bytes: float | None = None

@@ -60,6 +60,10 @@ class TorchStep:
             for nodes in self._passes
         ]
 
+    def gradient_bytes(self, choices: Choices) -> float:
+        """The part of the peak that is the parameters' gradients."""
+        return sum(map(bytes_of, self.graph.trained))
+
     def peak(self, choices: Choices) -> Live:
         """It comes during the passes, or while the optimizer runs."""
         graph, name = self.graph, choices.optimizer

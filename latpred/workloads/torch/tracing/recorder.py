@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_map_only
 
 from latpred.errors import QueryError
 from latpred.ops.aten.tensors import Tensor
+from latpred.schedule.kernel import Kernel
 from latpred.workloads.torch.graph import BACKWARD, FORWARD, Access, Invocation, Node
 from latpred.workloads.torch.tracing import assumptions, live_calls
 from latpred.workloads.torch.tracing.allocations import Allocations
 from latpred.workloads.torch.tracing.composites import FUSED_ATTENTION
-from latpred.workloads.torch.tracing.results import RESULTS
+from latpred.workloads.torch.tracing.results import result_of
 from latpred.workloads.torch.tracing.shadows import CPU, META, Shadows, has_data, placed, tensors_in
 
 MAX_NODES = 200_000  # a step of a 405B model has about 20,000
@@ -75,6 +76,7 @@ class Recorder(TorchDispatchMode):
         self._notes: dict[str, dict[str, None]] = {}  # in order, with the places that assumed each
         self._reads_masks, self._assumes_scalars = reads_masks, assumes_scalars
         self._assumed_tests = 0
+        self.stand_in: Callable[[Any, Any, Any], tuple[Kernel, ...] | None] = lambda *_: None
 
     def note(self, text: str) -> None:
         self._notes.setdefault(text, {})
@@ -117,6 +119,7 @@ class Recorder(TorchDispatchMode):
             tuple(map(live_calls.describe, written)),
             live_calls.count_flops(func, args, kwargs, result),
             pointwise=torch.Tag.pointwise in func.tags,
+            stand_in=self.stand_in(func, args, kwargs),
         )
         reads = tuple(map(self._access, tensors_in(operands)))
         for tensor in mutated:
@@ -127,6 +130,24 @@ class Recorder(TorchDispatchMode):
             Node(_phase(), self.places.current, call, reads, writes, waits=waits, random=random)
         )
         return result
+
+    def record_launch(
+        self,
+        operator: str,
+        reads: list[torch.Tensor],
+        writes: list[torch.Tensor],
+        stand_in: tuple[Kernel, ...] | None,
+    ) -> None:
+        """A launch that is no call of torch's dispatcher, such as a Triton kernel's."""
+        read = tuple(self._access(self._adopt(x)) for x in reads)
+        writes = list(map(self._adopt, writes))
+        for tensor in writes:
+            self.allocations.overwrite(tensor)
+            self.allocations.of(tensor).shadow = None
+        written = tuple(map(self._access, writes))
+        inputs, outputs = (tuple(x.view for x in each) for each in (read, written))
+        call = Invocation(operator, inputs, outputs, stand_in=stand_in)
+        self._record(Node(_phase(), self.places.current, call, read, written))
 
     def _adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         """Tensors from outside the module, such as globals, arrive with their data."""
@@ -158,9 +179,7 @@ class Recorder(TorchDispatchMode):
             self.note("A copy to the host is priced as one within the GPU; PCIe is slower.")
             return func(*args, **placed(func, kwargs, META)), True
         try:
-            if func.name() in RESULTS:
-                return RESULTS[func.name()](func, *args, **kwargs), False
-            return func(*args, **placed(func, kwargs, META)), False
+            return result_of(func, args, placed(func, kwargs, META)), False
         except RuntimeError:
             if not _NEEDS_VALUES & {*func.tags}:
                 raise

@@ -105,6 +105,8 @@ def _trace(module: Any, args: Any, kwargs: dict[str, Any], settings: TraceSettin
         dtype=max(elements, key=elements.__getitem__, default=""),
         tokens=ids.numel() if isinstance(ids, torch.Tensor) and ids.dtype in _ID_DTYPES else None,
         train=settings.train,
+        adds_optimizer=settings.train,
+        parameter_count=sum(x.numel() for x in clone.parameters()),
         autocast=settings.autocast,
         nodes=passes[0],
         later_nodes=passes[1] if settings.accumulates else [],
