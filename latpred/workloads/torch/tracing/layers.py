@@ -17,3 +17,4 @@ def recurrent(context: CallContext, *args: Any) -> Any:
 COMPOSITES: dict[str, Callable[..., Any]] = dict.fromkeys(
     ("lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input"), recurrent
 )
+RESULTS: dict[str, Callable[..., Any]] = {}
