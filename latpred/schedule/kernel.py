@@ -8,22 +8,26 @@ from typing import Any, Literal, NamedTuple
 from latpred.ops import OPS
 from latpred.ops.query import ShapeValue
 
-TYPICAL = "typical"  # as `Kernel.price_as`: what backend=None asks for
+TYPICAL = "typical"  # as `Kernel.price_as` or `backend`: what backend=None asks for
 # No source times the kernels that upcast 8-bit weights to 16. They read like int8 and multiply in
 # 16 bits like int4, and so take the longer of those two times.
 UPCAST_LIKE = ("int8", "int4")
+
+# The last three have no model: an operator of which only the bytes are known, one whose FLOPs are
+# known too, and a copy to or from the host.
+Pricing = Literal["modelled", "nearest op", "stand-in", "bandwidth", "flops", "link"]
 
 
 class Kernel(NamedTuple):
     """Hashable, so that the repeats in a model's layers can be counted."""
 
     name: str  # its place in the model
-    op: str  # one of ours; where `pricing` is "bandwidth", torch's name for it
+    op: str  # one of ours or a learned one; where nothing models it, torch's name for it
     dtype: str
     shape: tuple[tuple[str, ShapeValue], ...]
-    pricing: Literal["modelled", "nearest op", "bandwidth"] = "modelled"
+    pricing: Pricing = "modelled"
     remark: str = ""
-    flops: float = 0.0  # these two only where `pricing` is "bandwidth"
+    flops: float = 0.0  # these two only where nothing models it
     bytes: float = 0.0
     # Use this backend's time, where the requested one's tables time a different kernel.
     price_as: str = ""
@@ -32,6 +36,9 @@ class Kernel(NamedTuple):
     launches: int = 1  # CUDA kernels that its one price covers
     phase: str = ""  # these two only in a torch step
     operator: str = ""
+    cache: str = "cold"
+    # Where `pricing` is "bandwidth": the arithmetic that it could be doing, for its interval.
+    most_flops: float = 0.0
 
     @property
     def label(self) -> str:
@@ -60,7 +67,7 @@ def as_op(
     """
     if stands_for and not remark:
         remark = f"{stands_for[0].upper()}{stands_for[1:]}, priced as {op}."
-    pricing: Literal["modelled", "nearest op"] = "nearest op" if stands_for else "modelled"
+    pricing: Pricing = "nearest op" if stands_for else "modelled"
     return Kernel(name, op, dtype, tuple(shape.items()), pricing, remark)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latpred.ops import FIELDS
+from latpred.ops import FIELDS, OPS
 from latpred.schedule.interval import Part
-from latpred.schedule.kernel import describe_shape
-from latpred.schedule.pricing import PricedKernel, Prices
+from latpred.schedule.kernel import Kernel, describe_shape
+from latpred.schedule.pricing import PricedKernel, Prices, as_part
 
 # Those of every table. The ops' fields follow.
 _COLUMNS = (
@@ -40,7 +40,8 @@ def ops_table(prices: Prices) -> pd.DataFrame:
 def parts_of_table(ops: pd.DataFrame) -> Iterator[Part]:
     """Some rows of that table, as `Interval.total` takes them."""
     names = ("op", "per_call_ms", "gpu_time_ms", "low_ms", "high_ms")
-    return zip(*(ops[name].tolist() for name in names), strict=True)
+    parts = zip(*(ops[name].tolist() for name in names), strict=True)
+    return map(as_part, ops["pricing"], parts)
 
 
 def _row(priced: PricedKernel, total_ms: float) -> dict[str, Any]:
@@ -57,8 +58,13 @@ def _row(priced: PricedKernel, total_ms: float) -> dict[str, Any]:
         # Drop a "priced as" remark where the user's own measurement answered.
         "remark": "" if kernel.price_as and answer.source == "measured" else kernel.remark,
         "notes": tuple(answer.notes),
-        **{key: value for key, value in kernel.shape if key in FIELDS},
+        # A learned op's fields may be of other kinds than ours of the same name.
+        **{key: value for key, value in kernel.shape if key in FIELDS and _is_ours(kernel)},
     }
+
+
+def _is_ours(kernel: Kernel) -> bool:
+    return kernel.pricing != "stand-in" or kernel.op in OPS
 
 
 def _column(name: str, rows: list[dict[str, Any]]) -> Any:

@@ -8,19 +8,25 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from latpred.core.backends import SDPA
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import cached_property
 from latpred.errors import QueryError
 from latpred.ops.formula_parts import baseline_us
+from latpred.ops.sdpa import torch_choice
 from latpred.predicting.prediction import Prediction, bound_of
 from latpred.predicting.predictor import Predictor, default_predictor, load, predict_on_gpu
+from latpred.schedule.host_link import host_copy
 from latpred.schedule.interval import Interval, Part, parts_of
 from latpred.schedule.kernel import TYPICAL, UPCAST_LIKE, Kernel
 from latpred.schedule.launches import Schedule, count_kernels
 from latpred.schedule.own_data import OwnShares
 
-_ROOFLINE_SPREAD = 2.0  # a rule of thumb: nothing measures the ops that we do not model
+# Rules of thumb, as nothing measures the ops that we do not model.
+_ROOFLINE_SPREAD = 2.0
+_UNKNOWN_SLOWDOWN = 12.0  # of a kernel that sorts, scatters or computes, over what its bytes take
+_POOR_PEAK_SHARE = 0.3  # that a handwritten product may reach
 
 PredictorLike = Predictor | str | os.PathLike[str] | None
 
@@ -29,6 +35,11 @@ def as_predictor(predictor: PredictorLike) -> Predictor:
     if isinstance(predictor, Predictor):
         return predictor
     return default_predictor() if predictor is None else load(predictor)
+
+
+def as_part(pricing: str, part: Part) -> Part:
+    """Estimates from bytes alone leave out the same thing, so they err together as one kernel."""
+    return (pricing, None, *part[2:]) if pricing == "bandwidth" else part
 
 
 class PricedKernel(NamedTuple):
@@ -70,7 +81,10 @@ class Prices:
     @property
     def parts(self) -> list[Part]:
         """What `Interval.total` takes, to give `total_ms` its interval."""
-        return parts_of(self.answers, self._calls.values())
+        parts = parts_of(self.answers, self._calls.values())
+        if not self.bandwidth_share:
+            return parts
+        return [as_part(k.pricing, part) for k, part in zip(self._calls, parts, strict=True)]
 
     @cached_property
     def _per_call_ms(self) -> dict[Kernel, float]:
@@ -93,7 +107,8 @@ class Pricer:
 
     def __init__(self, gpu: GpuSpec, backend: str | None, predictor: PredictorLike) -> None:
         self.gpu, self._backend = gpu, backend
-        self._predict = predict_on_gpu(as_predictor(predictor), gpu)
+        self._predictor = as_predictor(predictor)
+        self._predict = predict_on_gpu(self._predictor, gpu)
         self._known: dict[tuple[object, ...], Prediction] = {}
 
     def price(self, schedule: Schedule[Kernel]) -> Prices:
@@ -102,26 +117,44 @@ class Pricer:
 
     def answer(self, kernel: Kernel) -> Prediction:
         """The prediction for one call of the kernel."""
-        if kernel.pricing == "bandwidth":
+        if kernel.pricing in ("bandwidth", "flops"):
             return _roofline(kernel, self.gpu)
+        if kernel.pricing == "link":
+            return host_copy(kernel, self.gpu)
         if kernel.upcast:
             return self._upcast(kernel)
         try:
-            answer = self._ask(
-                kernel.op, kernel.dtype, kernel.backend or self._backend, kernel.shape
-            )
+            answer = self._ask(kernel, self._backend_of(kernel))
             # The user's own measurement is right for the backend, whatever its tables hold.
             if kernel.price_as and answer.source != "measured":
-                like = None if kernel.price_as == TYPICAL else kernel.price_as
-                return self._ask(kernel.op, kernel.dtype, like, kernel.shape)
+                return self._ask(kernel, kernel.price_as)
         except QueryError as error:
-            raise QueryError(f"{kernel.name or kernel.op}: {error}") from error
+            culprit = f"The stand-in for {kernel.operator}" * (kernel.pricing == "stand-in")
+            raise QueryError(f"{culprit or kernel.name or kernel.op}: {error}") from error
         return answer
 
-    def _ask(self, *query: Any) -> Prediction:
+    def _backend_of(self, kernel: Kernel) -> str | None:
+        """Torch's usual attention is asked for as torch's, like the user's timings of it."""
+        if kernel.backend in SDPA and self._backend == "torch" and kernel.pricing == "modelled":
+            shape = dict(kernel.shape)
+            usual = torch_choice(self.gpu, kernel.dtype, mask=bool(shape.get("mask")))
+            reads_cache = shape.get("causal") and 1 < int(shape["seq"]) != shape.get("kv_len")
+            if kernel.backend == usual and not (shape.get("window") or reads_cache):
+                return self._backend
+        return kernel.backend or self._backend
+
+    def _ask(self, kernel: Kernel, backend: str | None) -> Prediction:
+        op, dtype, backend = kernel.op, kernel.dtype, None if backend == TYPICAL else backend
+        query = op, dtype, backend, kernel.shape, kernel.cache
         if (answer := self._known.get(query)) is None:
-            op, dtype, backend, shape = query
-            answer = self._known[query] = self._predict(op, dtype, backend, dict(shape))
+            shape: dict[str, Any] = dict(kernel.shape)
+            if kernel.pricing == "stand-in":  # it may be a learned op, or name a cache
+                answer = self._predictor.predict(
+                    op, gpu=self.gpu, dtype=dtype, backend=backend, cache=kernel.cache, **shape
+                )
+            else:
+                answer = self._predict(op, dtype, backend, shape)
+            self._known[query] = answer
         return answer
 
     def _upcast(self, kernel: Kernel) -> Prediction:
@@ -139,10 +172,15 @@ def _roofline(kernel: Kernel, gpu: GpuSpec) -> Prediction:
     memory_ms = kernel.bytes / gpu.mem_bw_gbs / 1e6
     dtype = DTYPES.get(kernel.dtype)
     fast = dtype and dtype.tensor_cores and not dtype.quantised and gpu.supports(kernel.dtype)
-    compute_ms = kernel.flops / gpu.peak_tflops(kernel.dtype if fast else "fp32") / 1e9
+    narrow = dtype and dtype.quantised and kernel.flops and gpu.supports(kernel.dtype)
+    flops_per_ms = gpu.peak_tflops(kernel.dtype if fast or narrow else "fp32") * 1e9
+    compute_ms = kernel.flops / flops_per_ms
     time_ms = baseline_us(1e3 * max(memory_ms, compute_ms)) / 1e3
+    slowest_ms = max(kernel.flops, kernel.most_flops) / flops_per_ms / _POOR_PEAK_SHARE
+    if kernel.pricing == "bandwidth":
+        slowest_ms = max(slowest_ms, _UNKNOWN_SLOWDOWN * time_ms)
     return Prediction(
-        *Interval.around(time_ms, _ROOFLINE_SPREAD),
+        *Interval.around(time_ms, _ROOFLINE_SPREAD).including(slowest_ms),
         op=kernel.op,
         gpu=gpu.id,
         dtype=kernel.dtype,

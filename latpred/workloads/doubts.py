@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import pandas as pd
 
+from latpred.schedule.own_data import percent
+
 NOTED_SHARE = 0.05  # of the time, below which a doubt changes no decision
 _NAMED_OPS = 3
+_NEGLIGIBLE_SHARE = 0.01  # of the time, for the upper end of an estimate
 
 
 def share_and_ops(ops: pd.DataFrame) -> tuple[float, str]:
@@ -19,7 +22,7 @@ def share_and_ops(ops: pd.DataFrame) -> tuple[float, str]:
 
 
 def doubts(ops: pd.DataFrame, gpu: str) -> list[str]:
-    rough = ops["pricing"] == "bandwidth"
+    rough = ops["pricing"].isin(["bandwidth", "flops", "link"])
     modelled = ops[~rough & (ops["source"] != "measured")]
     unseen = modelled["support"] == "unseen"
     beyond = ~unseen & ~modelled["in_range"].astype(bool)
@@ -31,11 +34,25 @@ def doubts(ops: pd.DataFrame, gpu: str) -> list[str]:
         share, names = share_and_ops(modelled[rows])
         if share >= NOTED_SHARE:
             clauses.append(f"{share:.0%} of the time {words} ({names})")
-    notes = [f"{', and '.join(clauses)}. Allow for the whole interval."] if clauses else []
-    share, names = share_and_ops(ops[rough])
-    if share >= NOTED_SHARE:
-        notes.append(
-            f"{share:.0%} of the time is a bandwidth estimate, which can be several times too "
-            f"fast, for ops that latpred does not model: {names}."
-        )
-    return notes
+    return [f"{', and '.join(clauses)}. Allow for the whole interval."] if clauses else []
+
+
+def unpriced(ops: pd.DataFrame) -> list[str]:
+    """The note that comes first. It leaves out only torch's own operators that cannot matter."""
+    rough = ops[ops["pricing"] == "bandwidth"]
+    most_ms = rough.groupby("op")["high_ms"].sum().sort_values(ascending=False)
+    least_ms = _NEGLIGIBLE_SHARE * ops["gpu_time_ms"].sum()
+    names = [str(op) for op, ms in most_ms.items() if ms >= least_ms or not _is_torchs(str(op))]
+    if not names:
+        return []
+    rough = rough[rough["op"].isin(names)]
+    return [
+        f"{', '.join(names)}: not modelled. {percent(rough['share'].sum()).capitalize()} of the "
+        f"time is a bandwidth estimate of {rough['gpu_time_ms'].sum():,.3f} ms, which could be as "
+        f"much as {rough['high_ms'].sum():,.3f} ms. Say what {'each' if names[1:] else 'it'} runs "
+        "with stand_ins, or time it for latpred.learn."
+    ]
+
+
+def _is_torchs(operator: str) -> bool:
+    return operator.startswith("aten::")

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from latpred.core.backends import SDPA
-from latpred.ops.aten.registry import AtenCall, Match, Unusable, rule
+from latpred.ops.aten.registry import AtenCall, Match, Unusable, find_rule, rule
 
+ANY_FUSED = "aten::_scaled_dot_product_fused_attention_overrideable"
 _RAGGED = "attention with ragged sequences, which are not recorded"
 _FORWARD_LAUNCHES, _BACKWARD_LAUNCHES = 2, 4  # with the kernels that prepare and finish
 
@@ -98,3 +101,14 @@ def flash_attention_tokens_first(call: AtenCall) -> Match:
     if any(map(call.has, ("q_offsets", "k_offsets", "used_keys", "alibi_slopes", "block_table"))):
         raise Unusable(_RAGGED)
     return _attention(call, top_left=False, heads_first=False)
+
+
+def as_backends_call(
+    operator: str, args: Sequence[Any], backend: str
+) -> tuple[str, tuple[Any, ...]]:
+    """A call of `ANY_FUSED` or its backward pass, as one of that backend's own operator."""
+    own = operator.replace(ANY_FUSED, f"aten::_scaled_dot_product_{backend}_attention")
+    given, wanted = find_rule(operator), find_rule(own)
+    assert given and wanted
+    named = dict(zip(given.arguments, args, strict=False)) | {"_": None}
+    return own, tuple(named[name] for name in wanted.arguments)

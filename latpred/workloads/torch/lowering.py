@@ -16,6 +16,8 @@ from latpred.workloads.torch.graph import Graph, Invocation, Node
 
 _UNKNOWN_WIDTH_BYTES = 1  # of the dtypes that have no entry: torch's 8-bit and packed ones
 _PRODUCTS = ("gemm", "bmm", "grouped_gemm")
+_FROM_BYTES = "Not modelled: a bandwidth estimate."
+_FROM_FLOPS = "Not modelled: an estimate from its bytes, and its FLOPs in torch's registry."
 
 Kernels = tuple[Kernel, ...]
 
@@ -28,21 +30,23 @@ def tf32_choice(gpu: GpuSpec, *, asked: bool) -> bool | None:
 def from_match(found: Match) -> Kernel:
     assert found.dtype is not None
     kernel = as_op("", found.op, found.dtype, found.shape, found.stands_for)
-    return kernel._replace(launches=found.launches)
+    return kernel._replace(launches=found.launches, backend=found.sdpa or "")
 
 
 @functools.lru_cache(maxsize=8192)
 def kernels_of(call: Invocation, tf32: bool | None) -> Kernels:
-    """At least one kernel, whatever the call. `tf32` is as `ops.aten.registry.lower` takes it."""
+    """Its kernels, whatever the call. `tf32` is as `ops.aten.registry.lower` takes it."""
+    if call.stand_in is not None:
+        return call.stand_in
     try:
         matches = _matches(call, tf32)
     except Unusable:
-        return (_estimate(call, call.flops),)
+        return (estimate(call),)
     result_dtype = call.outputs[0].dtype if call.outputs else None
     matches = [found._replace(dtype=found.dtype or result_dtype) for found in matches]
     if all(found.has_modelled_dtype for found in matches):
         return tuple(map(from_match, matches))
-    return (_estimate(call, sum(map(_flops, matches))),)
+    return (estimate(call)._replace(flops=sum(map(_flops, matches))),)
 
 
 def kernels_of_node(node: Node, tf32: bool | None) -> Kernels:
@@ -106,8 +110,8 @@ def bytes_of(tensor: Tensor) -> int:
         return tensor.stored_numel * _UNKNOWN_WIDTH_BYTES
 
 
-def _estimate(call: Invocation, flops: float) -> Kernel:
-    """A kernel for the roofline, from the bytes of the call's tensors."""
+def estimate(call: Invocation) -> Kernel:
+    """A kernel for the roofline, from the call's bytes and any count of its FLOPs."""
     inputs, name = tensors_of(call.args), call.operator.removesuffix("_")
     first = (*call.outputs, *inputs)[0]
     moved = elementwise.moved_bytes(
@@ -116,13 +120,22 @@ def _estimate(call: Invocation, flops: float) -> Kernel:
         sum(map(bytes_of, call.outputs)),
         in_place=name != call.operator,
     )
+    multiplied = [x for x in inputs if x.dtype in DTYPES and len(x.sizes) > 1]
     return Kernel(
         name="",
         op=name,
-        dtype=first.dtype,
+        dtype=max(multiplied, key=lambda x: x.numel).dtype if multiplied else first.dtype,
         shape=(("output", "x".join(map(str, first.sizes)) or "1"),),
-        pricing="bandwidth",
-        remark="Not modelled: a bandwidth estimate.",
-        flops=flops,
+        pricing="flops" if call.flops else "bandwidth",
+        remark=_FROM_FLOPS if call.flops else _FROM_BYTES,
+        flops=call.flops,
         bytes=float(moved),
+        most_flops=0.0 if call.flops else _flops_if_a_product(call, inputs),
     )
+
+
+def _flops_if_a_product(call: Invocation, inputs: list[Tensor]) -> float:
+    """Matrices of MK, KN and MN values take 2MNK, whichever of them is which."""
+    tensors = [*inputs, *call.outputs] * (2 if "linalg" in call.operator else 1)
+    sizes = sorted((x.numel for x in tensors if len(x.sizes) > 1), reverse=True)
+    return 2 * math.sqrt(math.prod(sizes[:3])) if len(sizes) > 2 else 0.0

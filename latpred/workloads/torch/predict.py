@@ -15,15 +15,19 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.ops.query import check_dtype
 from latpred.schedule.pricing import PredictorLike, Pricer
+from latpred.workloads.doubts import unpriced
+from latpred.workloads.torch.cards import CardClass, class_of
 from latpred.workloads.torch.graph import Graph
 from latpred.workloads.torch.launches import LAUNCH_US
 from latpred.workloads.torch.lowering import with_quantised_linears
 from latpred.workloads.torch.optimizers import check_optimizer
 from latpred.workloads.torch.prediction import StepPrediction
 from latpred.workloads.torch.settings import TraceSettings
+from latpred.workloads.torch.stand_ins import check_stand_ins
 from latpred.workloads.torch.step import Choices, TorchStep
 from latpred.workloads.torch.summary import summarise
-from latpred.workloads.torch.tracing import trace
+from latpred.workloads.torch.traces import Traces
+from latpred.workloads.torch.variants import Program, Variants
 
 MAX_MICRO_BATCHES = 256
 _AUTOCAST_DTYPES = ("bf16", "fp16")
@@ -36,8 +40,16 @@ _IN_FP32 = (
 class TracedStep:
     """A step's calls, which can be priced on any number of GPUs. `trace_step` makes one."""
 
-    def __init__(self, graph: Graph, micro_batches: int) -> None:
-        self._step = TorchStep(graph, micro_batches)
+    def __init__(self, traces: Traces) -> None:
+        self._traces = traces
+        self._variants = Variants(traces.program, _retrace) if traces.program else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_variants": None}  # they hold the program, and few programs pickle
+
+    @property
+    def _step(self) -> TorchStep:
+        return self._traces.on(resolve_gpu("RTX4090"))
 
     def predict(
         self,
@@ -51,15 +63,30 @@ class TracedStep:
         predictor: PredictorLike = None,
     ) -> StepPrediction:
         """The step on one GPU. The arguments are those of `predict_step`."""
-        spec, graph = resolve_gpu(gpu), self._step.graph
+        spec = resolve_gpu(gpu)
         choices = _checked(Choices(tf32, optimizer, compiled, cuda_graphs, launch_us))
-        if not graph.train:
+        step = self._traces.on(spec, compiled=bool(compiled))
+        graph = step.graph
+        if not graph.adds_optimizer:
             choices = choices._replace(optimizer=None)
         if graph.autocast:
             check_dtype(spec, graph.autocast)
-        result = summarise(self._step, choices, Pricer(spec, "torch", predictor))
+        result = summarise(step, choices, Pricer(spec, "torch", predictor), self._variants)
+        result.notes[:0] = unpriced(result.ops)
         result.notes.extend(_choice_notes(graph, choices, spec, result.host_bound))
         return result
+
+
+def _retrace(program: Program) -> Callable[[GpuSpec], TorchStep]:
+    """Each class of card is traced when it is first asked for."""
+    by_class: dict[CardClass, Traces] = {}
+
+    def on(gpu: GpuSpec) -> TorchStep:
+        if (card := class_of(gpu)) not in by_class:
+            by_class[card] = Traces(program, [gpu])
+        return by_class[card].on(gpu)
+
+    return on
 
 
 def _choice_notes(graph: Graph, choices: Choices, gpu: GpuSpec, host_bound: bool) -> Iterator[str]:
@@ -80,8 +107,9 @@ def _choice_notes(graph: Graph, choices: Choices, gpu: GpuSpec, host_bound: bool
 
 def with_stored_weights(traced: TracedStep, stored_bytes: float) -> TracedStep:
     """The same step, with its weights kept in a format that was not traced."""
-    graph = dataclasses.replace(traced._step.graph, stored_bytes=stored_bytes)
-    return TracedStep(graph, traced._step.micro_batches)
+    stored = TracedStep(traced._traces.with_stored_bytes(stored_bytes))
+    stored._variants = stored._variants and stored._variants.with_stored_bytes(stored_bytes)
+    return stored
 
 
 def _checked(choices: Choices) -> Choices:
@@ -111,9 +139,29 @@ def trace_step(
     autocast: object = None,
     loss: Callable[[Any], Any] | None = None,
     micro_batches: int = 1,
+    stand_ins: Mapping[Any, Callable[..., Any]] | None = None,
+    installed_kernels: bool = True,
 ) -> TracedStep:
-    """Trace a step once, to price it on many GPUs. The arguments are those of `predict_step`."""
-    _check_flags(train=train)
+    """Trace a step, to price it on many GPUs. The arguments are those of `predict_step`.
+
+    It runs once, and again for each class of card on which its attention takes another path.
+    """
+    options = train, autocast, loss, micro_batches, stand_ins, installed_kernels
+    return TracedStep(Traces(_program(module, args, kwargs, *options)))
+
+
+def _program(
+    module: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    train: bool,
+    autocast: object,
+    loss: Callable[[Any], Any] | None,
+    micro_batches: int,
+    stand_ins: object,
+    installed_kernels: bool,
+) -> Program:
+    _check_flags(train=train, installed_kernels=installed_kernels)
     dtype = None if autocast is None else resolve_dtype(autocast)
     if dtype is not None and dtype not in _AUTOCAST_DTYPES:
         raise QueryError(f"autocast must be bf16, fp16 or None, not {autocast!r}.")
@@ -132,9 +180,14 @@ def trace_step(
         raise QueryError("micro_batches accumulates gradients, so it needs train=True.")
     inputs = tuple(args) if isinstance(args, list | tuple) else (args,)
     settings = TraceSettings(
-        train=bool(train), autocast=dtype, loss=loss, accumulates=micro_batches > 1
+        train=bool(train),
+        autocast=dtype,
+        loss=loss,
+        accumulates=micro_batches > 1,
+        installed_kernels=bool(installed_kernels),
+        stand_ins=check_stand_ins(stand_ins),
     )
-    return TracedStep(trace(module, inputs, kwargs or {}, settings), micro_batches)
+    return Program(module, inputs, dict(kwargs or {}), settings, micro_batches)
 
 
 def predict_step(
@@ -153,13 +206,16 @@ def predict_step(
     micro_batches: int = 1,
     cuda_graphs: bool = False,
     launch_us: float = LAUNCH_US,
+    stand_ins: Mapping[Any, Callable[..., Any]] | None = None,
+    installed_kernels: bool = True,
 ) -> StepPrediction:
     """The kernel time, wall time and peak memory of one step of `module(*args, **kwargs)`.
 
     The step is traced on meta tensors, so it needs no GPU and no weights.
 
     Args:
-        module: An eager `torch.nn.Module`, real, meta or fake. It is left as it was.
+        module: An eager `torch.nn.Module`, real, meta or fake, which is left as it was. Or any
+            function, which is traced with whatever it does: backward, clipping and optimizers.
         args: Its positional inputs: a tuple, or a single one.
         kwargs: Its keyword inputs.
         gpu: A name, a spec file or a `GpuSpec`.
@@ -168,20 +224,24 @@ def predict_step(
         autocast: "bf16", "fp16" or torch's dtype, to run under `torch.autocast`.
         tf32: Lets fp32 matmuls use TF32. Convolutions do so anyway, as in torch.
         optimizer: "adamw_fused", "adamw" (foreach, torch's default), "adamw_loop" (one tensor at
-            a time, which `fused=False` selects), "sgd" (with momentum), "sgd_fused" or None. It
-            counts only with `train`.
+            a time, which `fused=False` selects), "sgd" (with momentum), "sgd_fused", "adamw_8bit"
+            (bitsandbytes'), "adafactor", "muon" (with AdamW for embeddings, the head and vectors)
+            or None. It counts only with `train`.
         loss: Maps the output to a scalar. By default it is the output's `.loss`, or else its sum.
         compiled: Prices the step as `torch.compile` would fuse it.
         predictor: A trained folder or the result of `load`, in place of the default model.
         micro_batches: Passes over such inputs whose gradients add up before the optimizer runs.
         cuda_graphs: Replays the whole step as one CUDA graph, which changes only the wall time.
         launch_us: The host's time for one eager operator, with the Python around it.
+        stand_ins: For a custom operator such as "my::op", or a Triton kernel's name: a function
+            that takes its arguments, and returns a dict of `predict`'s or a list of such dicts.
+        installed_kernels: Prices a `transformers` model with the kernels that its users install,
+            such as FlashAttention and mamba_ssm. False prices its slow fallbacks.
     """
     spec = resolve_gpu(gpu)  # a mistake should not wait for the trace
     choices = _checked(Choices(tf32, optimizer, compiled, cuda_graphs, launch_us))
-    traced = trace_step(
-        module, args, kwargs, train=train, autocast=autocast, loss=loss, micro_batches=micro_batches
-    )
+    options = train, autocast, loss, micro_batches, stand_ins, installed_kernels
+    traced = TracedStep(Traces(_program(module, args, kwargs, *options), [spec]))
     return traced.predict(spec, **choices._asdict(), predictor=predictor)
 
 
@@ -215,11 +275,12 @@ def predict_module(
     backend = None if backend is None else backend_name(backend)
     cast = spec.default_dtype if quantised else asked
     settings = TraceSettings(cast=cast, tuned_attention=backend != "torch", assumes_scalars=False)
-    graph = trace(module, inputs, keyword_inputs, settings)
+    graph = Traces(Program(module, inputs, keyword_inputs, settings, 1), [spec]).on(spec).graph
     if quantised:
         graph = with_quantised_linears(graph, quantised)
     choices = Choices(tf32=asked == "tf32")
     result = summarise(TorchStep(graph), choices, Pricer(spec, backend, predictor))
+    result.notes[:0] = unpriced(result.ops)
     if not asked and graph.dtype == "fp32":
         result.notes.append(_IN_FP32)
     return dataclasses.replace(result, dtype=asked or graph.dtype)

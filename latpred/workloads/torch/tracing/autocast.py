@@ -43,6 +43,8 @@ POLICIES = {
     for policy in (LOWER_PRECISION, FP32, FP32_RESULT, WIDEST)
     for name in policy.split()
 }
+# Torch casts for these in `_cudnn_rnn`, which they call on CUDA.
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def _is_eligible(value: object) -> bool:
@@ -57,9 +59,10 @@ class Autocast:
 
     def run(self, name: str, op: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """`call` on the arguments as autocast hands them to the operator `op`."""
-        if name not in POLICIES or not torch.is_autocast_enabled(_STATE):
+        policy = LOWER_PRECISION if name.partition(".")[0] in _RECURRENT else POLICIES.get(name)
+        if policy is None or not torch.is_autocast_enabled(_STATE):
             return call(*args, **kwargs)
-        policy, lower = POLICIES[name], torch.get_autocast_dtype(_STATE)
+        lower = torch.get_autocast_dtype(_STATE)
         torch.set_autocast_enabled(_STATE, False)  # for the operators that this one calls
         try:
             if policy is FP32_RESULT:

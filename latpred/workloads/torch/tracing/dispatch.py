@@ -16,10 +16,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from latpred.workloads.torch.cards import Target
 from latpred.workloads.torch.settings import TraceSettings
+from latpred.workloads.torch.tracing.attention import switched
 from latpred.workloads.torch.tracing.autocast import POLICIES, Autocast
 from latpred.workloads.torch.tracing.composites import COMPOSITES, CallContext
+from latpred.workloads.torch.tracing.custom_ops import CustomOps
+from latpred.workloads.torch.tracing.installed import installed_kernels
 from latpred.workloads.torch.tracing.recorder import Recorder
+from latpred.workloads.torch.tracing.triton_launches import triton_launches
 
 # It ranks with the other autocast keys, and torch itself registers nothing for it.
 _KEY_NAME = "AutocastIPU"
@@ -31,6 +36,7 @@ class _Session(NamedTuple):
     autocast: Autocast
     tuned_attention: bool
     note: Callable[[str], None]
+    target: Target
 
 
 _ONE_AT_A_TIME = threading.RLock()
@@ -41,7 +47,7 @@ def _kernel(name: str, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     session = _sessions[-1]
     call = functools.partial(op.redispatch, keys.remove(_KEY))
     if name in COMPOSITES:
-        context = CallContext(call, session.tuned_attention, session.note)
+        context = CallContext(call, session.tuned_attention, session.note, session.target)
         call = functools.partial(COMPOSITES[name], context)
     return session.autocast.run(name, op, call, args, kwargs)
 
@@ -96,16 +102,21 @@ class _OnMeta(TorchFunctionMode):
 @contextlib.contextmanager
 def as_on_cuda(settings: TraceSettings, recorder: Recorder) -> Iterator[Autocast]:
     """Within it this thread's calls choose CUDA's operators."""
-    autocast = Autocast()
+    autocast, target = Autocast(), settings.target or Target()
+    settings, custom = settings._replace(target=target), CustomOps(settings.stand_ins, recorder)
     with _ONE_AT_A_TIME:
         _register()
         included = torch._C._dispatch_tls_local_include_set().add(_KEY)
         excluded = torch._C._dispatch_tls_local_exclude_set().remove(_KEY)
-        _sessions.append(_Session(autocast, settings.tuned_attention, recorder.note))
+        _sessions.append(_Session(autocast, settings.tuned_attention, recorder.note, target))
         try:
             with (
                 torch._C._ForceDispatchKeyGuard(included, excluded),
                 autocast.in_place_of_torchs(),
+                switched(settings.switches) as target.switches,
+                custom.installed(),
+                triton_launches(custom),
+                installed_kernels(settings, recorder),
                 _OnMeta(),
             ):
                 yield autocast

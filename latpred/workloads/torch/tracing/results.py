@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from latpred.workloads.torch.tracing import layers
+from latpred.workloads.torch.tracing.custom_ops import custom_result
+
 Result = Callable[..., Any]  # (the operator, its arguments) -> its results
 
 
@@ -115,6 +118,7 @@ RESULTS: dict[str, Result] = {
     "aten::_fused_rms_norm_backward": _rms_norm_backward,
     "aten::_grouped_mm": _grouped_mm,
     "aten::histc": _histc,
+    **layers.RESULTS,
 }
 
 
@@ -122,4 +126,6 @@ def result_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What the operator returns for these meta tensors."""
     if func.name() in RESULTS:
         return RESULTS[func.name()](func, *args, **kwargs)
+    if func.namespace != "aten":
+        return custom_result(func, args, kwargs)
     return func(*args, **kwargs)

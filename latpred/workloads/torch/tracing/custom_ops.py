@@ -1,0 +1,180 @@
+"""Operators from outside torch: what they return, and what says how long they take."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from latpred.errors import QueryError, suggest
+from latpred.ops.aten.registry import find_rule
+from latpred.predicting.learned.own_op import OwnOp
+from latpred.schedule.kernel import Kernel
+from latpred.workloads.torch import stand_ins
+from latpred.workloads.torch.stand_ins import CustomCall, StandIns
+from latpred.workloads.torch.tracing.live_calls import describe, plain
+from latpred.workloads.torch.tracing.shadows import CPU, META, tensors_in
+
+if TYPE_CHECKING:
+    from latpred.workloads.torch.tracing.recorder import Recorder
+
+_MOST_CPU_BYTES = 1 << 30  # of the inputs of an operator that is run to see its results
+_NO_FAKE = re.compile(r"no fake impl|data-dependent shape|from the 'Meta' backend")
+_ON_ZEROS = (
+    "{} has no fake implementation that gives its shapes, so it ran on the CPU, with zeros for "
+    "unknown data."
+)
+
+_current: ContextVar[CustomOps | None] = ContextVar("custom_ops", default=None)
+
+
+class CustomOps:
+    """One trace's."""
+
+    def __init__(self, functions: StandIns, recorder: Recorder) -> None:
+        self.recorder, self._functions = recorder, functions
+        self._called: dict[str, None] = {}
+        self._learned: dict[str, OwnOp | None] = {}
+        self._cpu_results: dict[object, Any] = {}
+        self.muted = False  # within an operator that is priced as a whole
+        self.within = ""  # the triton_op whose launches are being recorded
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        self.recorder.stand_in = self._stand_in
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+        custom = [name for name in self._called if not name.startswith("aten::")]
+        for name in self._functions:
+            if name not in self._called:
+                hint = f" {suggest(name, custom)}" if custom else ""
+                self.recorder.note(f"stand_ins has {name}, which the program never called.{hint}")
+
+    def kernels(self, call: CustomCall) -> tuple[Kernel, ...] | None:
+        """From a stand-in, or else a learned op."""
+        self._called[call.name] = None
+        if call.name in self._functions:
+            return stand_ins.from_function(self._functions[call.name], call)
+        if learned := self.learned(call.name):
+            try:
+                return (stand_ins.from_learned(learned, call),)
+            except QueryError as error:
+                self.recorder.note(
+                    f"The arguments of {call.name} do not tell the fields of the learned op "
+                    f"{learned.name}, so give a stand-in that returns them. {error}"
+                )
+        return None
+
+    def learned(self, name: str) -> OwnOp | None:
+        if name not in self._learned:
+            self._learned[name] = None if find_rule(name) else stand_ins.find_learned(name)
+        return self._learned[name]
+
+    def _is_named(self, func: Any) -> bool:
+        return func._schema.name in self._functions or bool(self.learned(func._schema.name))
+
+    def _stand_in(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Kernel, ...] | None:
+        if func.namespace == "aten" and not self._is_named(func):
+            return None
+        if self._is_opened(func):
+            self._called[func._schema.name] = None
+            return ()
+        schema = func._schema.arguments
+        named = {each.name: kwargs.get(each.name, each.default_value) for each in schema}
+        named |= {each.name: value for each, value in zip(schema, args, strict=False)}
+        return self.kernels(custom_call(func._schema.name, args, named))
+
+    def _is_opened(self, func: Any) -> bool:
+        """A triton_op that nothing prices as a whole counts as what it launches."""
+        if self._is_named(func) or func.overloadpacket in flop_registry:
+            return False
+        definition = torch._library.custom_ops._maybe_get_opdef(func)
+        body = getattr(definition, "_init_fn", None)
+        return getattr(body, "__module__", "") == "torch._library.triton"
+
+    def result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        before = self.muted, self.within
+        try:
+            if not self.muted and self._is_opened(func):
+                self.within = func._schema.name
+                with self.recorder:
+                    return func._op_dk(torch._C.DispatchKey.Meta, *args, **kwargs)
+            self.muted = True
+            return self._opaque_result(func, args, kwargs)
+        finally:
+            self.muted, self.within = before
+
+    def _opaque_result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if not _NO_FAKE.search(str(error)):
+                raise
+        name, kernels = func._schema.name, _registered_kernels(func)
+        if not func._schema.returns:
+            return None
+        for key in [key for key, in_python in kernels.items() if in_python]:
+            # Whatever a body cannot do without data or a GPU, the next way may.
+            with contextlib.suppress(Exception), _WithoutAddresses():
+                result = func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+                return tree_map_only(torch.Tensor, _on_meta, result)
+        input_bytes = sum(x.numel() * x.element_size() for x in tensors_in((args, kwargs)))
+        if kernels.keys() - {"CUDA"} and input_bytes <= _MOST_CPU_BYTES:
+            with contextlib.suppress(Exception):
+                return self._result_on_cpu(func, args, kwargs)
+        raise QueryError(
+            f"the shapes that {name} returns are unknown. It has no fake implementation that "
+            "gives them, and does not run here. Add one with torch.library.register_fake"
+        )
+
+    def _result_on_cpu(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def value(meta: torch.Tensor) -> torch.Tensor:
+            known = self.recorder.shadows.get(meta)
+            return torch.zeros_like(meta, device=CPU) if known is None else known.clone()
+
+        key = func, plain((args, list(kwargs.items())), describe)
+        if key not in self._cpu_results:
+            args, kwargs = tree_map_only(torch.Tensor, value, (args, kwargs))
+            self._cpu_results[key] = tree_map_only(torch.Tensor, _on_meta, func(*args, **kwargs))
+        self.recorder.note(_ON_ZEROS.format(func._schema.name))
+        return tree_map_only(torch.Tensor, _on_meta, self._cpu_results[key])
+
+
+class _WithoutAddresses(TorchFunctionMode):
+    """A meta tensor's address is 0, which native code would follow."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.data_ptr:
+            raise RuntimeError("a meta tensor has no address")
+        return func(*args, **kwargs or {})
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
+
+
+def _registered_kernels(func: Any) -> dict[str, bool]:
+    """Its implementations by dispatch key, with whether each is in Python."""
+    table = torch._C._dispatch_dump(func.name())
+    found = re.findall(r"^(CPU|CUDA|CompositeExplicitAutograd)\S*: .* :: (.*)$", table, re.M)
+    return {key: signature.startswith("(none)") for key, signature in sorted(found, reverse=True)}
+
+
+def custom_call(name: str, args: Sequence[Any], named: dict[str, Any]) -> CustomCall:
+    return CustomCall(name, args, named, [describe(x) for x in tensors_in(list(named.values()))])
+
+
+def custom_result(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What an operator outside aten returns for these meta tensors."""
+    current = _current.get()
+    return current.result(func, args, kwargs) if current else func(*args, **kwargs)

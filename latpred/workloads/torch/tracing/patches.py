@@ -1,0 +1,20 @@
+"""Replacing a function of another library, for the tracing thread alone."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    thread, original = threading.get_ident(), getattr(owner, name)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    with mock.patch.object(owner, name, either):
+        yield
