@@ -1,14 +1,56 @@
-"""The kernels that users of `transformers` install, in place of its slow fallbacks."""
+"""The kernels that users of `transformers` install, in place of its slow fallbacks.
+
+They need a GPU, so a trace substitutes their calls. Each substitute makes the tensors that the
+kernel would make, saves what its backward pass would need, and says which of our ops price it.
+
+launch.py           one such call, with its backward pass
+flash_attention.py  FlashAttention, for dense masks and for eager attention
+scans.py            mamba_ssm, causal_conv1d and flash-linear-attention
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
 
 from latpred.workloads.torch.settings import TraceSettings
+from latpred.workloads.torch.tracing.installed.flash_attention import FlashAttention
+from latpred.workloads.torch.tracing.installed.scans import SUBSTITUTES
 from latpred.workloads.torch.tracing.recorder import Recorder
 
 
 @contextlib.contextmanager
 def installed_kernels(settings: TraceSettings, recorder: Recorder) -> Iterator[None]:
-    yield
+    """Within it this thread's `transformers` models call the substitutes."""
+    with contextlib.ExitStack() as stack:
+        if settings.installed_kernels and "transformers.modeling_utils" in sys.modules:
+            for owner, name, substitute in _substitutes(settings, recorder):
+                patched = _on_this_thread(substitute, getattr(owner, name))
+                stack.enter_context(mock.patch.object(owner, name, patched))
+        yield
+
+
+def _substitutes(
+    settings: TraceSettings, recorder: Recorder
+) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    for path, module in list(sys.modules.items()):
+        if path.startswith("transformers.models.") and ".modeling_" in path:
+            for name in SUBSTITUTES.keys() & vars(module).keys():
+                if callable(vars(module)[name]):
+                    yield module, name, functools.partial(SUBSTITUTES[name], recorder)
+    if not settings.tuned_attention:  # which is one fused kernel already
+        yield from FlashAttention(settings, recorder).substitutes()
+
+
+def _on_this_thread(substitute: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
+    thread = threading.get_ident()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (substitute if threading.get_ident() == thread else own)(*args, **kwargs)
+
+    return call

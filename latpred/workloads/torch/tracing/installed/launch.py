@@ -1,0 +1,79 @@
+"""A call of a library's kernels, which autograd follows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from latpred.schedule.kernel import Kernel
+from latpred.workloads.torch.tracing.recorder import Recorder
+
+_PACKAGES = {
+    "flash_attn": "FlashAttention",
+    "fla": "flash-linear-attention",
+    "mamba_ssm": "mamba_ssm",
+    "causal_conv1d": "causal_conv1d",
+}
+
+
+class Call(NamedTuple):
+    operator: str  # the package, two colons and the function
+    forward: Sequence[Kernel]
+    backward: Sequence[Kernel] = ()
+    saves_output: bool = False  # for the backward pass, which always has the inputs
+    saved_bytes: int = 0  # besides those
+    scratch_bytes: int = 0  # that the forward pass holds while it runs
+    backward_scratch_bytes: int = 0
+
+
+class Like(NamedTuple):
+    """A contiguous result."""
+
+    sizes: Sequence[int]
+    dtype: torch.dtype
+
+
+def launch(
+    recorder: Recorder, call: Call, inputs: Sequence[Tensor | None], *results: Like
+) -> tuple[Tensor, ...]:
+    """Only the first result has a gradient."""
+    recorder.note(
+        f"It is priced as if {_PACKAGES[call.operator.partition('::')[0]]} were installed and in "
+        "use. installed_kernels=False (--no-installed-kernels) prices transformers' fallback."
+    )
+    tensors = [tensor for tensor in inputs if tensor is not None]
+    made: tuple[Tensor, ...] = _Launch.apply(recorder, call, results, *tensors)  # type: ignore[no-untyped-call]
+    return made
+
+
+def _empty(*sizes: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+    return torch.empty(sizes, dtype=dtype, device="meta")
+
+
+class _Launch(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, recorder: Recorder, call: Call, results: Sequence[Like], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs = [_empty(*like.sizes, dtype=like.dtype) for like in results]
+        saved, scratch = _empty(call.saved_bytes), _empty(call.scratch_bytes)
+        writes = [*outputs, saved, scratch]
+        recorder.record_launch(call.operator, list(inputs), writes, tuple(call.forward))
+        context.save_for_backward(*inputs, saved, *outputs[: call.saves_output])
+        context.mark_non_differentiable(*outputs[1:])
+        context.set_materialize_grads(False)
+        context.recorder, context.call = recorder, call
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor | None, *_: Any) -> Any:
+        call, saved, needed = context.call, context.saved_tensors, context.needs_input_grad[3:]
+        grads = [torch.empty_like(x) if on else None for x, on in zip(saved, needed, strict=False)]
+        reads = [x for x in (grad, *saved) if x is not None]
+        writes = [*(x for x in grads if x is not None), _empty(call.backward_scratch_bytes)]
+        operator = f"{call.operator}_backward"
+        context.recorder.record_launch(operator, reads, writes, tuple(call.backward))
+        return None, None, None, *grads
