@@ -106,7 +106,7 @@ def load_architecture(config: object) -> Architecture:
     )
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             text = file.read(_MAX_CONFIG_BYTES + 1)
@@ -121,10 +121,10 @@ def _read_json(path: Path) -> Any:
 
 
 def _from_file(path: Path) -> Architecture:
-    values, sidecar = _read_json(path), None
+    values, sidecar = read_json(path), None
     if path.name.endswith("config.json") and not path.name.endswith(_SIDECAR):
         beside = path.with_name(path.name.removesuffix("config.json") + _SIDECAR)
-        sidecar = _read_json(beside) if os.path.isfile(beside) else None  # noqa: PTH113
+        sidecar = read_json(beside) if os.path.isfile(beside) else None  # noqa: PTH113
     folder = path.absolute().parent
     if folder.parent.name == "snapshots":  # the hub's cache: models--owner--name/snapshots/commit
         folder = folder.parent.parent

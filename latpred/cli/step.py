@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,7 +27,9 @@ from latpred.core.catalog import resolve_gpu
 from latpred.errors import LatpredError, QueryError
 
 if TYPE_CHECKING:
-    from latpred.workloads.torch.prediction import StepPrediction
+    from latpred.workloads.torch.hugging_face import Built
+    from latpred.workloads.torch.predict import TracedStep
+    from latpred.workloads.torch.prediction import Advice, StepPrediction
 
 _YES = {True: "yes", False: "no", None: "unknown"}
 
@@ -36,7 +42,7 @@ def step(
     config: Annotated[
         str,
         typer.Argument(
-            help="A Hugging Face config.json, its folder, or a model_type such as bert."
+            help="A name such as llama8b, a Hugging Face config.json, its folder, or a model_type."
         ),
     ],
     gpu: options.Gpus,
@@ -47,14 +53,20 @@ def step(
     seq: Annotated[
         int | None,
         typer.Option(
-            help="Tokens, or an image's side. Default: 1024 or the model's limit or side."
+            help="Tokens, an image's side, or audio samples or frames. Default: a usual size."
         ),
     ] = None,
-    dtype: Annotated[str, typer.Option(help="The weights': fp32, bf16 or fp16.")] = "fp32",
+    dtype: Annotated[
+        str | None, typer.Option(help="The weights': fp32, bf16 or fp16. Default: the config's.")
+    ] = None,
     autocast: Annotated[str | None, typer.Option(help="bf16 or fp16.")] = None,
     tf32: Annotated[bool, typer.Option("--tf32", help="Let fp32 matmuls use TF32.")] = False,
     optimizer: Annotated[
-        str, typer.Option(help="adamw_fused, adamw, adamw_loop, sgd_fused, sgd or none.")
+        str,
+        typer.Option(
+            help="adamw_fused, adamw, adamw_loop, adamw_8bit, adafactor, muon, "
+            "sgd_fused, sgd or none."
+        ),
     ] = "adamw_fused",
     micro_batches: Annotated[int, typer.Option(help="Passes whose gradients add up.")] = 1,
     checkpointing: Annotated[
@@ -63,6 +75,10 @@ def step(
     channels_last: Annotated[
         bool, typer.Option("--channels-last", help="Store images and filters as NHWC.")
     ] = False,
+    installed_kernels: Annotated[
+        bool,
+        typer.Option(help="Price FlashAttention and mamba_ssm, not transformers' fallbacks."),
+    ] = True,
     compiled: Annotated[bool, typer.Option("--compiled", help="As under torch.compile.")] = False,
     cuda_graphs: Annotated[
         bool, typer.Option("--cuda-graphs", help="Replay the step as one CUDA graph.")
@@ -86,12 +102,13 @@ def step(
 
     The model is built from its config and traced without weights. It needs torch and transformers.
 
+    Example: latpred step llama8b --gpu H100 --seq 4096 --checkpointing
+
     Example: latpred step bert --gpu H100 --gpu L40S --bs 32 --seq 512 --autocast bf16
     """
     from latpred.schedule.pricing import as_predictor
     from latpred.workloads.torch.launches import LAUNCH_US
     from latpred.workloads.torch.optimizers import check_optimizer
-    from latpred.workloads.torch.predict import trace_step, with_stored_weights
     from latpred.workloads.torch.prediction import check_groupings
 
     specs, predictor = [resolve_gpu(name) for name in gpu], as_predictor(folder)
@@ -100,45 +117,60 @@ def step(
     check_groupings(by := by or ["phase", "op"])
     if as_json and plot:
         raise QueryError("Give --json or --plot, not both.")
-    try:
-        import transformers
-
-        from latpred.workloads.torch.hugging_face import build, offline
-    except ModuleNotFoundError as error:
-        raise LatpredError(f"{error}. Run: pip install 'latpred[step]'") from error
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    built = build(
-        config,
-        mode=mode,
-        bs=bs,
-        seq=seq,
-        dtype=dtype,
-        checkpointing=checkpointing,
-        channels_last=channels_last,
-    )
-    with offline():  # some layers fetch a kernel when they first run
-        traced = trace_step(
-            built.model,
-            kwargs=built.inputs,
-            train=mode == "train",
-            autocast=autocast,
-            micro_batches=micro_batches,
-        )
-    if built.stored_bytes:
-        traced = with_stored_weights(traced, built.stored_bytes)
     results = []
-    for spec in specs:
-        result = traced.predict(
-            spec,
-            tf32=tf32,
-            optimizer=chosen,
-            compiled=compiled,
-            cuda_graphs=cuda_graphs,
-            launch_us=LAUNCH_US if launch_us is None else launch_us,
-            predictor=predictor,
-        )
-        notes = [*result.notes, *built.notes]
-        results.append(dataclasses.replace(result, phase=mode, bs=bs, seq=built.seq, notes=notes))
+    with _quiet_libraries():
+        try:
+            from latpred.workloads.torch.hugging_face import build, offline
+            from latpred.workloads.torch.hugging_face.configs import read_source
+        except ModuleNotFoundError as error:
+            raise LatpredError(f"{error}. Run: pip install 'latpred[step]'") from error
+        from latpred.workloads.torch.predict import trace_step, with_stored_weights
+
+        source = read_source(config)
+
+        @functools.cache
+        def traced_in(dtype: str) -> tuple[Built, TracedStep]:
+            built = build(
+                source,
+                mode=mode,
+                bs=bs,
+                seq=seq,
+                dtype=dtype,
+                checkpointing=checkpointing,
+                channels_last=channels_last,
+            )
+            traced = trace_step(
+                built.model,
+                kwargs=built.inputs,
+                train=mode == "train",
+                autocast=autocast,
+                micro_batches=micro_batches,
+                installed_kernels=installed_kernels,
+            )
+            stored_bytes = built.stored_bytes
+            return built, with_stored_weights(traced, stored_bytes) if stored_bytes else traced
+
+        with offline():  # some layers fetch a kernel when they first run
+            for spec in specs:
+                lacks_dtype = dtype is None and not spec.supports(source.dtype)
+                built, traced = traced_in(
+                    spec.default_dtype if lacks_dtype else dtype or source.dtype
+                )
+                result = traced.predict(
+                    spec,
+                    tf32=tf32,
+                    optimizer=chosen,
+                    compiled=compiled,
+                    cuda_graphs=cuda_graphs,
+                    launch_us=LAUNCH_US if launch_us is None else launch_us,
+                    predictor=predictor,
+                )
+                notes = [*result.notes, *built.notes]
+                if lacks_dtype:
+                    notes.append(f"{spec.id} has no {source.dtype}, so it runs in {result.dtype}.")
+                results.append(
+                    dataclasses.replace(result, phase=mode, bs=bs, seq=built.seq, notes=notes)
+                )
     save_timeline(timeline, results)
     if as_json:
         records = [result.to_dict() for result in results]
@@ -153,27 +185,59 @@ def step(
         say(f"Wrote {plot}")
 
 
+@contextlib.contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """transformers and what it imports log about kernels that this machine cannot load."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def _print(results: list[StepPrediction], by: list[str], top: int) -> None:
     say(results[0].title)
-    # That a step does not fit is its first note, which stands under the title.
-    misfits = [result.notes[0] for result in results if result.fits is False]
+    # That a step does not fit stands under the title.
+    misfits = [x for result in results for x in result.notes if x.startswith("It does not fit")]
     for misfit in misfits:
         say(misfit)
+    say(f"Parameters: {_count(results[0].parameters)}")
     say()
     _print_breakdown(results, by, top)
     say()
     _print_totals(results)
+    say()
+    _print_memory(results)
+    for result in results:
+        if to_fit := [each for each in result.advice if each.peak_memory_gb is not None]:
+            say()
+            say(f"Advice to fit on {result.gpu}:")
+            for each in to_fit:
+                say(f"  {each.text}{_as_flags(each)}")
     advice = [
         (each.text, result.gpu, f"{each.saves_ms:,.2f}", f"{each.saves_wall_ms:,.2f}")
         for result in results
         for each in result.advice
+        if each.peak_memory_gb is None
     ]
     if advice:
         say()
         print_table(["Advice, each on its own", "GPU", "Kernel ms saved", "Wall ms saved"], advice)
     if any(note not in misfits for result in results for note in result.notes):
         say()
-    print_notes(results, but=misfits)
+    print_notes([_with_own_notes_joined(result, results, misfits) for result in results])
+
+
+def _with_own_notes_joined(
+    result: StepPrediction, results: list[StepPrediction], misfits: list[str]
+) -> StepPrediction:
+    """Among several GPUs, what holds for one alone makes one paragraph."""
+    notes = [note for note in result.notes if note not in misfits]
+    others = [other for other in results if other is not result]
+    own = [note for note in notes if others and all(note not in x.notes for x in others)]
+    shared = [note for note in notes if note not in own]
+    return dataclasses.replace(result, notes=[" ".join(own), *shared] if own else shared)
 
 
 def _print_breakdown(results: list[StepPrediction], by: list[str], top: int) -> None:
@@ -207,10 +271,38 @@ def _print_totals(results: list[StepPrediction]) -> None:
             format_ms(result.wall_ms),
             _YES[result.host_bound],
             f"{result.launches:,}",
-            f"{result.peak_memory_gb:,.2f}",
-            _YES[result.fits],
+            "-" if result.tokens_per_s is None else f"{result.tokens_per_s:,.0f}",
+            "-" if result.mfu is None else f"{result.mfu:.1%}",
             result.support,
         ]
         for result in results
     ]
-    print_table([*headers, "Peak GB", "Fits", "Support"], rows)
+    print_table([*headers, "Tokens/s", "MFU", "Support"], rows)
+
+
+def _print_memory(results: list[StepPrediction]) -> None:
+    rows = [
+        [
+            result.gpu,
+            *(f"{gb:,.2f}" for gb in (*result.memory.values(), result.peak_memory_gb)),
+            _YES[result.fits],
+        ]
+        for result in results
+    ]
+    parts = (f"{part.capitalize()} GB" for part in results[0].memory)
+    print_table(["GPU", *parts, "Peak GB", "Fits"], rows)
+
+
+def _count(parameters: int) -> str:
+    for unit, size in (("B", 1e9), ("M", 1e6)):
+        if parameters >= size:
+            return f"{parameters / size:,.2f}{unit} ({parameters:,})"
+    return f"{parameters:,}"
+
+
+def _as_flags(advice: Advice) -> str:
+    words = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
+        for name, value in advice.changes.items()
+    ]
+    return f" Add: {' '.join(words)}" if words else ""

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from latpred.core.gpu_spec import GpuSpec
 from latpred.schedule.kernel import Kernel, with_shape
 from latpred.schedule.launches import Schedule, map_kernels
 from latpred.schedule.pricing import Pricer
@@ -20,6 +21,7 @@ _ALIGNED = 8  # a side that is no multiple of this keeps a GEMM off the fast ker
 _PADDED_TO = 64
 _LEAST_VOCABULARY = 1000  # a smaller side is not called a vocabulary
 _SIDES = ("M", "N", "K", "hidden")
+_BYTE_FIELDS = ("bytes_in", "bytes_out")
 
 
 class _Change(NamedTuple):
@@ -40,6 +42,10 @@ def advise(
 ) -> list[Advice]:
     """`as_it_is` is the step's schedule with `choices`, and the keywords are what came of it."""
     changes = list(_of_the_model(step, as_it_is))
+    half = half_dtype(pricer.gpu)
+    if half and step.graph.dtype == "fp32" and not step.graph.autocast:
+        text = f"Run it in {half}, not fp32. Under {half} autocast it gains a little less."
+        changes.append(_Change(half, text, map_kernels(as_it_is, functools.partial(_in, half))))
     for code, text, changed in _of_the_run(step, choices, host_bound):
         if changed != choices:
             changes.append(_Change(code, text, step.schedule(pricer.gpu, changed)))
@@ -55,6 +61,18 @@ def advise(
                 Advice(code=code, text=text, saves_ms=saves_ms, saves_wall_ms=saves_wall_ms)
             )
     return sorted(found, key=lambda each: (-each.saves_wall_ms, -each.saves_ms))
+
+
+def half_dtype(gpu: GpuSpec) -> str | None:
+    """The 16-bit dtype to advise."""
+    return next((dtype for dtype in ("bf16", "fp16") if gpu.supports(dtype)), None)
+
+
+def _in(half: str, kernel: Kernel) -> Kernel:
+    if kernel.dtype not in ("fp32", "tf32"):
+        return kernel
+    halved = {name: -(-int(size) // 2) for name, size in kernel.shape if name in _BYTE_FIELDS}
+    return with_shape(kernel, **halved)._replace(dtype=half, bytes=kernel.bytes / 2)
 
 
 def _of_the_model(step: TorchStep, schedule: Schedule[Kernel]) -> Iterator[_Change]:
@@ -79,8 +97,7 @@ def _of_the_run(
 ) -> Iterator[tuple[str, str, Choices]]:
     text = "Let fp32 matmuls use TF32: torch.set_float32_matmul_precision('high')."
     yield "tf32", text, choices._replace(tf32=True)
-    if choices.optimizer:
-        fused = f"{OPTIMIZERS[choices.optimizer].algorithm}_fused"
+    if choices.optimizer and (fused := OPTIMIZERS[choices.optimizer].fused_twin):
         yield "fused_optimizer", "Give the optimizer fused=True.", choices._replace(optimizer=fused)
     yield "compile", "Use torch.compile.", choices._replace(compiled=True)
     if host_bound:

@@ -26,10 +26,15 @@ def check_groupings(names: list[str]) -> None:
 class Advice:
     """A change, and what it alone would save. The savings of two changes do not add up."""
 
-    code: str  # pad_vocabulary, channels_last, tf32, fused_optimizer, compile or cuda_graphs
+    # For speed: bf16 (or fp16), pad_vocabulary, channels_last, tf32, fused_optimizer, compile or
+    # cuda_graphs. For a step that does not fit: fit, or else cannot_fit.
+    code: str
     text: str
     saves_ms: float  # of gpu_time_ms
     saves_wall_ms: float
+    # These two only for a step that does not fit. The keys are flags of `latpred step`.
+    changes: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    peak_memory_gb: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -42,11 +47,22 @@ class StepPrediction(ModelPrediction):
     launches: int
     peak_memory_gb: float  # as torch.cuda.max_memory_allocated, in 10^9 bytes
     optimizer_gb: float  # the optimizer's state, which is part of the peak
-    advice: list[Advice]  # the greatest saving first
+    advice: list[Advice]  # what makes it fit, and then the greatest saving first
     train: bool
     autocast: str | None
     optimizer: str | None
     compiled: bool
+    # With weights_gb and optimizer_gb, these two add up to the peak.
+    gradients_gb: float = 0.0
+    activations_gb: float = 0.0  # with the inputs, any KV cache, and every temporary
+    parameters: int = 0
+    mfu: float | None = None  # the model's FLOPs in wall_ms, over the GPU's peak rate
+
+    @property
+    def memory(self) -> dict[str, float]:
+        """What the peak is made of, in 10^9 bytes."""
+        parts = ("weights", "gradients", "optimizer", "activations")
+        return {part: getattr(self, f"{part}_gb") for part in parts}
 
     @property
     def title(self) -> str:

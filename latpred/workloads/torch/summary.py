@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
+from latpred.core.dtypes import DTYPES
+from latpred.core.gpu_spec import GpuSpec
 from latpred.core.memory import TORCH_RESERVE, Fit, count_memory
+from latpred.ops import OPS
 from latpred.schedule.interval import TORCH_FACTOR
 from latpred.schedule.launches import counted
 from latpred.schedule.ops_table import ops_table
-from latpred.schedule.pricing import Pricer
+from latpred.schedule.pricing import Pricer, Prices
 from latpred.schedule.simulate import is_host_bound, simulate
 from latpred.schedule.timeline import Timeline
 from latpred.workloads.doubts import doubts
 from latpred.workloads.result import fields_of
 from latpred.workloads.torch.advice import advise
+from latpred.workloads.torch.fit_advice import TIGHT_SHARE, advise_to_fit
+from latpred.workloads.torch.graph import FORWARD, OPTIMIZER
 from latpred.workloads.torch.prediction import StepPrediction
 from latpred.workloads.torch.step import Choices, TorchStep
 from latpred.workloads.torch.variants import Variants
 
-_TIGHT_SHARE = 0.95  # of the usable memory, above which the peak's own error may decide
+_NO_PRODUCTS = ("elementwise", "collective")
+_LEAST_DTYPE_SHARE = 0.01
 
 
 def summarise(
@@ -30,21 +38,20 @@ def summarise(
     host_cost = sum(times * launch.host_cost for launch, times in counted(schedule))
     peak = step.peak(choices)
     fit = count_memory(gpu, TORCH_RESERVE, [peak])
-    advice = advise(
-        step,
-        choices,
-        pricer,
-        schedule,
-        time_ms=prices.total_ms,
-        wall_ms=wall_ms,
-        host_bound=host_bound,
-    )
+    times = {"time_ms": prices.total_ms, "wall_ms": wall_ms}
+    advice = advise(step, choices, pricer, schedule, **times, host_bound=host_bound)
+    if variants and fit.fits is False:
+        advice[:0] = advise_to_fit(step, choices, pricer, variants, **times)
+    gradient_bytes = min(step.gradient_bytes(choices), peak.activation_bytes)
+    tokens = graph.tokens and graph.tokens * step.micro_batches
+    fields = fields_of(prices, gpu, tokens, TORCH_FACTOR)
+    fields["tokens_per_s"] = tokens / wall_ms * 1e3 if tokens and wall_ms else None
 
     ops = ops_table(prices)
     ops.insert(0, "phase", [row.kernel.phase for row in prices.rows])
     ops.insert(2, "operator", [row.kernel.operator for row in prices.rows])
     return StepPrediction(
-        **fields_of(prices, gpu, graph.tokens and graph.tokens * step.micro_batches, TORCH_FACTOR),
+        **fields,
         model=graph.name,
         dtype=graph.dtype,
         ops=ops,
@@ -55,6 +62,10 @@ def summarise(
         weights_gb=peak.weight_bytes / 1e9,
         kv_cache_gb=0.0,
         optimizer_gb=peak.optimizer_bytes / 1e9,
+        gradients_gb=gradient_bytes / 1e9,
+        activations_gb=(peak.activation_bytes - gradient_bytes) / 1e9,
+        parameters=graph.parameter_count,
+        mfu=_mfu(prices, gpu, wall_ms),
         peak_memory_gb=fit.needed_bytes / 1e9,
         fits=fit.fits,
         advice=advice,
@@ -72,8 +83,26 @@ def summarise(
     )
 
 
+def _mfu(prices: Prices, gpu: GpuSpec, wall_ms: float) -> float | None:
+    """Against the rate of the fastest dtype that does a real share of the products."""
+    by_phase: dict[str, float] = defaultdict(float)
+    by_dtype: dict[str, float] = defaultdict(float)
+    for kernel, calls, answer in prices.rows:
+        is_product = kernel.op not in OPS or OPS[kernel.op].kind not in _NO_PRODUCTS
+        if is_product and kernel.phase != OPTIMIZER and kernel.dtype in DTYPES:
+            by_phase[kernel.phase] += calls * answer.flops
+            by_dtype[kernel.dtype] += calls * answer.flops
+    total = sum(by_phase.values())
+    dtypes = [name for name, flops in by_dtype.items() if flops > _LEAST_DTYPE_SHARE * total]
+    rates = [gpu.peak_tflops(name) for name in dtypes if gpu.supports(name)]
+    if not rates or not wall_ms:
+        return None
+    # A product has two gradients. Any more is computed again, which is no work of the model's.
+    return min(total, 3 * by_phase[FORWARD]) / (max(rates) * 1e9 * wall_ms)
+
+
 def _memory_notes(fit: Fit) -> list[str]:
-    if fit.fits and fit.usable_bytes and fit.needed_bytes > _TIGHT_SHARE * fit.usable_bytes:
+    if fit.fits and fit.usable_bytes and fit.needed_bytes > TIGHT_SHARE * fit.usable_bytes:
         return [
             f"It is a tight fit: the step's tensors take {fit.needed_bytes / 1e9:,.1f} of the "
             f"{fit.usable_bytes / 1e9:,.1f} GB that {fit.gpu.id} has for them."

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from latpred.core.gpu_spec import GpuSpec
+from latpred.errors import QueryError
 from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.step import TorchStep
+
+MAX_MICRO_BATCHES = 256
 
 
 class Program(NamedTuple):
@@ -20,15 +24,76 @@ class Program(NamedTuple):
     micro_batches: int
 
 
+class Variant(NamedTuple):
+    """The defaults leave the program as it is."""
+
+    dtype: str | None = None  # to cast the weights and the inputs to
+    autocast: str | None = None
+    checkpointing: bool = False
+    bs: int | None = None
+    micro_batches: int | None = None
+
+
 Retrace = Callable[[Program], Callable[[GpuSpec], TorchStep]]
 
 
 class Variants:
+    """It traces each variant at most once, for any number of GPUs."""
+
     def __init__(
         self, program: Program, retrace: Retrace, stored_bytes: float | None = None
     ) -> None:
         self.program, self._retrace, self._stored_bytes = program, retrace, stored_bytes
+        self._traced: dict[Variant, Callable[[GpuSpec], TorchStep]] = {}
 
     def with_stored_bytes(self, stored_bytes: float) -> Variants:
         """The same, with the weights kept in a format that is not traced."""
         return Variants(self.program, self._retrace, stored_bytes)
+
+    @property
+    def bs(self) -> int:
+        """The first input's first size, which is taken for the batch."""
+        from latpred.workloads.torch.tracing.shadows import tensors_in
+
+        inputs = tensors_in((self.program.args, dict(self.program.kwargs)))
+        return next((len(x) for x in inputs if x.dim() and not x.is_nested), 1)
+
+    @property
+    def can_checkpoint(self) -> bool:
+        from latpred.workloads.torch.checkpointing import can_checkpoint
+
+        return self.program.settings.train and can_checkpoint(self.program.module)
+
+    def step(self, variant: Variant, gpu: GpuSpec) -> TorchStep | None:
+        """None where the program does not run so, as when its loss holds a whole batch."""
+        try:
+            if variant not in self._traced:
+                self._traced[variant] = self._retrace(self._changed(variant))
+            step = self._traced[variant](gpu)
+        except QueryError:
+            return None
+        if self._stored_bytes is None:
+            return step
+        graph = dataclasses.replace(step.graph, stored_bytes=self._stored_bytes)
+        return TorchStep(graph, step.micro_batches)
+
+    def _changed(self, variant: Variant) -> Program:
+        from latpred.workloads.torch.checkpointing import checkpointed_copy
+        from latpred.workloads.torch.tracing.copies import copy_inputs
+
+        module, args, kwargs, settings, micro_batches = self.program
+        micro_batches, whole = variant.micro_batches or micro_batches, self.bs
+
+        def first_samples(tensor: Any) -> Any:
+            batched = tensor.dim() and len(tensor) == whole
+            return tensor.detach()[: variant.bs] if batched else tensor.detach()
+
+        if variant.bs:
+            args, kwargs = copy_inputs((args, dict(kwargs)), first_samples)
+        settings = settings._replace(
+            cast=variant.dtype or settings.cast,
+            autocast=variant.autocast or settings.autocast,
+            accumulates=micro_batches > 1,
+        )
+        module = checkpointed_copy(module) if variant.checkpointing else module
+        return Program(module, args, kwargs, settings, micro_batches)
