@@ -16,6 +16,8 @@ _HOST_COPY = re.compile(r"HtoD|DtoH|HostToDevice|DeviceToHost")
 
 _MAKERS = """arange eye full full_like linspace new_full new_ones new_zeros ones
     ones_like rand rand_like randint randint_like randn randn_like scalar_tensor zeros zeros_like"""
+_CONVERSIONS = """dequantize_4bit dequantize_blockwise int8_mm_dequant int8_vectorwise_dequant
+    int8_vectorwise_quant quantize_4bit quantize_blockwise"""
 
 
 def result(call: AtenCall) -> Tensor:
@@ -66,8 +68,24 @@ def pad(call: AtenCall) -> list[Match]:
     return [filling(call, padded), copying(call, x, part)]
 
 
+@rule("aten::split_with_sizes_copy(x)", wrapper=True)
+def split(call: AtenCall) -> Match:
+    x = call.tensor("x")
+    return moving(call, "concat", x, numel=x.numel, bytes_in=x.bytes, bytes_out=x.bytes)
+
+
+@rule(*(f"bitsandbytes::{name}(x, scales)" for name in _CONVERSIONS.split()))
+def convert(call: AtenCall) -> Match:
+    """Quantising and its inverse are one vectorised pass."""
+    sides = [call.tensor("x"), result(call)]
+    read = sum(call.tensor(name).bytes for name in ("x", "scales") if call.has(name))
+    wide = max(sides, key=lambda tensor: tensor.bytes)
+    written = sum(tensor.bytes for tensor in call.outputs)
+    return moving(call, "contiguous", wide, numel=wide.numel, bytes_in=read, bytes_out=written)
+
+
 @rule("aten::cat(parts)")
-@rule("aten::stack(parts)", wrapper=True)
+@rule("aten::stack(parts)", "aten::_chunk_cat(parts)", wrapper=True)
 def cat(call: AtenCall) -> Match:
     parts = call.tensors("parts")
     if width := _CAT_WIDTH.search(" ".join(call.kernels)):

@@ -101,6 +101,32 @@ def scaled_mm(call: AtenCall) -> Match:
     return gemm if by_tensor_or_row else gemm._replace(stands_for=blocks)
 
 
+def _by_packed_weights(call: AtenCall, dtype: str, columns: int, stands_for: str = "") -> Match:
+    x = call.tensor("x")
+    shape = {"M": x.numel // x.sizes[-1], "N": columns, "K": x.sizes[-1]}
+    return Match("gemm", dtype, {**shape}, stands_for)
+
+
+@rule("bitsandbytes::gemm_4bit(x, _, shape)", "bitsandbytes::gemv_4bit(x, _, shape)")
+def bitsandbytes_4bit(call: AtenCall) -> Match:
+    return _by_packed_weights(
+        call, "int4", call.integers("shape")[0], "bitsandbytes' 4-bit product"
+    )
+
+
+@rule("aten::_weight_int4pack_mm(x, _, _, scales)")
+def int4_mm(call: AtenCall) -> Match:
+    return _by_packed_weights(
+        call, "int4", call.tensor("scales", 3).sizes[1], "torch's 4-bit product"
+    )
+
+
+@rule("bitsandbytes::int8_linear_matmul(x, weight)")
+def bitsandbytes_int8(call: AtenCall) -> Match:
+    gemm = _by_packed_weights(call, "int8", call.tensor("weight", 2).sizes[0])
+    return gemm._replace(shape=gemm.shape | {"quantize_input": False})
+
+
 @rule("aten::bmm(a, b)", "aten::baddbmm(addend, a, b)")
 def bmm(call: AtenCall) -> list[Match]:
     product = _product(call, "bmm", rank=3)

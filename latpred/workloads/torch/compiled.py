@@ -6,8 +6,8 @@ from latpred.core.dtypes import DTYPES
 from latpred.ops.aten.general import priced_dtype
 from latpred.schedule.kernel import Kernel, as_op, with_shape
 from latpred.workloads.torch.fusion import Fused, Plan
-from latpred.workloads.torch.graph import Node
-from latpred.workloads.torch.launches import Launches, launches_of
+from latpred.workloads.torch.graph import OPTIMIZER, Node
+from latpred.workloads.torch.launches import Launches, eager_launches, launches_of
 from latpred.workloads.torch.lowering import Kernels, kernels_of_node
 from latpred.workloads.torch.primitives import Kind
 
@@ -26,7 +26,13 @@ def compiled_launches(plan: Plan, tf32: bool | None) -> Launches:
     grouped = any(1 < int(shape["groups"]) < int(shape["c_in"]) for shape in convolutions)
     if not grouped and len(convolutions) * _KERNELS_PER_CONVOLUTION >= len(calls):
         calls = [(node, tuple(map(in_channels_last, kernels))) for node, kernels in calls]
-    return [each for node, kernels in calls for each in launches_of(node, kernels, _CALL_COST)]
+    return [each for node, kernels in calls for each in _launches(node, kernels, tf32)]
+
+
+def _launches(node: Node, kernels: Kernels, tf32: bool | None) -> Launches:
+    if node.phase == OPTIMIZER:
+        return eager_launches(node, tf32)
+    return launches_of(node, node.call.stand_in or kernels, _CALL_COST)
 
 
 def in_channels_last(kernel: Kernel) -> Kernel:

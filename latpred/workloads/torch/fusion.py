@@ -14,7 +14,7 @@ from itertools import accumulate
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from latpred.workloads.torch.graph import Graph, Node
+from latpred.workloads.torch.graph import BACKWARD, Graph, Node
 from latpred.workloads.torch.primitives import Decomposer, Kind, Primitive, Reads
 
 _MOST_INLINED_READS = 4  # for a value with several users: Inductor's realize_reads_threshold
@@ -35,6 +35,7 @@ class Fused:
 class Plan:
     kernels: list[Fused]
     peak_bytes: int
+    peak_gradient_bytes: int
 
 
 def plan(graph: Graph, nodes: Sequence[Node]) -> Plan:
@@ -56,17 +57,33 @@ def plan(graph: Graph, nodes: Sequence[Node]) -> Plan:
         kernels.append(Fused(group, _bytes_in(group, own, sizes), bytes_out))
 
     # Each value lives from the kernel that writes it to the last that reads it.
-    changes = [0] * (len(groups) + 1)
+    made = {decomposer.canonical(write.value) for node in nodes for write in node.writes}
+    origins = {value: _origin(value, graph.overwrites) for value in made | kept}
+    lasting = {origins[value] for value in kept} - made  # weights, and state from earlier steps
+    changes, gradients = [0] * (len(groups) + 1), [0] * (len(groups) + 1)
+    alive: set[int] = set()
     for at, values in enumerate(written):
-        for value in values:
-            replaces_a_weight = value in kept and value in graph.overwrites
-            changes[at] += 0 if replaces_a_weight else sizes[value]
+        for value in (value for value in values if origins.get(value) not in lasting):
+            alive.add(value)
+            replaced = graph.overwrites.get(value)
+            if replaced in alive and max(readers[replaced], default=-1) == at:  # in place
+                changes[at] -= sizes[replaced]
+                changes[at + 1] += sizes[replaced]
+            changes[at] += sizes[value]
             if value not in kept:
                 changes[max(readers[value] | {at}) + 1] -= sizes[value]
-    made = {decomposer.canonical(write.value) for node in nodes for write in node.writes}
-    fresh = made - graph.overwrites.keys()
-    resident = graph.final_bytes - sum(sizes[value] for value in kept & fresh)
-    return Plan(kernels, resident + max(accumulate(changes)))
+            elif groups[at][0].node.phase == BACKWARD:
+                gradients[at] += sizes[value]
+    resident = graph.final_bytes - sum(sizes[x] for x in kept & made if origins[x] not in lasting)
+    levels = list(accumulate(changes))
+    return Plan(kernels, resident + max(levels), sum(gradients[: levels.index(max(levels)) + 1]))
+
+
+def _origin(value: int, overwrites: dict[int, int]) -> int:
+    """The first value of its allocation."""
+    while value in overwrites:
+        value = overwrites[value]
+    return value
 
 
 def _inline(primitives: list[Primitive], sizes: list[int], kept: set[int]) -> list[Primitive]:
@@ -109,10 +126,10 @@ def _must_store(primitive: Primitive, users: list[Primitive], sizes: list[int]) 
 
 
 def _without_dead(stored: list[Primitive], kept: set[int]) -> list[Primitive]:
+    """Library calls all stay: Inductor drops an unused one only where no graph break hides it."""
     needed, alive = set(kept), []
     for primitive in reversed(stored):
-        has_effects = primitive.node.waits or not primitive.writes
-        if has_effects or needed.intersection(primitive.writes):
+        if primitive.kind is Kind.LIBRARY or needed.intersection(primitive.writes):
             alive.append(primitive)
             needed |= _values_read([primitive])
     return alive[::-1]

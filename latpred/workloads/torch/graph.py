@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from latpred.ops.aten.tensors import Tensor
 from latpred.schedule.kernel import Kernel
+from latpred.schedule.launches import COMPUTE
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 
@@ -41,6 +42,17 @@ class Node(NamedTuple):
     waits: bool = False  # the host needs its result, and so waits for the GPU
     random: bool = False
     quantised: str | None = None  # the dtype to price its linears in, in place of the traced one
+    stream: str = COMPUTE.name
+    after: tuple[int, ...] = ()  # the events of other streams that it waits for
+    event: int | None = None  # that its end stands for
+    then_awaits: tuple[int, ...] = ()  # the events that the host waits for after it
+    parameters: int = 0  # that an optimizer sorted into lists before it
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether another stream or the host depends on when it runs."""
+        marked = self.after or self.then_awaits or self.event is not None
+        return bool(self.waits or marked or self.stream != COMPUTE.name)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,9 +73,11 @@ class Graph:
     weights: dict[int, Tensor]  # parameters and buffers, by value
     parameters: frozenset[int]
     trained: list[Tensor]  # the parameters that get a gradient
-    peak_bytes: int  # the most that eager tensors hold at once, without the optimizer's
+    peak_bytes: int  # the most that eager tensors hold at once, without an added optimizer's
     final_bytes: int  # what they hold when the optimizer starts
     peak_gradient_bytes: int = 0  # the parameters' gradients within `peak_bytes`
+    final_gradient_bytes: int = 0  # and within `final_bytes`
+    own_state_bytes: int = 0  # the state of the program's own optimizers, within both
     notes: list[str]
     # What the weights take where they are kept in another format than they were traced in.
     stored_bytes: float | None = None

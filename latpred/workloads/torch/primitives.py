@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from latpred.ops import OPS
 from latpred.schedule.kernel import Kernel
-from latpred.workloads.torch.graph import Access, Graph, Node
+from latpred.workloads.torch.graph import OPTIMIZER, Access, Graph, Node
 from latpred.workloads.torch.lowering import bytes_of, kernels_of
 
 _STATISTIC_BYTES = 8  # for each row or channel of a norm: two fp32 numbers
@@ -54,7 +54,7 @@ class Decomposer:
             in_place = any(
                 write.value in self._overwrites for write in (*node.writes, *first.writes)
             )
-            if first is node or node.random or in_place or not node.reads:
+            if first is node or node.random or node.is_ordered or in_place or not node.reads:
                 primitives += self._split(node)
                 continue
             for write, earlier in zip(node.writes, first.writes, strict=True):
@@ -77,7 +77,7 @@ class Decomposer:
         reads = {(read.value, read.offset): float(bytes_of(read.view)) for read in node.reads}
         writes = tuple(write.value for write in node.writes)
         numel = max((each.view.numel for each in (*node.reads, *node.writes)), default=1)
-        if node.waits or not writes or any(map(_is_library, kernels)):
+        if stays_eager(node) or not writes or any(map(_is_library, kernels)):
             yield Primitive(Kind.LIBRARY, node, numel, reads, writes)
         elif main.op == "reduction" and len(kernels) == 1:
             in_one_block = shape["over"] == "hidden" and main.launches == 1
@@ -117,8 +117,13 @@ class Decomposer:
             yield Primitive(Kind.MAP, node, numel, with_statistics, whole)
 
 
+def stays_eager(node: Node) -> bool:
+    """Whether the compiler leaves the call as it is."""
+    return node.is_ordered or node.phase == OPTIMIZER or node.call.stand_in is not None
+
+
 def _is_library(kernel: Kernel) -> bool:
-    if kernel.pricing == "bandwidth" or OPS[kernel.op].kind != "elementwise":
+    if kernel.pricing not in ("modelled", "nearest op") or OPS[kernel.op].kind != "elementwise":
         return True
     return dict(kernel.shape).get("pattern") in _LIBRARY_PATTERNS
 

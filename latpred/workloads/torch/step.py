@@ -12,8 +12,8 @@ from latpred.schedule.launches import Repeat, Schedule
 from latpred.workloads.torch import fusion, optimizers
 from latpred.workloads.torch.compiled import compiled_launches
 from latpred.workloads.torch.graph import Graph
-from latpred.workloads.torch.launches import LAUNCH_US, Launches, as_cuda_graph, launches_of
-from latpred.workloads.torch.lowering import bytes_of, kernels_of_node, tf32_choice
+from latpred.workloads.torch.launches import LAUNCH_US, Launches, as_cuda_graph, eager_launches
+from latpred.workloads.torch.lowering import bytes_of, tf32_choice
 
 # cuBLAS takes this from torch's allocator for each thread that multiplies: one, or two to train.
 _WORKSPACE_BYTES = 32 << 20
@@ -56,26 +56,38 @@ class TorchStep:
         if compiled:
             return [compiled_launches(plan, tf32) for plan in self._fusions]
         return [
-            [each for node in nodes for each in launches_of(node, kernels_of_node(node, tf32))]
+            [each for node in nodes for each in eager_launches(node, tf32)]
             for nodes in self._passes
         ]
 
     def gradient_bytes(self, choices: Choices) -> float:
         """The part of the peak that is the parameters' gradients."""
-        return sum(map(bytes_of, self.graph.trained))
+        graph, whole_bytes = self.graph, sum(map(bytes_of, self.graph.trained))
+        if self._updating_bytes(choices) >= self._passing_bytes(choices):
+            return min(whole_bytes, graph.final_gradient_bytes)
+        if choices.compiled and self.micro_batches == 1:
+            return min(whole_bytes, self._fusions[0].peak_gradient_bytes)
+        return graph.peak_gradient_bytes
+
+    def _passing_bytes(self, choices: Choices) -> int:
+        if choices.compiled:
+            return max(plan.peak_bytes for plan in self._fusions)
+        return self.graph.peak_bytes
+
+    def _updating_bytes(self, choices: Choices) -> int:
+        graph, name = self.graph, choices.optimizer
+        return graph.final_bytes + (optimizers.scratch_bytes(name, graph.trained) if name else 0)
 
     def peak(self, choices: Choices) -> Live:
         """It comes during the passes, or while the optimizer runs."""
         graph, name = self.graph, choices.optimizer
-        passing_bytes = graph.peak_bytes
-        if choices.compiled:
-            passing_bytes = max(plan.peak_bytes for plan in self._fusions)
-        scratch_bytes = optimizers.scratch_bytes(name, graph.trained) if name else 0
-        peak_bytes = max(passing_bytes, graph.final_bytes + scratch_bytes)
+        peak_bytes = max(self._passing_bytes(choices), self._updating_bytes(choices))
+        added_bytes = optimizers.state_bytes(name, graph.trained) if name else 0
         traced_bytes = sum(map(bytes_of, graph.weights.values()))
         workspace_bytes = _WORKSPACE_BYTES * (2 if graph.trained else 1)
         return Live(
             weight_bytes=traced_bytes if graph.stored_bytes is None else graph.stored_bytes,
-            activation_bytes=max(peak_bytes - traced_bytes, 0) + workspace_bytes,
-            optimizer_bytes=optimizers.state_bytes(name, graph.trained) if name else 0,
+            activation_bytes=max(peak_bytes - traced_bytes - graph.own_state_bytes, 0)
+            + workspace_bytes,
+            optimizer_bytes=graph.own_state_bytes + added_bytes,
         )

@@ -18,23 +18,59 @@ ALL_DISTINCT = "Values that depend on the data are taken to be all different, wh
 TESTS_FAIL = "A test of the data, such as a check for NaN, is taken to come out false."
 ANY_NUMBER = "A number that is read back from the data is taken to be 1."
 MEDIAN_DRAW = "A random number that the host draws, as for LayerDrop, is taken to be 0.5."
+MEDIAN_INTEGER = "A random integer that the host draws is taken to be the middle of its range."
+NO_STOP = "No chosen token is taken to be a stop token, so generation runs to its greatest length."
+KNOWN_DECIDES = (
+    "Where a test of the data is joined to a known one, the known one is taken to decide."
+)
+ON_CPU = "The shapes that {} returns depend on the data, and are those for random values."
 
-_CHOOSERS = ("aten::topk", "aten::argmax", "aten::argmin", "aten::max", "aten::min")
+_CHOOSERS = tuple(
+    f"aten::{name}" for name in ("topk", "argmax", "argmin", "max", "min", "multinomial")
+)
+_JOINS = ("aten::bitwise_and", "aten::bitwise_or", "aten::logical_and", "aten::logical_or")
 
 
 class UnknownValue(Exception):
     """An op needs the contents of a tensor, and no assumption would be safe."""
 
 
-def choose_evenly(shadows: Shadows, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-    """Give the indices that top-k or argmax picks from unknown data a round-robin shadow."""
-    if func._schema.name not in _CHOOSERS or shadows.known(args[:1]):
+def complete(shadows: Shadows, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """Give a result that could not be computed the value that it is taken to have, if any."""
+    name = func._schema.name
+    if name in _CHOOSERS:
+        _choose_evenly(shadows, func, args, kwargs, tensors_in(result)[-1])
+    elif name == "aten::isin" and isinstance(args[0], torch.Tensor) and shadows.is_small(result):
+        _never_stop(shadows, args[0], result)
+    elif name in _JOINS and not shadows.known([result]):
+        _join(shadows, name.endswith("or"), tensors_in(args), result)
+
+
+def _never_stop(shadows: Shadows, tokens: torch.Tensor, result: torch.Tensor) -> None:
+    if not shadows.known([tokens]) or EVEN_CHOICES in shadows.assumed([tokens]):
+        shadows.set(result, torch.zeros((), device=CPU), [NO_STOP])
+
+
+def _join(shadows: Shadows, is_or: bool, tests: list[torch.Tensor], result: torch.Tensor) -> None:
+    """A search goes on while it can improve, which is data, and has room, which is known."""
+    known = [test for test in tests if shadows.known([test])]
+    if result.dtype != torch.bool or not known or not shadows.is_small(result):
         return
-    indices = tensors_in(result)[-1]
+    value, assumed = shadows.get(known[0]), shadows.assumed(known)
+    if value is not None and bool((value == is_or).all()):
+        shadows.set(result, value, assumed)
+    elif value is not None and not result.dim():
+        shadows.set(result, value, [*assumed, KNOWN_DECIDES])
+
+
+def _choose_evenly(shadows: Shadows, func: Any, args: Any, kwargs: Any, indices: Any) -> None:
+    """Give the indices that top-k or argmax picks from unknown data a round-robin shadow."""
+    if shadows.known([indices]):
+        return
     if indices.dtype != torch.int64 or not 0 < indices.numel() <= MAX_DATA_NUMEL:
         return
     named = dict(zip((arg.name for arg in func._schema.arguments), args, strict=False)) | kwargs
-    dim = named.get("dim", -1 if "k" in named else None)
+    dim = named.get("dim", -1 if named.keys() & {"k", "num_samples"} else None)
     if isinstance(dim, int) and args[0].dim():
         turns = torch.arange(indices.numel(), device=CPU) % args[0].shape[dim]
         shadows.set(indices, turns.view(indices.shape), [EVEN_CHOICES])
@@ -55,6 +91,9 @@ def largest_result(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, s
         return (x.new_empty(x.numel()), inverse, counts), ALL_DISTINCT
     if name == "bincount" and (bins := args[2] if len(args) > 2 else kwargs.get("minlength")):
         return x.new_empty(bins, **indices), "A count of values is taken to have its least length."
+    if name == "unique_dim":
+        count = x.new_empty(x.shape[args[1]], **indices)
+        return (torch.empty_like(x), count, torch.empty_like(count)), ALL_DISTINCT
     raise UnknownValue(func.name())
 
 

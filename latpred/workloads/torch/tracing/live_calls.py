@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import flop_registry
@@ -14,6 +14,7 @@ from latpred.ops.aten.registry import find_rule
 from latpred.ops.aten.tensors import Tensor
 from latpred.workloads.torch.tracing.shadows import tensors_in
 
+_UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"
 _ALLOCATIONS = frozenset(
     f"aten::{name}"
     for name in (
@@ -37,11 +38,31 @@ def _storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _bound(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
+class _Argument(NamedTuple):
+    name: str
+    default: Any
+    is_out: bool
+    is_written: bool
+
+
+@functools.cache
+def _arguments(func: Any) -> list[_Argument]:
+    """Reading a schema goes through C++ each time."""
+    return [
+        _Argument(x.name, x.default_value, x.is_out, bool(x.alias_info and x.alias_info.is_write))
+        for x in func._schema.arguments
+    ]
+
+
+def _bound(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[_Argument, Any]]:
     """Each argument of the schema, with its value."""
-    schema = func._schema.arguments
-    rest = [kwargs.get(argument.name, argument.default_value) for argument in schema[len(args) :]]
+    schema = _arguments(func)
+    rest = [kwargs.get(argument.name, argument.default) for argument in schema[len(args) :]]
     return list(zip(schema, [*args, *rest], strict=True))
+
+
+def by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {argument.name: value for argument, value in _bound(func, args, kwargs)}
 
 
 def inputs_of(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -52,8 +73,15 @@ def inputs_of(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def mutated_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     if not func._schema.is_mutable:
         return []
+    if func._schema.name == _UNSCALE:  # no gradient is taken to overflow, so the flag stays clear
+        return list(args[0])
     pairs = _bound(func, args, kwargs)
-    return tensors_in([value for arg, value in pairs if arg.alias_info and arg.alias_info.is_write])
+    return tensors_in([value for argument, value in pairs if argument.is_written])
+
+
+@functools.cache
+def draws(func: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in func.tags
 
 
 def is_free(func: Any, inputs: list[torch.Tensor], written: list[torch.Tensor]) -> bool:

@@ -2,68 +2,48 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import _pop_mode, _push_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from latpred.errors import QueryError
 from latpred.ops.aten.tensors import Tensor
 from latpred.schedule.kernel import Kernel
-from latpred.workloads.torch.graph import BACKWARD, FORWARD, Access, Invocation, Node
-from latpred.workloads.torch.tracing import assumptions, live_calls
-from latpred.workloads.torch.tracing.allocations import Allocations
-from latpred.workloads.torch.tracing.composites import FUSED_ATTENTION
-from latpred.workloads.torch.tracing.results import result_of
-from latpred.workloads.torch.tracing.shadows import CPU, META, Shadows, has_data, placed, tensors_in
+from latpred.schedule.launches import COMMUNICATION
+from latpred.workloads.torch.graph import OPTIMIZER, Access, Invocation, Node
+from latpred.workloads.torch.tracing import (
+    assumptions,
+    collectives,
+    live_calls,
+    quantised,
+    sparse,
+)
+from latpred.workloads.torch.tracing.allocations import Allocation, Allocations, Role
+from latpred.workloads.torch.tracing.attention import FUSED_ATTENTION
+from latpred.workloads.torch.tracing.copies import is_wrapper
+from latpred.workloads.torch.tracing.host import Host, Sides, on_gpu
+from latpred.workloads.torch.tracing.meta_calls import MetaCalls
+from latpred.workloads.torch.tracing.places import Places
+from latpred.workloads.torch.tracing.shadows import CPU, META, Shadows, placed, tensors_in
+from latpred.workloads.torch.tracing.streams import Stream, Streams
 
 MAX_NODES = 200_000  # a step of a 405B model has about 20,000
 _MAX_ASSUMED_TESTS = 2_000  # past this, a loop is waiting for one of them to come out true
 
 aten = torch.ops.aten
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+# Operators that are priced as the operators that they call on CUDA.
+_DECOMPOSED = collectives.DECOMPOSED | quantised.DECOMPOSED | sparse.DECOMPOSED
 
 
-def _is_plain_meta(tensor: torch.Tensor) -> bool:
-    return tensor.is_meta and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-
-
-def _phase() -> str:
-    return FORWARD if torch._C._current_graph_task_id() == -1 else BACKWARD
-
-
-class Places:
-    """Which module is running, or in the backward pass, whose gradient is being computed."""
-
-    def __init__(self, root: str) -> None:
-        self._stack = [root]
-        # Autograd numbers its nodes as it makes them: from which number on each place ran.
-        self._starts, self._names = [0], [root]
-        self._last = root
-
-    def enter(self, place: str, *_: object) -> None:
-        self._stack.append(place)
-        self._mark()
-
-    def leave(self, *_: object) -> None:
-        self._stack.pop()
-        self._mark()
-
-    def _mark(self) -> None:
-        self._starts.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
-        self._names.append(self._stack[-1])
-
-    @property
-    def current(self) -> str:
-        node = torch._C._current_autograd_node()
-        if node is None or len(self._stack) > 1:  # checkpointing runs modules in the backward pass
-            return self._stack[-1]
-        if "AccumulateGrad" not in node.name():  # which has no number, and follows its producer
-            self._last = self._names[bisect.bisect_right(self._starts, node._sequence_nr()) - 1]
-        return self._last
+def _is_meta(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta and not isinstance(tensor, FakeTensor)
 
 
 class Recorder(TorchDispatchMode):
@@ -71,18 +51,26 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.allocations = Allocations()
         self.shadows = Shadows(self.allocations, float_masks=reads_masks)
-        self.places = Places(root)
-        self.nodes: list[Node] = []
+        self.host = Host(self.allocations, self.shadows)
+        self.places, self.streams = Places(root), Streams()
+        self.collectives = collectives.Collectives(self, Stream(self.streams, COMMUNICATION.name))
+        self.stand_in: Callable[[Any, Any, Any], tuple[Kernel, ...] | None] = lambda *_: None
+        self.sorted_parameters = 0  # by an optimizer, since the last node
+        self._meta_calls = MetaCalls(self.shadows, self._assume)
+        self._with_host: dict[int, Sides] = {}  # by the node's position
         self._notes: dict[str, dict[str, None]] = {}  # in order, with the places that assumed each
         self._reads_masks, self._assumes_scalars = reads_masks, assumes_scalars
         self._assumed_tests = 0
-        self.stand_in: Callable[[Any, Any, Any], tuple[Kernel, ...] | None] = lambda *_: None
 
     def note(self, text: str) -> None:
         self._notes.setdefault(text, {})
 
     def _assume(self, text: str) -> None:
         self._notes.setdefault(text, {})[self.places.current] = None
+
+    @property
+    def has_assumed(self) -> bool:
+        return any(self._notes.values())
 
     @property
     def notes(self) -> list[str]:
@@ -93,25 +81,72 @@ class Recorder(TorchDispatchMode):
             notes.append(f"{next(iter(places))}{more}: {text}" if places else text)
         return notes
 
+    def finish_pass(self) -> list[Node]:
+        """What the GPU has run since the last call."""
+        nodes, with_host = self.streams.nodes, self._with_host
+        self.streams.nodes, self._with_host = [], {}
+        self.host.settle(gpu_is_idle=len(with_host) == len(nodes))
+        settled = [on_gpu(x, with_host[at]) if at in with_host else x for at, x in enumerate(nodes)]
+        if any(settled[at] is None and sides.is_heavy for at, sides in with_host.items()):
+            self.note("The step also computes on the CPU, and that time is not counted.")
+        return [node for node in settled if node is not None]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # the subclass goes first, and its own calls come back here
         kwargs = kwargs or {}
-        inputs = tensors_in((args, kwargs))
-        if not inputs or not all(map(_is_plain_meta, inputs)):
-            if self._runs_on_host(func, inputs, args, kwargs):
-                return self._on_host(func, args, kwargs)
+        if torch._C._get_dispatch_mode(_FAKE_MODE):  # DTensor is working out a result's shape
+            return func(*args, **kwargs)
+        # The backward pass arrives with the function modes on, which are for the program's calls.
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]  # type: ignore[no-untyped-call]
+        try:
+            with torch._C.DisableTorchFunctionSubclass():
+                return self._dispatch(func, args, kwargs)
+        finally:
+            for mode in reversed(modes):
+                _push_mode(mode)  # type: ignore[no-untyped-call]
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        inputs, name = tensors_in((args, kwargs)), func._schema.name
+        if not inputs or not all(map(_is_meta, inputs)):
+            if (result := self._on_host(func, inputs, args, kwargs)) is not NotImplemented:
+                return result
             args, kwargs = tree_map_only(torch.Tensor, self._adopt, (args, kwargs))
             inputs = tensors_in((args, kwargs))
+        if func.namespace in collectives.NAMESPACES:
+            return self.collectives.run(func, args, kwargs)
+        if any(tensor.is_sparse for tensor in inputs):
+            return sparse.run(self, func, args, kwargs)
+        if name in _DECOMPOSED:
+            with self:
+                if (result := _DECOMPOSED[name](*args, **kwargs)) is not NotImplemented:
+                    return result
+        if name in sparse.MAKERS:
+            return func(*args, **placed(func, kwargs, META))
+        if func.is_view:
+            return self._meta_calls.result(func, args, kwargs)
+        return self._call(func, inputs, args, kwargs)
+
+    def _call(self, func: Any, inputs: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+        used = list(map(self.allocations.of, inputs))
+        sides = self.host.sides(func, args, kwargs, inputs, used)
         result, waits = self._run(func, inputs, args, kwargs)
         mutated = live_calls.mutated_by(func, args, kwargs)
         fresh = [x for x in tensors_in(result) if x.is_meta and not any(x is y for y in mutated)]
+        made = [each for each in map(self.allocations.of, fresh) if each not in used]
+        if sides and sides.target:
+            self.host.place(made, sides.target, pinned=sides.pinned)
         written = [*mutated, *fresh]
-        for tensor in fresh:
-            self.allocations.of(tensor)
         if not waits and live_calls.is_free(func, inputs, written):
+            for tensor in mutated:
+                self.allocations.follow_resize(tensor.untyped_storage())
             return result
         if not waits:
-            self.shadows.follow(func, args, kwargs, written)
-            assumptions.choose_evenly(self.shadows, func, args, kwargs, result)
+            self.shadows.follow(func, args, kwargs, inputs, written)
+            assumptions.complete(self.shadows, func, args, kwargs, result)
+        stand_in = self.stand_in(func, args, kwargs)
+        if stand_in == ():  # its launches are recorded already, or it has none
+            return result
         operands = live_calls.inputs_of(func, args, kwargs)
         call = Invocation(
             func._schema.name,
@@ -119,16 +154,18 @@ class Recorder(TorchDispatchMode):
             tuple(map(live_calls.describe, written)),
             live_calls.count_flops(func, args, kwargs, result),
             pointwise=torch.Tag.pointwise in func.tags,
-            stand_in=self.stand_in(func, args, kwargs),
+            stand_in=stand_in,
         )
         reads = tuple(map(self._access, tensors_in(operands)))
         for tensor in mutated:
             self.allocations.overwrite(tensor)
-        writes = tuple(map(self._access, written))
-        random = torch.Tag.nondeterministic_seeded in func.tags
-        self._record(
-            Node(_phase(), self.places.current, call, reads, writes, waits=waits, random=random)
-        )
+        phase, writes = self.places.phase(inputs, used), tuple(map(self._access, written))
+        for allocation in made if phase == OPTIMIZER else ():
+            allocation.role = Role.UPDATE
+        node = Node(phase, self._place(phase), call, reads, writes, waits, live_calls.draws(func))
+        if sides:
+            self._with_host[len(self.streams.nodes)] = sides
+        self._record(node, used, on_host=sides is not None and sides.is_host_work)
         return result
 
     def record_launch(
@@ -137,52 +174,68 @@ class Recorder(TorchDispatchMode):
         reads: list[torch.Tensor],
         writes: list[torch.Tensor],
         stand_in: tuple[Kernel, ...] | None,
+        stream: Stream | None = None,
     ) -> None:
         """A launch that is no call of torch's dispatcher, such as a Triton kernel's."""
-        read = tuple(self._access(self._adopt(x)) for x in reads)
-        writes = list(map(self._adopt, writes))
-        for tensor in writes:
-            self.allocations.overwrite(tensor)
-            self.allocations.of(tensor).shadow = None
-        written = tuple(map(self._access, writes))
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            reads, writes = list(map(self._adopt, reads)), list(map(self._adopt, writes))
+            used = list(map(self.allocations.of, [*reads, *writes]))
+            for allocation in used:
+                if allocation.host:
+                    allocation.host.whole.means_gpu = True
+            read = tuple(map(self._access, reads))
+            for tensor in writes:
+                self.allocations.overwrite(tensor)
+                self.allocations.of(tensor).shadow = None
+            written, phase = tuple(map(self._access, writes)), self.places.phase(reads, used)
+        if stand_in == ():
+            return
         inputs, outputs = (tuple(x.view for x in each) for each in (read, written))
         call = Invocation(operator, inputs, outputs, stand_in=stand_in)
-        self._record(Node(_phase(), self.places.current, call, read, written))
+        self._record(Node(phase, self._place(phase), call, read, written), used, stream=stream)
+
+    def _place(self, phase: str) -> str:
+        return OPTIMIZER if phase == OPTIMIZER else self.places.current
 
     def _adopt(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Tensors from outside the module, such as globals, arrive with their data."""
-        return tensor if _is_plain_meta(tensor) else self.shadows.to_meta(tensor)
+        """Constants, and tensors that the program got from elsewhere, arrive with their data."""
+        return tensor if _is_meta(tensor) else self.host.adopt(tensor)
 
-    def _runs_on_host(self, func: Any, inputs: list[torch.Tensor], args: Any, kwargs: Any) -> bool:
-        """Views of outside tensors, and arithmetic on single numbers that never reach the GPU."""
+    def _on_host(self, func: Any, inputs: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+        """The real result of a call that need not involve the GPU, or else NotImplemented."""
+        if func is aten.lift_fresh.default:
+            return self.host.own(func(*args))
         if func.is_view:
-            return True
-        if kwargs.get("device", CPU) != CPU or func._schema.is_mutable:
-            return False
-        if not inputs:
-            return func.overloadpacket is aten.rand and list(args[0]) in ([], [1])
-        return all(has_data(tensor) and tensor.numel() == 1 for tensor in inputs)
-
-    def _on_host(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func.overloadpacket is aten.rand:
+            return func(*args, **kwargs)
+        if kwargs.get("device", CPU) != CPU or func.namespace in collectives.NAMESPACES:
+            return NotImplemented
+        if inputs:
+            if not self.host.can_compute(inputs, live_calls.mutated_by(func, args, kwargs)):
+                return NotImplemented
+            return self.host.own(func(*args, **kwargs))
+        if func.overloadpacket is aten.rand and list(args[0]) in ([], [1]):
             self._assume(assumptions.MEDIAN_DRAW)
-            return torch.full(args[0], 0.5, device=CPU)
-        return func(*args, **kwargs)
+            return self.host.own(torch.full(args[0], 0.5, device=CPU))
+        if func.overloadpacket is aten.randint and list(args[-1]) in ([], [1]):
+            self._assume(assumptions.MEDIAN_INTEGER)
+            middle = sum(args[:-1]) // 2
+            return self.host.own(
+                torch.full(args[-1], middle, dtype=kwargs.get("dtype"), device=CPU)
+            )
+        return NotImplemented
 
     def _run(
         self, func: Any, inputs: list[torch.Tensor], args: Any, kwargs: Any
     ) -> tuple[Any, bool]:
         """The operator's result, and whether the host must wait for the GPU to have it."""
-        if func is aten._to_copy.default and kwargs.get("device") == CPU:
-            if self.shadows.known(inputs):  # as for tolist()
-                return self._from_shadows(func, inputs, args, kwargs), True
-            self.note("A copy to the host is priced as one within the GPU; PCIe is slower.")
-            return func(*args, **placed(func, kwargs, META)), True
+        to_host = func is aten._to_copy.default and kwargs.get("device") == CPU
+        if to_host and self.shadows.known(inputs) and not args[0].requires_grad:  # as for tolist()
+            return self.host.own(self._from_shadows(func, inputs, args, kwargs)), True
         try:
-            return result_of(func, args, placed(func, kwargs, META)), False
-        except RuntimeError:
+            return self._meta_calls.result(func, args, placed(func, kwargs, META)), False
+        except RuntimeError as error:
             if not _NEEDS_VALUES & {*func.tags}:
-                raise
+                return self._meta_calls.result_despite(error, func, args, kwargs), False
         # An indexed tensor's own values do not decide the shape.
         deciding = tensors_in(args[1]) if func is aten.index.Tensor else inputs
         if not self.shadows.known(deciding):
@@ -210,7 +263,12 @@ class Recorder(TorchDispatchMode):
 
     def _assumed_result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.dynamic_output_shape in func.tags:
-            result, text = assumptions.largest_result(func, args, kwargs)
+            try:
+                result, text = assumptions.largest_result(func, args, kwargs)
+            except assumptions.UnknownValue as error:
+                if not any(x.is_floating_point() for x in tensors_in(args)):
+                    raise  # integers could be sizes
+                return self._meta_calls.result_despite(error, func, args, kwargs)
         elif self._assumes_scalars and self._assumed_tests < _MAX_ASSUMED_TESTS:
             self._assumed_tests += 1
             result, text = assumptions.likely_scalar(func, args[0])
@@ -218,6 +276,11 @@ class Recorder(TorchDispatchMode):
             raise assumptions.UnknownValue(func.name())
         self._assume(text)
         return result
+
+    def assumed_values(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A real tensor for one whose values the program reads, and the trace lacks."""
+        value = self._assumed_result(aten._local_scalar_dense.default, (tensor,), {})
+        return torch.full((), value, dtype=tensor.dtype, device=CPU).expand(tensor.shape)
 
     def _describer(self, func: Any, operands: list[Any]) -> Callable[[torch.Tensor], Tensor]:
         if not self._reads_masks or func is not FUSED_ATTENTION or operands[3] is None:
@@ -227,10 +290,29 @@ class Recorder(TorchDispatchMode):
             causal_window=window if x is mask else None
         )
 
-    def _record(self, node: Node) -> None:
-        if len(self.nodes) >= MAX_NODES:
-            raise QueryError(f"it launches more than {MAX_NODES:,} kernels")
-        self.nodes.append(node)
+    def _record(
+        self,
+        node: Node,
+        used: list[Allocation],
+        *,
+        stream: Stream | None = None,
+        on_host: bool = False,
+    ) -> None:
+        if len(self.streams.nodes) >= MAX_NODES:
+            raise QueryError(f"it launches more than {MAX_NODES:,} kernels, the most in a trace")
+        for allocation in used:
+            allocation.unused = False
+        if on_host:  # it takes no place in a stream, as it is most likely dropped
+            self.streams.nodes.append(node)
+            return
+        stream = stream or self.streams.current
+        for allocation in used:
+            if allocation.arrives:
+                stream.awaited.update(allocation.arrives)
+                allocation.arrives = ()
+        if self.sorted_parameters:
+            node, self.sorted_parameters = node._replace(parameters=self.sorted_parameters), 0
+        self.streams.launch(node, stream)
 
     def _access(self, tensor: torch.Tensor) -> Access:
         value = self.allocations.of(tensor).value

@@ -1,191 +1,248 @@
-"""Trace one step of a module: its forward pass and, to train, its loss and backward pass."""
+"""Trace one step: a function or a module's forward pass and, to train, the backward pass."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-import re
+import threading
+import types
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch._dynamo  # a dispatch mode would import it while torch's functions are replaced
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.nn import Module
 
 from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
 from latpred.workloads.torch.graph import Graph, Node
 from latpred.workloads.torch.settings import TraceSettings
-from latpred.workloads.torch.tracing.assumptions import NO_PADDING, UnknownValue
+from latpred.workloads.torch.tracing import losses, quantised
+from latpred.workloads.torch.tracing.allocations import Role
 from latpred.workloads.torch.tracing.autocast import Autocast
-from latpred.workloads.torch.tracing.copies import copy_inputs, copy_module
+from latpred.workloads.torch.tracing.copies import local_part
+from latpred.workloads.torch.tracing.data_parallel import DataParallel
 from latpred.workloads.torch.tracing.dispatch import as_on_cuda
+from latpred.workloads.torch.tracing.failures import explained
 from latpred.workloads.torch.tracing.live_calls import describe, dtype_name
+from latpred.workloads.torch.tracing.program import ProgramState, stored_parts
 from latpred.workloads.torch.tracing.recorder import Recorder
-from latpred.workloads.torch.tracing.shadows import CPU, has_data, tensors_in
+from latpred.workloads.torch.tracing.shadows import tensors_in
+from latpred.workloads.torch.tracing.tensor_methods import tensors_as_on_cuda
+from latpred.workloads.torch.tracing.training import Training
 
 _ID_DTYPES = (torch.int64, torch.int32)
 _SETTING_TYPES = (int, float, str, torch.dtype)
 # What transformers' decorators take from **kwargs.
 _READ_FROM_KWARGS = ("use_cache", "return_dict", "output_attentions", "output_hidden_states")
+_IDLE_GRADIENTS = (
+    "The function runs with gradients on, so it keeps activations for a backward pass that it "
+    "never runs. For inference, put it under torch.no_grad()."
+)
+
+_ONE_AT_A_TIME = threading.RLock()  # as a trace exchanges what the program's objects hold
 
 
-def trace(module: Any, args: Any, kwargs: Mapping[str, Any], settings: TraceSettings) -> Graph:
-    module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
-    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+def trace(program: Any, args: Any, kwargs: Mapping[str, Any], settings: TraceSettings) -> Graph:
+    program = getattr(program, "_orig_mod", program)  # what torch.compile wraps
+    if not callable(program) or isinstance(program, type | torch.jit.ScriptModule):
+        kind = f"the class {program.__name__}" if isinstance(program, type) else None
         raise QueryError(
-            f"Give an eager torch.nn.Module, not {type(module).__name__}. "
+            f"Give an eager torch.nn.Module or a function, not {kind or type(program).__name__}. "
             "For a config or a built-in name, use predict_model."
         )
-    with (
-        _explained(module, "training step" if settings.train else "forward pass"),
-        unset_fake_temporarily(),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(settings.train),
-        torch.random.fork_rng(devices=[]),
-    ):
-        return _trace(module, args, dict(kwargs), settings)
-
-
-@contextlib.contextmanager
-def _explained(module: Any, what: str) -> Iterator[None]:
-    name = type(module).__name__
+    run = _Run(program, settings, as_written=not isinstance(program, Module))
     try:
-        yield
-    except UnknownValue as error:
-        raise QueryError(
-            f"{name} depends on the values in its tensors ({error}), which a trace without "
-            "weights lacks. Trace its parts, or use predict_model."
-        ) from error
-    except QueryError as error:
-        raise QueryError(f"{name} cannot be traced: {error}.") from error
-    except Exception as error:
-        reason = (str(error).strip().splitlines() or [""])[0][:300]
-        raise QueryError(
-            f"The {what} of {name} failed on meta tensors ({type(error).__name__}: {reason})."
-            " Check that it takes these inputs."
-        ) from error
+        return run.trace(args, dict(kwargs))
+    except QueryError:
+        if run.as_written or settings.train or not run.training.backward_passes:
+            raise
+    # A module that calls backward itself cannot do without gradients.
+    return _Run(program, settings, as_written=True).trace(args, dict(kwargs))
+
+
+def meta_output(module: Any, kwargs: dict[str, Any]) -> Any:
+    """What a meta module returns in eval mode, such as a cache to trace a later step with."""
+    run = _Run(module, TraceSettings(tuned_attention=True), as_written=False)
+    with run.prepared():
+        inputs = run.state.inputs(kwargs)
+        with run.recording():
+            return module(**inputs)
 
 
 def _torch_dtype(name: str | None) -> Any:
     return getattr(torch, str(DTYPES[name].torch_name)) if name else None
 
 
-def _trace(module: Any, args: Any, kwargs: dict[str, Any], settings: TraceSettings) -> Graph:
-    name = type(module).__name__
-    recorder = Recorder(
-        name, reads_masks=settings.tuned_attention, assumes_scalars=settings.assumes_scalars
-    )
-    allocations = recorder.allocations
-    clone = _watched_copy(module, recorder, settings)
-    weights = {
-        allocations.of(x).value: describe(x) for x in [*clone.parameters(), *clone.buffers()]
-    }
-    parameters = frozenset(allocations.of(x).value for x in clone.parameters())
-
-    passes: list[list[Node]] = []
-    held: list[Any] = []  # the inputs and the output, as a caller would hold them
-    kept: frozenset[int] = frozenset()
-    for _ in range(1 + settings.accumulates):
-        held.clear()  # so that two micro-batches are never alive at once
-        held.append(copy_inputs((args, kwargs), functools.partial(_input, recorder, settings)))
-        recorder.nodes = []
-        with as_on_cuda(settings, recorder) as autocast, recorder:
-            held.append(_step(clone, held[0], autocast, settings))
-        passes.append(recorder.nodes)
-        kept |= allocations.live_values()
-
-    elements: Counter[str] = Counter()
-    for tensor in list(clone.parameters()) or tensors_in(held[0]):
-        elements[dtype_name(tensor.dtype)] += tensor.numel()
-    ids = kwargs.get("input_ids", args[0] if args else None)
-    return Graph(
-        name=name,
-        dtype=max(elements, key=elements.__getitem__, default=""),
-        tokens=ids.numel() if isinstance(ids, torch.Tensor) and ids.dtype in _ID_DTYPES else None,
-        train=settings.train,
-        adds_optimizer=settings.train,
-        parameter_count=sum(x.numel() for x in clone.parameters()),
-        autocast=settings.autocast,
-        nodes=passes[0],
-        later_nodes=passes[1] if settings.accumulates else [],
-        value_bytes=allocations.value_bytes,
-        overwrites=allocations.overwrites,
-        kept=kept,
-        weights=weights,
-        parameters=parameters,
-        trained=[describe(x) for x in clone.parameters() if x.grad is not None],
-        peak_bytes=allocations.peak_bytes,
-        final_bytes=allocations.live_bytes,
-        notes=[*_swallowed(module, kwargs), *recorder.notes],
-    )
+def _name_of(program: Any) -> str:
+    if isinstance(program, functools.partial):
+        return _name_of(program.func)
+    if isinstance(program, types.MethodType):
+        return f"{type(program.__self__).__name__}.{program.__name__}"
+    return str(getattr(program, "__name__", type(program).__name__)).strip("<>")
 
 
-def meta_output(module: Any, kwargs: dict[str, Any]) -> Any:
-    """What a meta module returns in eval mode, such as a cache to trace a later step with."""
-    recorder = Recorder("", reads_masks=False, assumes_scalars=True)
-    with _explained(module, "forward pass"), torch.no_grad():
-        clone = _watched_copy(module, recorder, TraceSettings())
-        inputs = copy_inputs(kwargs, recorder.shadows.to_meta)
-        with as_on_cuda(TraceSettings(tuned_attention=True), recorder), recorder:
-            return clone(**inputs)
+class _Run:
+    def __init__(self, program: Any, settings: TraceSettings, *, as_written: bool) -> None:
+        """A program that is traced `as_written` sets its modules' modes and autograd's itself."""
+        self.program, self.settings, self.as_written = program, settings, as_written
+        self.name = _name_of(program)
+        self.recorder = Recorder(
+            self.name,
+            reads_masks=settings.tuned_attention,
+            assumes_scalars=settings.assumes_scalars,
+        )
+        self.state = ProgramState(self.recorder, _torch_dtype(settings.cast))
+        self.training = Training(self.recorder, self.state)
+        self._data_parallel = DataParallel(self.recorder)
+        self._held: list[Any] = []  # the inputs and the output, as a caller would hold them
+        self._has_own_backward = False
 
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        train = self.settings.train
+        what = "training step" if train else "step" if self.as_written else "forward pass"
+        with (
+            _ONE_AT_A_TIME,
+            explained(self.name, what, self.recorder),
+            unset_fake_temporarily(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(train or self.as_written),
+            torch.random.fork_rng(devices=[]),
+            self.state.swapped(self.program, self.settings.loss),
+        ):
+            if not self.as_written:
+                self.program.train(train)
+            yield
 
-def _watched_copy(module: Any, recorder: Recorder, settings: TraceSettings) -> Any:
-    """A copy on the meta device, in the step's mode, that tells `recorder` what is running."""
-    to_meta = functools.partial(recorder.shadows.to_meta, dtype=_torch_dtype(settings.cast))
-    clone = copy_module(module, to_meta, {})
-    clone.train(settings.train)
-    places = recorder.places
-    for path, part in clone.named_modules():
-        if path:  # layers that differ only in their number share rows
-            place = re.sub(r"(?<=\.)\d+\b|^\d+(?=\.)", "*", path)
-            part.register_forward_pre_hook(functools.partial(places.enter, place), prepend=True)
-            part.register_forward_hook(places.leave, always_call=True)
-    return clone
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[Autocast]:
+        with (
+            tensors_as_on_cuda(self.recorder, self.state),
+            as_on_cuda(self.settings, self.recorder) as autocast,
+            self._data_parallel.traceable(),
+            self.training.watched(),
+            self.recorder,
+        ):
+            yield autocast
 
+    def trace(self, args: Any, kwargs: dict[str, Any]) -> Graph:
+        settings, allocations = self.settings, self.recorder.allocations
+        if settings.train and settings.loss is None:
+            kwargs = losses.with_labels(self.program, args, kwargs, self.recorder.note)
+        with self.prepared():
+            was_lazy = self.state.has_lazy_weights
+            passes = [self._pass(args, kwargs)]
+            updates = self._has_own_backward and self._changes_parameters()
+            # The first step alone makes the optimizer's state and lazy weights.
+            if self.training.optimizer_steps or (was_lazy and not self.state.has_lazy_weights):
+                for parameter in [] if updates else self.state.parameters:
+                    parameter.grad = None
+                self._held.clear()
+                allocations.reset_peak()
+                passes = [self._pass(args, kwargs)]
+            kept = allocations.live_values()
+            if settings.accumulates:
+                if updates:
+                    raise QueryError("it updates its weights itself, so micro_batches must be 1")
+                passes.append(self._pass(args, kwargs))
+            graph = self._graph(passes, kept | allocations.live_values(), updates=updates)
+        return graph
 
-def _input(recorder: Recorder, settings: TraceSettings, tensor: torch.Tensor) -> torch.Tensor:
-    meta = recorder.shadows.to_meta(tensor, _torch_dtype(settings.cast))
-    if not (has_data(tensor) or meta.is_floating_point()) and recorder.shadows.is_small(meta):
-        recorder.shadows.set(meta, torch.ones((), device=CPU))
-        recorder.note(NO_PADDING)
-    return meta
+    def _changes_parameters(self) -> bool:
+        allocations = self.recorder.allocations
+        parts = stored_parts(list(self.training.trained.values()))
+        changed = any(allocations.of(part).value in allocations.overwrites for part in parts)
+        return changed or bool(self.training.optimizer_steps)
 
+    def _pass(self, args: Any, kwargs: dict[str, Any]) -> list[Node]:
+        self._held.clear()  # so that two micro-batches are never alive at once
+        self._held.append(self.state.inputs((args, kwargs)))
+        with self.recording() as autocast:
+            self._held.append(self._step(self._held[0], autocast))
+        return self.recorder.finish_pass()
 
-def _step(module: Any, inputs: Any, autocast: Autocast, settings: TraceSettings) -> Any:
-    args, kwargs = inputs
-    with autocast.region(_torch_dtype(settings.autocast)):
-        output = module(*args, **kwargs)
-        if not settings.train:
-            return output
-        loss = (settings.loss or _default_loss)(output)
-    del output  # as a training loop should: the logits are often the largest tensor of all
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        found = list(loss.shape) if isinstance(loss, torch.Tensor) else type(loss).__name__
-        raise QueryError(f"its loss must be a tensor with one value, not {found}")
-    if not loss.requires_grad:
-        raise QueryError("its loss depends on no parameter or input that requires a gradient")
-    loss.backward()  # type: ignore[no-untyped-call]
-    return loss
-
-
-def _default_loss(output: Any) -> Any:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if loss is not None:
+    def _step(self, inputs: Any, autocast: Autocast) -> Any:
+        args, kwargs = inputs
+        settings, before = self.settings, self.training.backward_passes
+        with autocast.region(_torch_dtype(settings.autocast)):
+            output = self.program(*args, **kwargs)
+            self._has_own_backward = self.training.backward_passes > before
+            if self._has_own_backward:
+                if settings.loss:
+                    raise QueryError("it runs its own backward pass, so it takes no `loss`")
+                return output
+            if not settings.train:
+                if self.as_written and any(each.grad_fn for each in tensors_in(output)):
+                    self.recorder.note(_IDLE_GRADIENTS)
+                return output
+            if settings.loss:
+                loss = settings.loss(output)
+            else:
+                loss = losses.default_loss(output, self.recorder.note)
+        del output  # as a training loop should: the logits are often the largest tensor of all
+        losses.checked_loss(loss).backward()  # type: ignore[no-untyped-call]
         return loss
-    tensors = tensors_in(output)
-    if not tensors:
-        raise QueryError("its output holds no tensor to sum, so give `loss`")
-    first, *rest = [tensor.sum() for tensor in tensors if tensor.requires_grad] or [
-        tensors[0].sum()
+
+    def _graph(self, passes: list[list[Node]], kept: frozenset[int], *, updates: bool) -> Graph:
+        allocations, weights = self.recorder.allocations, self.state.used_weights()
+        listed = {id(each) for each in self.state.parameters}
+        parameters = [each for each in weights if id(each) in listed]
+        inputs = self._held[0]
+
+        def first_value(part: torch.Tensor) -> int:
+            value = allocations.of(part).value
+            while value in allocations.overwrites:
+                value = allocations.overwrites[value]
+            return value
+
+        elements: Counter[str] = Counter()
+        for tensor in parameters or tensors_in(inputs):
+            dtype, numel = quantised.logical(local_part(tensor))
+            elements[dtype_name(dtype)] += numel
+        usage = allocations.usage()
+        return Graph(
+            name=self.name,
+            dtype=max(elements, key=elements.__getitem__, default=""),
+            tokens=_count_tokens(*inputs),
+            train=self.settings.train or self._has_own_backward,
+            adds_optimizer=self.settings.train and not updates,
+            parameter_count=elements.total() if parameters else 0,
+            autocast=self.settings.autocast,
+            nodes=passes[0],
+            later_nodes=passes[1] if self.settings.accumulates else [],
+            value_bytes=allocations.value_bytes,
+            overwrites=allocations.overwrites,
+            kept=kept,
+            weights={first_value(part): describe(part) for part in stored_parts(weights)},
+            parameters=frozenset(map(first_value, stored_parts(parameters))),
+            trained=[describe(local_part(each)) for each in self.training.trained.values()],
+            peak_bytes=usage.peak_bytes,
+            final_bytes=usage.final_bytes,
+            peak_gradient_bytes=usage.at_peak[Role.GRADIENT],
+            final_gradient_bytes=usage.at_end[Role.GRADIENT],
+            own_state_bytes=usage.at_peak[Role.STATE],
+            notes=[*_swallowed(self.program, inputs[1]), *self.recorder.notes],
+        )
+
+
+def _count_tokens(args: Any, kwargs: dict[str, Any]) -> int | None:
+    """The ids are named so, in the keywords or in a batch, or else are the first tensor."""
+    batches = [
+        each for each in (kwargs, *args) if isinstance(each, Mapping) and "input_ids" in each
     ]
-    return sum(rest, first)
+    tensors = (each for each in args if isinstance(each, torch.Tensor))
+    ids = batches[0]["input_ids"] if batches else next(tensors, None)
+    return ids.numel() if isinstance(ids, torch.Tensor) and ids.dtype in _ID_DTYPES else None
 
 
 def _swallowed(module: Any, kwargs: dict[str, Any]) -> list[str]:
     """A `forward` with **kwargs takes any keyword in silence, one meant for latpred too."""
+    if not isinstance(module, Module):
+        return []
     named = {*inspect.signature(module.forward).parameters, *_READ_FROM_KWARGS}
     settings = [key for key, value in kwargs.items() if isinstance(value, _SETTING_TYPES)]
     unnamed = [key for key in settings if key not in named]

@@ -7,6 +7,7 @@ a shadow on the CPU with its value. Nothing that depends on a weight has one, ex
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -22,21 +23,46 @@ MAX_DATA_NUMEL = 1 << 20  # the largest of any other dtype
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 _MASKED_BELOW = -1e3  # an additive mask's way to say "never"
+_PLAIN_TYPES = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 _INDEX_DTYPES = (torch.bool, torch.int32, torch.int64)
 # Products could take minutes on the CPU, and `empty` has no value.
 _NEVER_COMPUTED = re.compile(r"mm(_|$)|conv|attention|empty")
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """Every operator's arguments come through here, and torch's own flattening is slow."""
+    found = []
+    for item in tree if type(tree) in (tuple, list) else [tree]:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif type(item) in (tuple, list, dict):
+            found += tensors_in([*item.values()] if type(item) is dict else item) if item else ()
+        elif type(item) not in _PLAIN_TYPES:
+            found += [leaf for leaf in tree_leaves(item) if isinstance(leaf, torch.Tensor)]
+    return found
 
 
 def has_data(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
+@functools.cache
+def _takes_device(func: Any) -> bool:
+    return any(arg.name == "device" and arg.kwarg_only for arg in func._schema.arguments)
+
+
+@functools.cache
+def _is_computable(func: Any) -> bool:
+    never = _NEVER_COMPUTED.search(func._schema.name)
+    return (
+        func.namespace == "aten"
+        and not never
+        and torch.Tag.nondeterministic_seeded not in func.tags
+    )
+
+
 def placed(func: Any, kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    if any(arg.name == "device" and arg.kwarg_only for arg in func._schema.arguments):
+    if _takes_device(func):
         return {
             **kwargs,
             "device": device,
@@ -88,14 +114,25 @@ class Shadows:
         held = meta.untyped_storage().nbytes() // meta.element_size()
         return held <= (MAX_MASK_NUMEL if wide_limit else MAX_DATA_NUMEL)
 
-    def to_meta(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A new meta tensor like `tensor`, in `dtype` if it is a floating one."""
+    def to_meta(
+        self, tensor: torch.Tensor, dtype: torch.dtype | None = None, *, known: bool | None = None
+    ) -> torch.Tensor:
+        """A new meta tensor like `tensor`, in `dtype` if it is a floating one.
+
+        Its values are `known` by default unless they look like weights or activations.
+        """
         floating = tensor.is_floating_point()
         dtype = dtype if dtype and floating else tensor.dtype
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=META)
         self._allocations.of(meta)
-        small = has_data(tensor) and self.is_small(meta)
-        if small and (not floating or tensor.numel() == 1 or _is_mask(tensor)):
+        if known is False or not has_data(tensor) or not self.is_small(meta):
+            return meta
+        if (
+            known
+            or not (floating or tensor.is_complex())
+            or tensor.numel() == 1
+            or (floating and _is_mask(tensor))
+        ):
             self.set(meta, tensor)
         return meta
 
@@ -108,21 +145,22 @@ class Shadows:
         args, kwargs = tree_map_only(torch.Tensor, value, (args, kwargs))
         return func(*args, **placed(func, kwargs, CPU))
 
-    def follow(self, func: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> None:
+    def follow(
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        inputs: list[torch.Tensor],
+        written: list[torch.Tensor],
+    ) -> None:
         """Bring the shadows up to date with a call that wrote these meta tensors."""
-        inputs, mutates = tensors_in((args, kwargs)), func._schema.is_mutable
-        computable = (
-            func.namespace == "aten"
-            and not _NEVER_COMPUTED.search(func._schema.name)
-            and torch.Tag.nondeterministic_seeded not in func.tags
-        )
-        values = None
-        if computable and self.known(inputs) and all(map(self.is_small, written)):
+        mutates, values = func._schema.is_mutable, None
+        if _is_computable(func) and self.known(inputs) and all(map(self.is_small, written)):
             try:
                 values = tensors_in(self.compute(func, args, kwargs))
             except (RuntimeError, IndexError):
                 values = None  # the CPU lacks the kernel, or an assumed index is out of range
-        assumed = self.assumed(inputs)
+        assumed = frozenset() if values is None else self.assumed(inputs)
         for at, meta in enumerate(written):
             if values is None:
                 self._allocations.of(meta).shadow = None

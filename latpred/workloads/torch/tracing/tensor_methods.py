@@ -1,0 +1,133 @@
+"""What a tensor answers on a GPU, where a meta tensor would answer otherwise or fail."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from latpred.workloads.torch.tracing.copies import is_wrapper
+from latpred.workloads.torch.tracing.intercepting import intercepted
+from latpred.workloads.torch.tracing.program import ProgramState, unobserved
+from latpred.workloads.torch.tracing.recorder import Recorder
+from latpred.workloads.torch.tracing.shadows import CPU, META
+from latpred.workloads.torch.tracing.swapping import is_library
+
+# Their second argument is a tensor whose values C++ reads directly, and not through an operator.
+_READ_ON_HOST = (
+    *(torch._pack_padded_sequence, torch._pad_packed_sequence),
+    *(torch.tensor_split, Tensor.tensor_split),
+)
+
+
+def _getter(name: str) -> Any:
+    return getattr(Tensor, name).__get__
+
+
+class _TensorMethods(TorchFunctionMode):
+    """It sees each call after `as_on_cuda` has sent CUDA's tensors to the meta device."""
+
+    def __init__(self, recorder: Recorder, state: ProgramState) -> None:
+        self._recorder, self._state = recorder, state
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            _getter("device"): lambda func, x: CPU if self._on_host(x) else func(x),
+            _getter("is_cpu"): lambda func, x: self._on_host(x) or func(x),
+            _getter("is_cuda"): lambda func, x: x.is_meta and not self._on_host(x),
+            Tensor.to: self._to,
+            Tensor.pin_memory: self._pin,
+            Tensor.is_pinned: lambda func, x: x.is_meta and recorder.allocations.of(x).pinned,
+            Tensor.record_stream: lambda *_: None,
+            **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.tolist), self._read),
+            **dict.fromkeys(_READ_ON_HOST, self._with_real_second),
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = [self._swapped(arg) for arg in args]
+        kwargs = {name: self._swapped(value) for name, value in (kwargs or {}).items()}
+        if handler := self._handlers.get(func):
+            return handler(func, *args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _swapped(self, value: Any) -> Any:
+        if type(value) in (list, tuple) and value and isinstance(value[0], Tensor):
+            return type(value)(map(self._state.copy_of, value))
+        return self._state.copy_of(value)
+
+    def _on_host(self, x: Tensor) -> bool:
+        allocations = self._recorder.allocations
+        if not x.is_meta or x.is_sparse or is_wrapper(type(x)) or torch.nn.parameter.is_lazy(x):
+            return False
+        return torch._C._has_storage(x) and allocations.has(x) and allocations.of(x).on_host
+
+    def _to(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """The host's tensors are meta tensors too, so torch would see nothing to move."""
+        named = kwargs.get("device", args[0] if args else None)
+        if type(named) is int:  # a GPU's index
+            args, kwargs = ((META, *args[1:]), kwargs) if args else ((), kwargs | {"device": META})
+            named = META
+        if self._on_host(x) and isinstance(named, Tensor | str | torch.device):
+            stays = self._on_host(named) if isinstance(named, Tensor) else False
+            if not stays and len(args) < 3:
+                kwargs["copy"] = True
+        return func(x, *args, **kwargs)
+
+    def _pin(self, func: Any, x: Tensor, *_: Any) -> Tensor:
+        with unobserved():
+            pinned = self._recorder.shadows.to_meta(x)
+            if x.is_meta and (value := self._recorder.shadows.get(x)) is not None:
+                self._recorder.shadows.set(pinned, value)
+            self._recorder.host.place(
+                [self._recorder.allocations.of(pinned)],
+                self._recorder.host.new_group(),
+                pinned=True,
+            )
+        return pinned
+
+    def _real(self, x: Tensor) -> Tensor:
+        x = x.detach().cpu()
+        with unobserved():
+            return self._recorder.assumed_values(x) if x.is_meta else x
+
+    def _read(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not x.is_meta or is_wrapper(type(x)):
+            return func(x, *args, **kwargs)
+        real = self._real(x)
+        with unobserved():
+            return func(real, *args, **kwargs)
+
+    def _with_real_second(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 and isinstance(args[1], Tensor) and args[1].is_meta:
+            args = (args[0], self._real(args[1]), *args[2:])
+        return func(*args, **kwargs)
+
+
+def _resize(recorder: Recorder, resize: Any, storage: torch.UntypedStorage, size: int) -> Any:
+    """FSDP frees a gathered weight so, which no operator shows."""
+    resize(storage, size)
+    recorder.allocations.follow_resize(storage)
+    return storage
+
+
+def _is_available(is_available: Callable[[], bool]) -> bool:
+    """True for the program, and for `save_on_cpu`, which asks before it pins memory.
+
+    Libraries get the truth, as they go on to use the driver, and remember the answer.
+    """
+    caller = sys._getframe(2).f_globals.get("__name__")
+    return caller == "torch.autograd.graph" or not is_library(caller) or is_available()
+
+
+@contextlib.contextmanager
+def tensors_as_on_cuda(recorder: Recorder, state: ProgramState) -> Iterator[None]:
+    with (
+        intercepted(torch.UntypedStorage, "resize_", lambda *args: _resize(recorder, *args)),
+        intercepted(torch.cuda, "is_available", _is_available),
+        recorder.streams.in_place_of_cudas(),
+        _TensorMethods(recorder, state),
+    ):
+        yield
