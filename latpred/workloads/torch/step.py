@@ -42,13 +42,19 @@ class TorchStep:
     def _fusions(self) -> list[fusion.Plan]:
         return [fusion.plan(self.graph, nodes) for nodes in self._passes]
 
+    @cached_property
+    def _tables(self) -> optimizers.Tables:
+        return optimizers.tables_of(self.graph)
+
     def schedule(self, gpu: GpuSpec, choices: Choices) -> Schedule[Kernel]:
         key = choices.compiled, tf32_choice(gpu, asked=choices.tf32)
         if key not in self._launches:
             self._launches[key] = self._lower(*key)
         first, later = self._launches[key][0], self._launches[key][-1]
         name = choices.optimizer
-        update = optimizers.optimizer_launches(name, self.graph.trained) if name else []
+        update = (
+            optimizers.optimizer_launches(name, self.graph.trained, self._tables) if name else []
+        )
         schedule: Schedule[Kernel] = [*first, Repeat(self.micro_batches - 1, later), *update]
         return as_cuda_graph(schedule) if choices.cuda_graphs else schedule
 
@@ -76,13 +82,15 @@ class TorchStep:
 
     def _updating_bytes(self, choices: Choices) -> int:
         graph, name = self.graph, choices.optimizer
-        return graph.final_bytes + (optimizers.scratch_bytes(name, graph.trained) if name else 0)
+        return graph.final_bytes + (
+            optimizers.scratch_bytes(name, graph.trained, self._tables) if name else 0
+        )
 
     def peak(self, choices: Choices) -> Live:
         """It comes during the passes, or while the optimizer runs."""
         graph, name = self.graph, choices.optimizer
         peak_bytes = max(self._passing_bytes(choices), self._updating_bytes(choices))
-        added_bytes = optimizers.state_bytes(name, graph.trained) if name else 0
+        added_bytes = optimizers.state_bytes(name, graph.trained, self._tables) if name else 0
         traced_bytes = sum(map(bytes_of, graph.weights.values()))
         workspace_bytes = _WORKSPACE_BYTES * (2 if graph.trained else 1)
         return Live(

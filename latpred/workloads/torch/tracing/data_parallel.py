@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from latpred.workloads.torch.tracing.intercepting import intercepted
+from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.shadows import META
 from latpred.workloads.torch.tracing.streams import Streams
@@ -53,7 +53,7 @@ class DataParallel:
             patches += [(kind, "wait", self._wait) for kind in kinds if kind]
         with contextlib.ExitStack() as stack:
             for patch in patches:
-                stack.enter_context(intercepted(*patch))
+                stack.enter_context(in_this_thread(*patch))
             yield
 
     def _wait(self, wait: Any, work: Any, *args: Any, **kwargs: Any) -> Any:

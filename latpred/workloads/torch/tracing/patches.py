@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,3 +19,10 @@ def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
 
     with mock.patch.object(owner, name, either):
         yield
+
+
+def in_this_thread(
+    owner: Any, name: str, handler: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """As `replaced`, but `handler` is given the original function before the call's arguments."""
+    return replaced(owner, name, functools.partial(handler, getattr(owner, name)))

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 from latpred.workloads.torch.tracing import data_parallel, quantised
 from latpred.workloads.torch.tracing.assumptions import NO_PADDING
 from latpred.workloads.torch.tracing.copies import Copies, SharedStorage, copy_inputs, parts_of
-from latpred.workloads.torch.tracing.intercepting import intercepted
+from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.shadows import CPU, has_data, tensors_in
 from latpred.workloads.torch.tracing.swapping import Swap, lasts
@@ -46,7 +46,7 @@ class ProgramState:
         """Within it `program`, and what else is reached, holds meta tensors."""
         try:
             self.reach((program, *others), main=program if isinstance(program, Module) else None)
-            with intercepted(Module, "__call__", self._call_module):
+            with in_this_thread(Module, "__call__", self._call_module):
                 yield
         finally:
             self._swap.restore()

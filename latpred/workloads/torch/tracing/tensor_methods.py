@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from latpred.workloads.torch.tracing.copies import is_wrapper
-from latpred.workloads.torch.tracing.intercepting import intercepted
+from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.program import ProgramState, unobserved
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.shadows import CPU, META
@@ -125,8 +125,8 @@ def _is_available(is_available: Callable[[], bool]) -> bool:
 @contextlib.contextmanager
 def tensors_as_on_cuda(recorder: Recorder, state: ProgramState) -> Iterator[None]:
     with (
-        intercepted(torch.UntypedStorage, "resize_", lambda *args: _resize(recorder, *args)),
-        intercepted(torch.cuda, "is_available", _is_available),
+        in_this_thread(torch.UntypedStorage, "resize_", lambda *args: _resize(recorder, *args)),
+        in_this_thread(torch.cuda, "is_available", _is_available),
         recorder.streams.in_place_of_cudas(),
         _TensorMethods(recorder, state),
     ):

@@ -17,7 +17,7 @@ from torch.overrides import _get_current_function_mode_stack
 
 from latpred.workloads.torch.tracing.allocations import Role
 from latpred.workloads.torch.tracing.copies import parts_of
-from latpred.workloads.torch.tracing.intercepting import intercepted
+from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.program import ProgramState, unobserved
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.shadows import tensors_in
@@ -53,7 +53,7 @@ class Training:
         ]
         with contextlib.ExitStack() as stack:
             for handler in handlers:
-                stack.enter_context(intercepted(*handler))
+                stack.enter_context(in_this_thread(*handler))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             yield
