@@ -37,6 +37,8 @@ class Kernel(NamedTuple):
     phase: str = ""  # these two only in a torch step
     operator: str = ""
     cache: str = "cold"
+    # Fields that an autotuner adds to `shape`, in each of its configurations. The fastest counts.
+    configs: tuple[tuple[tuple[str, ShapeValue], ...], ...] = ()
     # Where `pricing` is "bandwidth": the arithmetic that it could be doing, for its interval.
     most_flops: float = 0.0
 

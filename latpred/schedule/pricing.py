@@ -123,6 +123,9 @@ class Pricer:
             return host_copy(kernel, self.gpu)
         if kernel.upcast:
             return self._upcast(kernel)
+        if kernel.configs:
+            tuned = (kernel._replace(shape=kernel.shape + x, configs=()) for x in kernel.configs)
+            return min(map(self.answer, tuned), key=float)
         try:
             answer = self._ask(kernel, self._backend_of(kernel))
             # The user's own measurement is right for the backend, whatever its tables hold.

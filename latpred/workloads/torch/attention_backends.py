@@ -63,6 +63,9 @@ class AttentionCall:
             pads_mask=backend == "efficient" and any(step % PADDED_TO for step in row_strides),
         )
 
+    def flash_takes_it(self, card: CardClass) -> bool:
+        return "flash" in self.switches.enabled and not self._obstacle("flash", card)
+
     def _order(self, card: CardClass) -> list[str]:
         usual = CUDNN_FIRST if card.prefers_cudnn else FLASH_FIRST
         return [name for name in self.switches.priority or usual if name in self.switches.enabled]

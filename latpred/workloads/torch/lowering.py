@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import re
 
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
@@ -16,6 +17,8 @@ from latpred.workloads.torch.graph import Graph, Invocation, Node
 
 _UNKNOWN_WIDTH_BYTES = 1  # of the dtypes that have no entry: torch's 8-bit and packed ones
 _PRODUCTS = ("gemm", "bmm", "grouped_gemm")
+# They go a column at a time, and may last so many products of their size. Rules of thumb.
+_FACTORISATIONS = {re.compile("svd|eig"): 500, re.compile("linalg|cholesky|solve|qr"): 20}
 _FROM_BYTES = "Not modelled: a bandwidth estimate."
 _FROM_FLOPS = "Not modelled: an estimate from its bytes, and its FLOPs in torch's registry."
 
@@ -130,12 +133,16 @@ def estimate(call: Invocation) -> Kernel:
         remark=_FROM_FLOPS if call.flops else _FROM_BYTES,
         flops=call.flops,
         bytes=float(moved),
-        most_flops=0.0 if call.flops else _flops_if_a_product(call, inputs),
+        most_flops=0.0 if call.flops else _most_flops(call, inputs),
     )
 
 
-def _flops_if_a_product(call: Invocation, inputs: list[Tensor]) -> float:
-    """Matrices of MK, KN and MN values take 2MNK, whichever of them is which."""
-    tensors = [*inputs, *call.outputs] * (2 if "linalg" in call.operator else 1)
-    sizes = sorted((x.numel for x in tensors if len(x.sizes) > 1), reverse=True)
-    return 2 * math.sqrt(math.prod(sizes[:3])) if len(sizes) > 2 else 0.0
+def _most_flops(call: Invocation, inputs: list[Tensor]) -> float:
+    """Those of a factorisation of its first matrix, or of a product of its largest ones."""
+    matrices = [x for x in inputs if len(x.sizes) > 1]
+    for kind, products in _FACTORISATIONS.items():
+        if matrices and kind.search(call.operator):
+            return products * 2.0 * matrices[0].numel * min(matrices[0].sizes[-2:])
+    sizes = sorted((x.numel for x in (*matrices, *call.outputs) if len(x.sizes) > 1), reverse=True)
+    # Matrices of MK, KN and MN values take 2MNK, whichever of them is which.
+    return 2 * math.sqrt(math.prod(sizes[:3])) if len(matrices) > 1 and len(sizes) > 2 else 0.0

@@ -27,9 +27,8 @@ from latpred.workloads.torch.stand_ins import check_stand_ins
 from latpred.workloads.torch.step import Choices, TorchStep
 from latpred.workloads.torch.summary import summarise
 from latpred.workloads.torch.traces import Traces
-from latpred.workloads.torch.variants import Program, Variants
+from latpred.workloads.torch.variants import MAX_MICRO_BATCHES, Program, Variants
 
-MAX_MICRO_BATCHES = 256
 _AUTOCAST_DTYPES = ("bf16", "fp16")
 _IN_FP32 = (
     "The module is in fp32, priced with TF32 off but for convolutions; dtype='bf16' prices it as "
@@ -42,6 +41,7 @@ class TracedStep:
 
     def __init__(self, traces: Traces) -> None:
         self._traces = traces
+        self._is_compiled = bool(traces.program and _is_compiled(traces.program.module))
         self._variants = Variants(traces.program, _retrace) if traces.program else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,7 +65,8 @@ class TracedStep:
         """The step on one GPU. The arguments are those of `predict_step`."""
         spec = resolve_gpu(gpu)
         choices = _checked(Choices(tf32, optimizer, compiled, cuda_graphs, launch_us))
-        step = self._traces.on(spec, compiled=bool(compiled))
+        choices = choices._replace(compiled=bool(compiled) or self._is_compiled)
+        step = self._traces.on(spec, compiled=choices.compiled)
         graph = step.graph
         if not graph.adds_optimizer:
             choices = choices._replace(optimizer=None)
@@ -75,6 +76,14 @@ class TracedStep:
         result.notes[:0] = unpriced(result.ops)
         result.notes.extend(_choice_notes(graph, choices, spec, result.host_bound))
         return result
+
+
+def _is_compiled(program: Any) -> bool:
+    """Whether it is what torch.compile returned, or a module after its own `compile()`."""
+    marks = getattr(program, "__dict__", {})
+    wrapped = hasattr(program, "_orig_mod") or "_torchdynamo_orig_callable" in marks
+    disabled = marks.get("_torchdynamo_disable")
+    return (wrapped and not disabled) or marks.get("_compiled_call_impl") is not None
 
 
 def _retrace(program: Program) -> Callable[[GpuSpec], TorchStep]:
@@ -93,8 +102,8 @@ def _choice_notes(graph: Graph, choices: Choices, gpu: GpuSpec, host_bound: bool
     waiting = next((node for node in graph.nodes if node.waits), None)
     if choices.cuda_graphs and waiting:
         yield (
-            f"{waiting.place} reads a value back from the GPU, which a CUDA graph cannot hold. "
-            "The wall time is as if it could."
+            f"{waiting.place} reads a value back from the GPU, or waits for a copy from the host, "
+            "which a CUDA graph cannot hold. The wall time is as if it could."
         )
     if host_bound and not choices.cuda_graphs and choices.launch_us == LAUNCH_US:
         yield (
@@ -228,7 +237,8 @@ def predict_step(
             (bitsandbytes'), "adafactor", "muon" (with AdamW for embeddings, the head and vectors)
             or None. It counts only with `train`.
         loss: Maps the output to a scalar. By default it is the output's `.loss`, or else its sum.
-        compiled: Prices the step as `torch.compile` would fuse it.
+        compiled: Prices the step as `torch.compile` would fuse it, as it is anyway if `module`
+            is a compiled one.
         predictor: A trained folder or the result of `load`, in place of the default model.
         micro_batches: Passes over such inputs whose gradients add up before the optimizer runs.
         cuda_graphs: Replays the whole step as one CUDA graph, which changes only the wall time.

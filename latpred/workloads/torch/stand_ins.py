@@ -31,6 +31,7 @@ class CustomCall(NamedTuple):
     # All of them by name, those first, with defaults and an autotuner's configuration.
     named: Mapping[str, Any]
     tensors: Sequence[Tensor]
+    configs: Sequence[Mapping[str, Any]] = ()  # all that its autotuner would try
 
     @property
     def dtype(self) -> str | None:
@@ -151,7 +152,19 @@ def from_learned(op: OwnOp, call: CustomCall) -> Kernel:
     """Raises if the call does not tell the op's fields."""
     given = {name: x for name, x in call.named.items() if isinstance(x, int | float | str)}
     known = _sizes(call.tensors) | given
-    return _kernel({"op": op.name, **{n: known[n] for n in op.field_names if n in known}}, call)
+    kernels: list[Kernel] = []
+    refusals: list[QueryError] = []
+    for config in call.configs or [{}]:
+        fields = {name: x for name, x in {**known, **config}.items() if name in op.field_names}
+        try:
+            kernels.append(_kernel({"op": op.name, **fields}, call))
+        except QueryError as error:  # its table may lack some of the configurations
+            refusals.append(error)
+    if not kernels:
+        raise refusals[0]
+    shared = tuple(x for x in kernels[0].shape if all(x in each.shape for each in kernels))
+    configs = tuple(tuple(x for x in each.shape if x not in shared) for each in kernels)
+    return kernels[0]._replace(shape=shared, configs=configs)
 
 
 def _sizes(tensors: Sequence[Tensor]) -> dict[str, int]:

@@ -60,7 +60,7 @@ def test_llamas_gemms_agree_with_predict_model():
     assert ours.loc["gemm", "gpu_time_ms"] == pytest.approx(theirs.loc["gemm", "gpu_time_ms"], 0.15)
     assert ours.loc["attention"].tolist() == pytest.approx(theirs.loc["attention"].tolist())
     assert eager.weights_gb == pytest.approx(served.weights_gb)
-    assert eager.tokens_per_s == pytest.approx(2048e3 / eager.gpu_time_ms)
+    assert eager.tokens_per_s == pytest.approx(2048e3 / eager.wall_ms)
 
 
 def test_bert():

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, bias
+from torch.utils._python_dispatch import _disable_current_modes
 
 from latpred.errors import QueryError
 from latpred.workloads.torch.attention_backends import MATH, PADDED_TO, AttentionCall
-from latpred.workloads.torch.cards import Switches
+from latpred.workloads.torch.cards import Switches, Target
 from latpred.workloads.torch.tracing.live_calls import describe
+from latpred.workloads.torch.tracing.patches import in_this_thread
 
 if TYPE_CHECKING:
     from latpred.workloads.torch.tracing.composites import CallContext
@@ -41,6 +43,10 @@ _UNFUSED = (
     "No fused kernel of this card takes some of the attention calls, or none is switched on, so "
     "they run unfused and hold all their scores in memory."
 )
+
+
+class NoKernel(QueryError, RuntimeError):
+    """Torch raises a RuntimeError, which a program may catch to try another backend."""
 
 
 def switches(unset_order: list[int] = _TORCHS_ORDER) -> Switches:
@@ -80,6 +86,40 @@ def _padded(x: Tensor) -> Tensor:
     return torch.nn.functional.pad(x, (0, PADDED_TO - x.shape[-1] % PADDED_TO))
 
 
+def _described(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, gqa: bool
+) -> AttentionCall:
+    return AttentionCall(
+        *(describe(q), describe(k), describe(v), None if mask is None else describe(mask)),
+        dropout=dropout > 0,
+        causal=causal,
+        enable_gqa=gqa,
+        needs_grad=torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
+        mask_needs_grad=mask is not None and mask.requires_grad,
+        switches=switches(_NO_ORDER),
+    )
+
+
+@contextlib.contextmanager
+def causal_biases(target: Target) -> Iterator[None]:
+    """`causal_lower_right` asks `can_use_flash_attention`, and without it builds a mask."""
+
+    def make(kind: Any, *args: Any) -> Any:
+        with _disable_current_modes():  # a subclass cannot take a tensor that a mode has made
+            return kind(*args)
+
+    def can_use(_: Any, call: Any, debug: bool = False) -> bool:
+        tensors = call.query, call.key, call.value, call.attn_mask
+        described = _described(*tensors, call.dropout, call.is_causal, call.enable_gqa)
+        return target.ask(described.flash_takes_it)
+
+    with (
+        in_this_thread(torch._C, "_can_use_flash_attention", can_use),
+        in_this_thread(bias, "CausalBias", make),
+    ):
+        yield
+
+
 def attention(
     context: CallContext,
     q: Tensor,
@@ -98,15 +138,7 @@ def attention(
         raise RuntimeError("the heads of keys and values must divide those of the queries")
     if context.tuned_attention:
         return FUSED_ATTENTION(q, k, v, mask, dropout_p, is_causal, scale=scale)[0]
-    call = AttentionCall(
-        *(describe(q), describe(k), describe(v), None if mask is None else describe(mask)),
-        dropout=dropout_p > 0,
-        causal=is_causal,
-        enable_gqa=enable_gqa,
-        needs_grad=torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)),
-        mask_needs_grad=mask is not None and mask.requires_grad,
-        switches=switches(_NO_ORDER),
-    )
+    call = _described(q, k, v, mask, dropout_p, is_causal, enable_gqa)
     route = context.target.ask(call.route)
     if route.refusal:
         raise NoKernel(f"No available kernel for its attention on this card: {route.refusal}")
@@ -124,7 +156,3 @@ def attention(
     number = context.target.number_of(call)  # a meta tensor has no values to scale
     output = FUSED_ATTENTION(q, k, v, mask, dropout_p, is_causal, scale=float(number))[0]
     return output[..., :width] if route.pads_heads else output
-
-
-class NoKernel(QueryError, RuntimeError):
-    """Torch raises a RuntimeError, which a program may catch to try another backend."""

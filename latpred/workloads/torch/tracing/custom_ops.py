@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
@@ -20,6 +19,7 @@ from latpred.schedule.kernel import Kernel
 from latpred.workloads.torch import stand_ins
 from latpred.workloads.torch.stand_ins import CustomCall, StandIns
 from latpred.workloads.torch.tracing.live_calls import describe, plain
+from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.shadows import CPU, META, tensors_in
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ _ON_ZEROS = (
     "unknown data."
 )
 
+_function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 _current: ContextVar[CustomOps | None] = ContextVar("custom_ops", default=None)
 
 
@@ -43,12 +44,14 @@ class CustomOps:
         self._called: dict[str, None] = {}
         self._learned: dict[str, OwnOp | None] = {}
         self._cpu_results: dict[object, Any] = {}
+        self._modes: list[Any] = []
         self.muted = False  # within an operator that is priced as a whole
         self.within = ""  # the triton_op whose launches are being recorded
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         self.recorder.stand_in = self._stand_in
+        self._modes = _function_modes()
         token = _current.set(self)
         try:
             yield
@@ -86,7 +89,7 @@ class CustomOps:
     def _stand_in(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Kernel, ...] | None:
         if func.namespace == "aten" and not self._is_named(func):
             return None
-        if self._is_opened(func):
+        if self._opened(func):
             self._called[func._schema.name] = None
             return ()
         schema = func._schema.arguments
@@ -94,25 +97,31 @@ class CustomOps:
         named |= {each.name: value for each, value in zip(schema, args, strict=False)}
         return self.kernels(custom_call(func._schema.name, args, named))
 
-    def _is_opened(self, func: Any) -> bool:
-        """A triton_op that nothing prices as a whole counts as what it launches."""
-        if self._is_named(func) or func.overloadpacket in flop_registry:
-            return False
-        definition = torch._library.custom_ops._maybe_get_opdef(func)
-        body = getattr(definition, "_init_fn", None)
-        return getattr(body, "__module__", "") == "torch._library.triton"
+    def _opened(self, func: Any) -> Callable[..., Any] | None:
+        """A triton_op that nothing prices as a whole counts as what its body launches."""
+        whole = self._is_named(func) or func.overloadpacket in flop_registry
+        return None if whole else _triton_op_body(func)
 
     def result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before = self.muted, self.within
         try:
-            if not self.muted and self._is_opened(func):
+            if not self.muted and (body := self._opened(func)):
                 self.within = func._schema.name
-                with self.recorder:
-                    return func._op_dk(torch._C.DispatchKey.Meta, *args, **kwargs)
+                with self._as_in_the_program():
+                    return body(*args, **kwargs)
             self.muted = True
             return self._opaque_result(func, args, kwargs)
         finally:
             self.muted, self.within = before
+
+    @contextlib.contextmanager
+    def _as_in_the_program(self) -> Iterator[None]:
+        """Each of the trace's modes steps aside while it handles a call."""
+        active = _function_modes()
+        with contextlib.ExitStack() as stack:
+            for mode in [*(mode for mode in self._modes if mode not in active), self.recorder]:
+                stack.enter_context(mode)
+            yield
 
     def _opaque_result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
@@ -125,9 +134,8 @@ class CustomOps:
             return None
         for key in [key for key, in_python in kernels.items() if in_python]:
             # Whatever a body cannot do without data or a GPU, the next way may.
-            with contextlib.suppress(Exception), _WithoutAddresses():
-                result = func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
-                return tree_map_only(torch.Tensor, _on_meta, result)
+            with contextlib.suppress(Exception):
+                return _result_of_body(func, key, args, kwargs)
         input_bytes = sum(x.numel() * x.element_size() for x in tensors_in((args, kwargs)))
         if kernels.keys() - {"CUDA"} and input_bytes <= _MOST_CPU_BYTES:
             with contextlib.suppress(Exception):
@@ -150,13 +158,21 @@ class CustomOps:
         return tree_map_only(torch.Tensor, _on_meta, self._cpu_results[key])
 
 
-class _WithoutAddresses(TorchFunctionMode):
-    """A meta tensor's address is 0, which native code would follow."""
+def _result_of_body(func: Any, key: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run its Python implementation for a device on meta tensors."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.data_ptr:
-            raise RuntimeError("a meta tensor has no address")
-        return func(*args, **kwargs or {})
+    def no_address(*_: Any) -> int:
+        raise RuntimeError("a meta tensor's address is 0, which native code would follow")
+
+    with torch._C.DisableTorchFunction(), in_this_thread(torch.Tensor, "data_ptr", no_address):
+        result = func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+    return tree_map_only(torch.Tensor, _on_meta, result)
+
+
+def _triton_op_body(func: Any) -> Callable[..., Any] | None:
+    definition = torch._library.custom_ops._maybe_get_opdef(func)
+    is_triton_op = definition and definition._init_fn.__module__ == "torch._library.triton"
+    return definition._abstract_fn if definition and is_triton_op else None
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,10 +18,12 @@ from torch.overrides import TorchFunctionMode
 
 from latpred.workloads.torch.cards import Target
 from latpred.workloads.torch.settings import TraceSettings
-from latpred.workloads.torch.tracing.attention import switched
+from latpred.workloads.torch.tracing.attention import causal_biases, switched
 from latpred.workloads.torch.tracing.autocast import POLICIES, Autocast
+from latpred.workloads.torch.tracing.compiled_regions import without_the_compiler
 from latpred.workloads.torch.tracing.composites import COMPOSITES, CallContext
 from latpred.workloads.torch.tracing.custom_ops import CustomOps
+from latpred.workloads.torch.tracing.higher_order import higher_order_operators
 from latpred.workloads.torch.tracing.installed import installed_kernels
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.triton_launches import triton_launches
@@ -114,10 +116,13 @@ def as_on_cuda(settings: TraceSettings, recorder: Recorder) -> Iterator[Autocast
                 torch._C._ForceDispatchKeyGuard(included, excluded),
                 autocast.in_place_of_torchs(),
                 switched(settings.switches) as target.switches,
-                custom.installed(),
+                causal_biases(target),
                 triton_launches(custom),
+                without_the_compiler(),
+                higher_order_operators(recorder, target),
                 installed_kernels(settings, recorder),
                 _OnMeta(),
+                custom.installed(),
             ):
                 yield autocast
         finally:

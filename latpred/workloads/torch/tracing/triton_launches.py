@@ -19,7 +19,9 @@ from latpred.workloads.torch.graph import Invocation
 from latpred.workloads.torch.lowering import estimate
 from latpred.workloads.torch.tracing.custom_ops import CustomOps, custom_call
 from latpred.workloads.torch.tracing.live_calls import describe
-from latpred.workloads.torch.tracing.patches import replaced
+from latpred.workloads.torch.tracing.patches import in_this_thread
+
+_CONFIGS = "latpred_configs"  # a keyword that passes through any heuristics to the launch
 
 
 @contextlib.contextmanager
@@ -28,22 +30,30 @@ def triton_launches(custom: CustomOps) -> Iterator[None]:
         if importlib.util.find_spec("triton"):
             runtime = importlib.import_module("triton.runtime")
             stack.enter_context(
-                replaced(runtime.JITFunction, "run", functools.partial(_launch, custom))
+                in_this_thread(runtime.JITFunction, "run", functools.partial(_launch, custom))
             )
-            stack.enter_context(replaced(runtime.Autotuner, "run", _untuned))
+            stack.enter_context(in_this_thread(runtime.Autotuner, "run", _untuned))
         # So that wrap_triton hands back the kernel itself.
         if switch := getattr(torch._library.triton, "set_wrap_triton_enabled", None):
             stack.enter_context(switch(False))
         yield
 
 
-def _untuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """Tuning needs the GPU, so the first configuration stands for the best."""
-    return tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
+def _untuned(_: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Tuning needs the GPU, so it launches the first configuration, and names the others."""
+    configs = [config.all_kwargs() for config in tuner.configs]
+    return tuner.fn.run(*args, **kwargs, **configs[0], **{_CONFIGS: configs})
 
 
 def _launch(
-    custom: CustomOps, kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any
+    custom: CustomOps,
+    _: Any,
+    kernel: Any,
+    /,
+    *args: Any,
+    grid: Any,
+    warmup: bool = False,
+    **kwargs: Any,
 ) -> None:
     if warmup or custom.muted:
         return
@@ -60,7 +70,9 @@ def _launch(
     writes = [x for key, x in tensors.items() if key in stored]
     reads = [x for key, x in tensors.items() if key not in stored]
     with torch.utils._python_dispatch._disable_current_modes():
-        kernels = custom.kernels(custom_call(name, args, bound.arguments | kwargs))
+        configs = kwargs.pop(_CONFIGS, ())
+        call = custom_call(name, args, bound.arguments | kwargs)
+        kernels = custom.kernels(call._replace(configs=configs))
         flops = _flops(kernel, args, own) if kernels is None else 0.0
     if kernels is None and tensors:
         label = f"{name} in {custom.within}" if custom.within else name
