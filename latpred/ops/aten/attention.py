@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from latpred.core.backends import SDPA
-from latpred.ops.aten.registry import AtenCall, Match, Unusable, find_rule, rule
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, find_rule, rule
 
 ANY_FUSED = "aten::_scaled_dot_product_fused_attention_overrideable"
 _RAGGED = "attention with ragged sequences, which are not recorded"
@@ -101,6 +101,31 @@ def flash_attention_tokens_first(call: AtenCall) -> Match:
     if any(map(call.has, ("q_offsets", "k_offsets", "used_keys", "alibi_slopes", "block_table"))):
         raise Unusable(_RAGGED)
     return _attention(call, top_left=False, heads_first=False)
+
+
+@rule(
+    "torch_attn::_varlen_attn(q, k, v, offsets, _, _, _, causal, _, window)",
+    "torch_attn::_varlen_attn_backward(grad, q, k, v, _, _, offsets, _, _, _, causal, _, _, "
+    "window)",
+    wrapper=True,
+)
+def packed_attention(call: AtenCall) -> Match:
+    """Flash on sequences that lie end to end. Their lengths are data, so they count as equal."""
+    bs = max(1, call.tensor("offsets").numel - 1)
+    tensors = {name: call.tensor(name, 3) for name in "qkv"}
+    batched = {
+        name: Tensor((bs, -(-x.sizes[0] // bs), *x.sizes[1:]), x.dtype)
+        for name, x in tensors.items()
+    }
+    left, right, *_ = *(call.integers("window") if call.args.get("window") else ()), -1, -1
+    args = {**call.args, **batched, "causal": bool(call.args.get("causal") or right == 0)}
+    found = _attention(call._replace(args=args), top_left=False, heads_first=False)
+    window = 0 if left < 0 or right < 0 else left + right + 1
+    return found._replace(
+        shape={**found.shape, "window": window},
+        stands_for="attention on packed sequences, as if of one length",
+        sdpa="flash",
+    )
 
 
 def as_backends_call(

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from latpred.ops.aten.tensors import Tensor
-from latpred.workloads.torch.cards import CardClass, Switches
+from latpred.workloads.torch.cards import Card, Switches
 
 MATH = "math"  # the unfused path
 FLASH_FIRST = ("flash", "efficient", MATH, "cudnn")
@@ -47,11 +47,11 @@ class AttentionCall:
     mask_needs_grad: bool
     switches: Switches
 
-    def backend(self, card: CardClass) -> str | None:
+    def backend(self, card: Card) -> str | None:
         """The first that is enabled and takes the call."""
         return next((name for name in self._order(card) if not self._obstacle(name, card)), None)
 
-    def route(self, card: CardClass) -> Route:
+    def route(self, card: Card) -> Route:
         backend = self.backend(card)
         if backend is None:
             reasons = [f"{name} {self._obstacle(name, card)}" for name in self._order(card)]
@@ -63,20 +63,20 @@ class AttentionCall:
             pads_mask=backend == "efficient" and any(step % PADDED_TO for step in row_strides),
         )
 
-    def flash_takes_it(self, card: CardClass) -> bool:
+    def flash_takes_it(self, card: Card) -> bool:
         return "flash" in self.switches.enabled and not self._obstacle("flash", card)
 
-    def _order(self, card: CardClass) -> list[str]:
+    def _order(self, card: Card) -> list[str]:
         usual = CUDNN_FIRST if card.prefers_cudnn else FLASH_FIRST
         return [name for name in self.switches.priority or usual if name in self.switches.enabled]
 
-    def _obstacle(self, backend: str, card: CardClass) -> str | None:
+    def _obstacle(self, backend: str, card: Card) -> str | None:
         if backend == MATH:
             return None
         return _any_kernel(self, card) or _OBSTACLES[backend](self, card)
 
 
-def _any_kernel(call: AttentionCall, card: CardClass) -> str | None:
+def _any_kernel(call: AttentionCall, card: Card) -> str | None:
     """Each of these functions says what keeps a backend from a call, if anything does."""
     q, k, v = tensors = call.q, call.k, call.v
     if not card.fuses_attention:
@@ -96,7 +96,7 @@ def _is_grouped(call: AttentionCall) -> bool:
     return not call.q.sizes[1] == call.k.sizes[1] == call.v.sizes[1]
 
 
-def _flash(call: AttentionCall, card: CardClass) -> str | None:
+def _flash(call: AttentionCall, card: Card) -> str | None:
     head_dim, widest = call.q.sizes[-1], _WIDEST_ROCM_HEAD if card.rocm else _WIDEST_HEAD
     if not card.has_flash:
         return "needs compute capability 8.0"
@@ -116,7 +116,7 @@ def _flash(call: AttentionCall, card: CardClass) -> str | None:
     return None
 
 
-def _efficient(call: AttentionCall, card: CardClass) -> str | None:
+def _efficient(call: AttentionCall, card: Card) -> str | None:
     dtype, widths = call.q.dtype, (call.q.sizes[-1], call.v.sizes[-1])
     if dtype not in (*_HALVES, "fp32") or (dtype == "bf16" and not card.has_flash):
         return f"takes no {dtype} on this card"
@@ -133,7 +133,7 @@ def _efficient(call: AttentionCall, card: CardClass) -> str | None:
     return None
 
 
-def _cudnn(call: AttentionCall, card: CardClass) -> str | None:
+def _cudnn(call: AttentionCall, card: Card) -> str | None:
     widths = call.q.sizes[-1], call.v.sizes[-1]
     widest = _WIDEST_HEAD if card.prefers_cudnn else _WIDEST_CUDNN_HEAD
     if card.rocm or not card.has_flash:
@@ -151,7 +151,7 @@ def _cudnn(call: AttentionCall, card: CardClass) -> str | None:
     return None
 
 
-_OBSTACLES: dict[str, Callable[[AttentionCall, CardClass], str | None]] = {
+_OBSTACLES: dict[str, Callable[[AttentionCall, Card], str | None]] = {
     "flash": _flash,
     "efficient": _efficient,
     "cudnn": _cudnn,

@@ -5,39 +5,41 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol, TypeVar
 
+from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 
 Answer = TypeVar("Answer", bound=Hashable)
 
+# One card for each way in which torch treats the common ones.
+USUAL_GPUS = ("H100-SXM", "A100-SXM4-80GB", "RTX4090", "T4", "P100-PCIE-16GB", "MI300X")
 
-class CardClass(NamedTuple):
-    """Cards on which torch makes the same choices. The defaults are those of an A100."""
-
-    tensor_cores: bool = True
-    has_flash: bool = True  # and bf16: Ampere or later
-    prefers_cudnn: bool = False  # for attention
-    small_sm: bool = False  # with about 100 kB of shared memory
-    rocm: bool = False
-    fuses_attention: bool = True
+_BEFORE_AOTRITON = ("gfx900", "gfx906", "gfx908")  # which has ROCm's attention kernels
 
 
-HOPPER = CardClass(prefers_cudnn=True)
-# By the start of a card's family. The first that matches counts, and a new one is like an A100.
-CLASSES = {
-    ("9.", "10."): HOPPER,
-    ("8.0", "8.7"): CardClass(),
-    ("8.", "12."): CardClass(small_sm=True),
-    ("7.",): CardClass(has_flash=False),
-    ("5.", "6."): CardClass(has_flash=False, tensor_cores=False),
-    # AOTriton, which has ROCm's kernels, starts at the MI200s.
-    ("gfx900", "gfx906", "gfx908"): CardClass(rocm=True, has_flash=False, fuses_attention=False),
-    ("gfx",): CardClass(rocm=True),
-}
+class Card(NamedTuple):
+    """A GPU, with the traits that torch's choices depend on."""
+
+    gpu: GpuSpec
+    tensor_cores: bool
+    has_flash: bool  # and bf16: Ampere or later
+    prefers_cudnn: bool  # for attention
+    small_sm: bool  # with about 100 kB of shared memory
+    rocm: bool
+    fuses_attention: bool
 
 
-def class_of(gpu: GpuSpec) -> CardClass:
-    listed = (card for starts, card in CLASSES.items() if gpu.family.startswith(starts))
-    return next(listed, CardClass(rocm=gpu.vendor == "amd"))
+def card_of(gpu: GpuSpec) -> Card:
+    """One of a new or an unstated compute capability is like an A100."""
+    family = gpu.family
+    return Card(
+        gpu,
+        tensor_cores=not family.startswith(("5.", "6.")),
+        has_flash=not family.startswith(("5.", "6.", "7.", *_BEFORE_AOTRITON)),
+        prefers_cudnn=family in ("9.0", "10.0"),
+        small_sm=family in ("8.6", "8.7", "8.9", "12.0"),
+        rocm=gpu.vendor == "amd",
+        fuses_attention=family not in _BEFORE_AOTRITON,
+    )
 
 
 class Switches(NamedTuple):
@@ -49,20 +51,20 @@ class Switches(NamedTuple):
 
 
 class Choice(Protocol):
-    def backend(self, card: CardClass) -> str | None: ...
+    def backend(self, card: Card) -> str | None: ...
 
 
 class Target:
     """What one trace is made for, and all that it has asked about that."""
 
-    def __init__(self, card: CardClass = HOPPER, compiled: bool = False) -> None:
-        self.made_for = card, compiled
+    def __init__(self, card: Card | None = None, compiled: bool = False) -> None:
+        self.made_for = card or card_of(resolve_gpu(USUAL_GPUS[0])), compiled
         self.switches: Switches | None = None  # as they were when it started
-        self._answers: dict[Callable[[CardClass], Hashable], Hashable] = {}
+        self._answers: dict[Callable[[Card], Hashable], Hashable] = {}
         self._asked_if_compiled = False
         self._numbers: dict[Choice, int] = {}
 
-    def ask(self, question: Callable[[CardClass], Answer]) -> Answer:
+    def ask(self, question: Callable[[Card], Answer]) -> Answer:
         """A card that answers otherwise gets a trace of its own. The question must pickle."""
         answer = self._answers[question] = question(self.made_for[0])
         return answer
@@ -72,7 +74,7 @@ class Target:
         self._asked_if_compiled = True
         return self.made_for[1]
 
-    def holds_for(self, card: CardClass, compiled: bool) -> bool:
+    def holds_for(self, card: Card, compiled: bool) -> bool:
         if self._asked_if_compiled and compiled != self.made_for[1]:
             return False
         return all(question(card) == answer for question, answer in self._answers.items())
@@ -81,10 +83,14 @@ class Target:
         """Put off a choice of backend that changes a call's time, and nothing else in the trace."""
         return self._numbers.setdefault(choice, len(self._numbers))
 
-    def backends(self, card: CardClass) -> tuple[str, ...]:
+    def backend_of(self, number: int) -> str | None:
+        """Make that choice after all, for a program that can tell."""
+        return self.ask(list(self._numbers)[number].backend)
+
+    def backends(self, card: Card) -> tuple[str, ...]:
         """Those choices, by their numbers, on a card that the trace holds for."""
         return tuple(str(choice.backend(card)) for choice in self._numbers)
 
 
-def has_flash(card: CardClass) -> bool:
+def has_flash(card: Card) -> bool:
     return card.has_flash

@@ -12,11 +12,11 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.ops import OPS
 from latpred.ops.aten import elementwise
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, find_rule, is_list, lower
+from latpred.ops.query import Query, check_shape, query_work
 from latpred.schedule.kernel import Kernel, as_op
 from latpred.workloads.torch.graph import Graph, Invocation, Node
 
 _UNKNOWN_WIDTH_BYTES = 1  # of the dtypes that have no entry: torch's 8-bit and packed ones
-_PRODUCTS = ("gemm", "bmm", "grouped_gemm")
 # They go a column at a time, and may last so many products of their size. Rules of thumb.
 _FACTORISATIONS = {re.compile("svd|eig"): 500, re.compile("linalg|cholesky|solve|qr"): 20}
 _FROM_BYTES = "Not modelled: a bandwidth estimate."
@@ -88,16 +88,12 @@ def _matches(call: Invocation, tf32: bool | None) -> list[Match]:
 
 
 def _flops(found: Match) -> float:
-    """The FLOPs of a product in a dtype that no op of ours takes."""
-    size = {name: value for name, value in found.shape.items() if type(value) is int}
-    if found.op in _PRODUCTS:
-        return 2.0 * math.prod(size.get(name, 1) for name in ("bs", "M", "N", "K"))
-    if found.op == "conv2d":
-        pixels = size["bs"] * size["height"] * size["width"] / size["stride"] ** 2
-        return (
-            2.0 * pixels * size["c_out"] * size["c_in"] / size["groups"] * size["kernel_size"] ** 2
-        )
-    return 0.0
+    """The FLOPs of a product or a convolution in a dtype that no op of ours takes."""
+    op = OPS[found.op]
+    if op.kind == "elementwise":
+        return 0.0
+    query = Query(op.name, "", "fp32", check_shape(op, found.shape, "fp32"))
+    return float(query_work(query).flops)
 
 
 def tensors_of(value: object) -> list[Tensor]:

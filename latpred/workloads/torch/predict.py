@@ -16,7 +16,7 @@ from latpred.errors import QueryError
 from latpred.ops.query import check_dtype
 from latpred.schedule.pricing import PredictorLike, Pricer
 from latpred.workloads.doubts import unpriced
-from latpred.workloads.torch.cards import CardClass, class_of
+from latpred.workloads.torch.cards import card_of
 from latpred.workloads.torch.graph import Graph
 from latpred.workloads.torch.launches import LAUNCH_US
 from latpred.workloads.torch.lowering import with_quantised_linears
@@ -46,10 +46,6 @@ class TracedStep:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_variants": None}  # they hold the program, and few programs pickle
-
-    @property
-    def _step(self) -> TorchStep:
-        return self._traces.on(resolve_gpu("RTX4090"))
 
     def predict(
         self,
@@ -87,13 +83,14 @@ def _is_compiled(program: Any) -> bool:
 
 
 def _retrace(program: Program) -> Callable[[GpuSpec], TorchStep]:
-    """Each class of card is traced when it is first asked for."""
-    by_class: dict[CardClass, Traces] = {}
+    """It is traced when a card first asks for it."""
+    made: list[Traces] = []
 
     def on(gpu: GpuSpec) -> TorchStep:
-        if (card := class_of(gpu)) not in by_class:
-            by_class[card] = Traces(program, [gpu])
-        return by_class[card].on(gpu)
+        if not made:
+            made.append(Traces(program, [gpu]))
+        made[0].add(card_of(gpu))
+        return made[0].on(gpu)
 
     return on
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.memory import Live
 from latpred.errors import QueryError
 from latpred.ops.aten.attention import ANY_FUSED, as_backends_call
 from latpred.schedule.kernel import Kernel
 from latpred.schedule.launches import Schedule
-from latpred.workloads.torch.cards import CLASSES, CardClass, Target, class_of
+from latpred.workloads.torch.cards import USUAL_GPUS, Card, Target, card_of
 from latpred.workloads.torch.graph import Graph, Node
 from latpred.workloads.torch.step import Choices, TorchStep
 from latpred.workloads.torch.tracing import trace
@@ -39,7 +40,7 @@ class _ReplacedByCompiler(TorchStep):
 
 
 class Traces:
-    def __init__(self, program: Program, gpus: Iterable[GpuSpec] | None = None) -> None:
+    def __init__(self, program: Program, gpus: Sequence[GpuSpec] = ()) -> None:
         """Trace it for these cards, or for all the usual ones, before its owner can change it.
 
         Raises if it can be traced for none of them.
@@ -49,10 +50,9 @@ class Traces:
         self._traces: list[_Trace] = []
         self._steps: dict[object, TorchStep] = {}
         self._stored_bytes: float | None = None
-        for card in CLASSES.values() if gpus is None else map(class_of, gpus):
-            for compiled in (False, True):
-                if not self._find(card, compiled) and (gpus or self._is_usual(card)):
-                    self._traces.append(self._trace(card, compiled))
+        for card in map(card_of, gpus or map(resolve_gpu, USUAL_GPUS)):
+            for compiled in (False, True) if gpus or self._can_run(card) else ():
+                self.add(card, compiled)
         failures = [x.outcome for x in self._traces if isinstance(x.outcome, QueryError)]
         if len(failures) == len(self._traces):
             raise failures[0]
@@ -64,7 +64,7 @@ class Traces:
 
     def on(self, gpu: GpuSpec, *, compiled: bool = False) -> TorchStep:
         """The step on that card. Its `graph` is the one that `compiled` asks for."""
-        card = class_of(gpu)
+        card = card_of(gpu)
         asked = self._for_card(gpu, card, compiled)
         other = asked if compiled else self._find(card, True) or asked
         key = tuple((x.target, x.target.backends(card)) for x in (asked, other))
@@ -83,20 +83,20 @@ class Traces:
         vars(stored).update(vars(self), _steps={}, _stored_bytes=stored_bytes)
         return stored
 
-    def _graph(self, traced: _Trace, card: CardClass) -> Graph:
+    def _graph(self, traced: _Trace, card: Card) -> Graph:
         graph = _with_backends(traced, card)
         stored_bytes = self._stored_bytes or graph.stored_bytes
         return dataclasses.replace(graph, stored_bytes=stored_bytes)
 
-    def _is_usual(self, card: CardClass) -> bool:
-        """Most programs would be traced twice for the sake of the others."""
+    def _can_run(self, card: Card) -> bool:
+        """Most programs in bf16 would be traced twice, for cards that lack it."""
         graphs = [x.outcome for x in self._traces if isinstance(x.outcome, Graph)]
-        return card.fuses_attention and (card.has_flash or not any(map(_needs_bf16, graphs)))
+        return card.has_flash or not any(map(_needs_bf16, graphs))
 
-    def _find(self, card: CardClass, compiled: bool) -> _Trace | None:
+    def _find(self, card: Card, compiled: bool) -> _Trace | None:
         return next((x for x in self._traces if x.target.holds_for(card, compiled)), None)
 
-    def _for_card(self, gpu: GpuSpec, card: CardClass, compiled: bool) -> _Trace:
+    def _for_card(self, gpu: GpuSpec, card: Card, compiled: bool) -> _Trace:
         if found := self._find(card, compiled):
             return found
         first = next(x for x in self._traces if isinstance(x.outcome, Graph))
@@ -105,10 +105,15 @@ class Traces:
                 f"{gpu.id} runs this step with other kernels, so it needs a trace of its own, but "
                 "the program has changed or is gone. Use predict_step for this card."
             )
-        self._traces.append(self._trace(card, compiled))
-        return self._traces[-1]
+        return self.add(card, compiled)
 
-    def _trace(self, card: CardClass, compiled: bool) -> _Trace:
+    def add(self, card: Card, compiled: bool = False) -> _Trace:
+        """Trace the program as it is now, unless a trace holds for that card."""
+        if not (found := self._find(card, compiled)):
+            self._traces.append(found := self._trace(card, compiled))
+        return found
+
+    def _trace(self, card: Card, compiled: bool) -> _Trace:
         assert self.program
         module, args, kwargs, settings, _ = self.program
         target = Target(card, compiled)
@@ -127,7 +132,7 @@ def _needs_bf16(graph: Graph) -> bool:
     return "bf16" in (graph.dtype, graph.autocast)
 
 
-def _with_backends(traced: _Trace, card: CardClass) -> Graph:
+def _with_backends(traced: _Trace, card: Card) -> Graph:
     """Its graph, in which each call of fused attention has become that of the card's backend."""
     graph = traced.outcome
     if isinstance(graph, QueryError):

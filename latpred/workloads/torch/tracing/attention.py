@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, bias
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import _disable_current_modes
 
 from latpred.errors import QueryError
@@ -33,7 +34,7 @@ _BACKENDS = {
     "cudnn": ("cudnn", SDPBackend.CUDNN_ATTENTION.value),
 }
 _NAMES = {number: name for name, (_, number) in _BACKENDS.items()}
-_OTHER = SDPBackend.OVERRIDEABLE.value
+_OTHER = len(_NAMES)  # the backend of other devices, which comes last
 _TORCHS_ORDER = [*_NAMES, _OTHER]
 # Stands for the card's own order while tracing, so that any order that a program sets is seen.
 _NO_ORDER = [*_TORCHS_ORDER[:3], _OTHER, _TORCHS_ORDER[3]]
@@ -116,6 +117,26 @@ def causal_biases(target: Target) -> Iterator[None]:
     with (
         in_this_thread(torch._C, "_can_use_flash_attention", can_use),
         in_this_thread(bias, "CausalBias", make),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def checkpoint_policies(target: Target) -> Iterator[None]:
+    """Selective checkpointing keeps the results of operators by name, so it must see the card's."""
+
+    def start(original: Any, mode: Any, policy: Any, *args: Any, **kwargs: Any) -> None:
+        def translated(context: Any, func: Any, *inputs: Any, **named: Any) -> Any:
+            if func is FUSED_ATTENTION and target.backends(target.made_for[0]):
+                backend = target.backend_of(int(named["scale"]))
+                func = getattr(aten, f"_scaled_dot_product_{backend}_attention").default
+            return policy(context, func, *inputs, **named)
+
+        original(mode, translated, *args, **kwargs)
+
+    with (
+        in_this_thread(checkpoint._CachingTorchDispatchMode, "__init__", start),
+        in_this_thread(checkpoint._CachedTorchDispatchMode, "__init__", start),
     ):
         yield
 

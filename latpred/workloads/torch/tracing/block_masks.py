@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
@@ -77,5 +76,8 @@ def _edges(blocks: Tensor, block: int, length: int) -> Tensor:
 
 
 def _evaluated(mask_mod: Callable[..., Tensor], on_shadows: _OnShadows, *indices: Tensor) -> Tensor:
+    # Torch 2.5 has it elsewhere, and should still trace all else.
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
     with torch._C._EnableTorchFunction(), on_shadows, TransformGetItemToIndex():
         return _vmap_for_bhqkv(mask_mod, prefix=())(*indices).contiguous()

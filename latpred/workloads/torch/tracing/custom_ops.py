@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -45,8 +46,10 @@ class CustomOps:
         self._learned: dict[str, OwnOp | None] = {}
         self._cpu_results: dict[object, Any] = {}
         self._modes: list[Any] = []
-        self.muted = False  # within an operator that is priced as a whole
-        self.within = ""  # the triton_op whose launches are being recorded
+        self._bodies: dict[Any, Callable[..., Any] | None] = {}
+        # Within an operator that is priced as a whole: the Triton kernels that it has launched.
+        self.muted: list[str] | None = None
+        self.within = ""  # the operator whose launches are being recorded
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -89,7 +92,7 @@ class CustomOps:
     def _stand_in(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Kernel, ...] | None:
         if func.namespace == "aten" and not self._is_named(func):
             return None
-        if self._opened(func):
+        if self._bodies.get(func):
             self._called[func._schema.name] = None
             return ()
         schema = func._schema.arguments
@@ -97,30 +100,52 @@ class CustomOps:
         named |= {each.name: value for each, value in zip(schema, args, strict=False)}
         return self.kernels(custom_call(func._schema.name, args, named))
 
-    def _opened(self, func: Any) -> Callable[..., Any] | None:
-        """A triton_op that nothing prices as a whole counts as what its body launches."""
-        whole = self._is_named(func) or func.overloadpacket in flop_registry
-        return None if whole else _triton_op_body(func)
+    def _opened(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+        """The body of an operator that counts as what it launches, as nothing prices it whole.
+
+        That is a triton_op, or one that launches a Triton kernel which has a stand-in.
+        """
+        if func not in self._bodies:
+            whole = self._is_named(func) or func.overloadpacket in flop_registry
+            body = None if whole else _triton_op_body(func) or self._launcher(func, args, kwargs)
+            self._bodies[func] = body
+        return self._bodies[func]
+
+    def _launcher(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+        kernels = {name for name in self._functions if "::" not in name}
+        for body in _python_bodies(func)[:1] if kernels else ():
+            self.muted = []
+            with contextlib.suppress(Exception), self._rehearsing():
+                body(*args, **kwargs)
+                return body if kernels.intersection(self.muted) else None
+        return None
 
     def result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before = self.muted, self.within
         try:
-            if not self.muted and (body := self._opened(func)):
-                self.within = func._schema.name
-                with self._as_in_the_program():
+            if self.muted is None and (body := self._opened(func, args, kwargs)):
+                self.muted, self.within = None, func._schema.name
+                with self._as_in_the_program(), self.recorder:
                     return body(*args, **kwargs)
-            self.muted = True
+            self.muted = []
             return self._opaque_result(func, args, kwargs)
         finally:
             self.muted, self.within = before
 
     @contextlib.contextmanager
     def _as_in_the_program(self) -> Iterator[None]:
-        """Each of the trace's modes steps aside while it handles a call."""
+        """The modes that make a meta tensor pass for CUDA's are off while a call is recorded."""
         active = _function_modes()
         with contextlib.ExitStack() as stack:
-            for mode in [*(mode for mode in self._modes if mode not in active), self.recorder]:
-                stack.enter_context(mode)
+            for mode in self._modes:
+                if mode not in active:
+                    stack.enter_context(mode)
+            yield
+
+    @contextlib.contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        """For running a body on meta tensors, unrecorded."""
+        with self._as_in_the_program(), in_this_thread(torch.Tensor, "data_ptr", _no_address):
             yield
 
     def _opaque_result(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -132,10 +157,10 @@ class CustomOps:
         name, kernels = func._schema.name, _registered_kernels(func)
         if not func._schema.returns:
             return None
-        for key in [key for key, in_python in kernels.items() if in_python]:
+        for body in _python_bodies(func):
             # Whatever a body cannot do without data or a GPU, the next way may.
-            with contextlib.suppress(Exception):
-                return _result_of_body(func, key, args, kwargs)
+            with contextlib.suppress(Exception), self._rehearsing():
+                return tree_map_only(torch.Tensor, _on_meta, body(*args, **kwargs))
         input_bytes = sum(x.numel() * x.element_size() for x in tensors_in((args, kwargs)))
         if kernels.keys() - {"CUDA"} and input_bytes <= _MOST_CPU_BYTES:
             with contextlib.suppress(Exception):
@@ -158,15 +183,22 @@ class CustomOps:
         return tree_map_only(torch.Tensor, _on_meta, self._cpu_results[key])
 
 
-def _result_of_body(func: Any, key: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run its Python implementation for a device on meta tensors."""
+def _python_bodies(func: Any) -> list[Callable[..., Any]]:
+    """Its implementations in Python, CUDA's first."""
+    if definition := torch._library.custom_ops._maybe_get_opdef(func):
+        by_device = definition._backend_fns
+        return [by_device[device] for device in ("cuda", None, "cpu") if device in by_device]
 
-    def no_address(*_: Any) -> int:
-        raise RuntimeError("a meta tensor's address is 0, which native code would follow")
+    def registered(key: str, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # a mode would call the operator afresh
+            return func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
 
-    with torch._C.DisableTorchFunction(), in_this_thread(torch.Tensor, "data_ptr", no_address):
-        result = func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
-    return tree_map_only(torch.Tensor, _on_meta, result)
+    kernels = _registered_kernels(func)
+    return [functools.partial(registered, key) for key, in_python in kernels.items() if in_python]
+
+
+def _no_address(*_: Any) -> int:
+    raise RuntimeError("a meta tensor's address is 0, which native code would follow")
 
 
 def _triton_op_body(func: Any) -> Callable[..., Any] | None:

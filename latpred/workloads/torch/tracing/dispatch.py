@@ -18,8 +18,9 @@ from torch.overrides import TorchFunctionMode
 
 from latpred.workloads.torch.cards import Target
 from latpred.workloads.torch.settings import TraceSettings
-from latpred.workloads.torch.tracing.attention import causal_biases, switched
+from latpred.workloads.torch.tracing.attention import causal_biases, checkpoint_policies, switched
 from latpred.workloads.torch.tracing.autocast import POLICIES, Autocast
+from latpred.workloads.torch.tracing.card_queries import card_queries
 from latpred.workloads.torch.tracing.compiled_regions import without_the_compiler
 from latpred.workloads.torch.tracing.composites import COMPOSITES, CallContext
 from latpred.workloads.torch.tracing.custom_ops import CustomOps
@@ -117,6 +118,8 @@ def as_on_cuda(settings: TraceSettings, recorder: Recorder) -> Iterator[Autocast
                 autocast.in_place_of_torchs(),
                 switched(settings.switches) as target.switches,
                 causal_biases(target),
+                checkpoint_policies(target),
+                card_queries(target),
                 triton_launches(custom),
                 without_the_compiler(),
                 higher_order_operators(recorder, target),

@@ -72,6 +72,10 @@ class _Call:
     sparsity: Sparsity | None = None  # None where it runs unfused
     has_flash: bool = True
 
+    def without_values(self) -> contextlib.AbstractContextManager[Any]:
+        """Nothing branches on the unfused version's masks, which take seconds to work out."""
+        return in_this_thread(self.recorder.shadows, "is_small", lambda *_: False)
+
     def launch(self, reads: list[Tensor], writes: list[Tensor], *, backward: bool) -> None:
         assert self.sparsity
         q, k, v = map(describe, reads[:3])
@@ -93,7 +97,10 @@ class _FlexAttention(torch.autograd.Function):
             results = output, *(q.new_empty(sizes[:3], dtype=torch.float32) for _ in range(2))
             call.launch([q, k, v], list(results[:2]), backward=False)
         else:
-            results = _UNFUSED.sdpa_dense(q, k, v, call.score_mod, call.block_mask, call.scale, {})
+            with call.without_values():
+                results = _UNFUSED.sdpa_dense(
+                    q, k, v, call.score_mod, call.block_mask, call.scale, {}
+                )
         ctx.call, ctx.trained = call, trained
         ctx.save_for_backward(q, k, v, *results[:2])
         ctx.mark_non_differentiable(*results[2:_RESULTS])
@@ -116,9 +123,10 @@ class _FlexAttention(torch.autograd.Function):
 
         of_logsumexp = torch.zeros_like(saved[4]) if of_logsumexp is None else of_logsumexp
         functions = call.score_mod, derivative, call.block_mask
-        grads = _UNFUSED.sdpa_dense_backward(
-            *saved, of_output, of_logsumexp, *functions, call.scale, {}, (), ()
-        )
+        with call.without_values():
+            grads = _UNFUSED.sdpa_dense_backward(
+                *saved, of_output, of_logsumexp, *functions, call.scale, {}, (), ()
+            )
         return None, *grads[:3], *of_trained
 
 
@@ -141,13 +149,14 @@ class _HeldTensors(TorchFunctionMode):
         return result
 
 
-def _held_by(score_mod: Callable[..., Tensor]) -> list[Tensor]:
+def _held_by(score_mod: Callable[..., Tensor]) -> tuple[list[Tensor], bool]:
+    """Its tensors, and whether it changes a score at all."""
     with _disable_current_modes(), torch.no_grad():
         given = [torch.empty((), dtype=x, device=META) for x in (torch.float32, *[torch.int] * 4)]
         held = _HeldTensors(given)
         with held:
-            score_mod(*given)
-    return held.found
+            score = score_mod(*given)
+    return held.found, score is not given[0]
 
 
 def flex_attention(
@@ -162,7 +171,8 @@ def flex_attention(
     *_: Any,
 ) -> Any:
     """In place of torch's higher-order operator, whose arguments follow the first two."""
-    call = _Call(recorder, score_mod, block_mask, scale, _held_by(score_mod))
+    held, modifies = _held_by(score_mod)
+    call = _Call(recorder, score_mod, block_mask, scale, held)
     if _is_fused(target):
         call.has_flash = q.element_size() == 2 and target.ask(has_flash)
         try:
@@ -170,7 +180,7 @@ def flex_attention(
         except UnknownValue:
             call.sparsity = Sparsity()
             recorder.note(_DENSE)
-        if score_mod is not _PUBLIC._identity:
+        if modifies:
             recorder.note(_MODIFIED)
     else:
         recorder.note(_NOT_COMPILED)

@@ -55,9 +55,11 @@ def _launch(
     warmup: bool = False,
     **kwargs: Any,
 ) -> None:
-    if warmup or custom.muted:
-        return
     name, signature = kernel.fn.__name__, inspect.signature(kernel.fn)
+    if custom.muted is not None:
+        custom.muted.append(name)
+    if warmup or custom.muted is not None:
+        return
     own = {key: value for key, value in kwargs.items() if key in signature.parameters}
     bound = signature.bind(*args, **own)
     bound.apply_defaults()

@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.attention.bias import causal_lower_right  # noqa: E402
+from torch.utils import checkpoint  # noqa: E402
 
 import latpred  # noqa: E402
 from small_modules import Apply, calls, linear, meta, step  # noqa: E402
@@ -197,3 +198,34 @@ def test_a_causal_mask_from_the_lower_right_goes_to_flash_where_there_is_one():
     traced = latpred.trace_step(attend, (q, k))
     assert calls(traced.predict("H100"), "causal", "kv_len", op="attention") == {(True, 512): 1}
     assert [backends(traced.predict(gpu)) for gpu in ("H100", "T4")] == ["flash", "efficient"]
+
+
+def test_packed_sequences_are_flash_attention_on_each():
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+    q, offsets = (
+        meta(8192, 16, 64, dtype=BF16, grad=True),
+        torch.arange(9, dtype=torch.int32) * 1024,
+    )
+
+    def attend(q, offsets):
+        return varlen.varlen_attn(q, q, q, offsets, offsets, 1024, 1024, window_size=(-1, 0))
+
+    assert calls(step(attend, q, offsets, train=True), "phase", "bs", "seq", "causal") == {
+        ("forward", 8, 1024, True): 1,
+        ("backward", 8, 1024, True): 1,
+    }
+
+
+def test_selective_checkpointing_sees_the_operator_of_the_cards_backend():
+    def saving_flash():
+        saved = [torch.ops.aten._scaled_dot_product_flash_attention.default]
+        return checkpoint.create_selective_checkpoint_contexts(saved)
+
+    def block(q):
+        return checkpoint.checkpoint(
+            lambda q: sdpa(q, q, q).sin(), q, use_reentrant=False, context_fn=saving_flash
+        )
+
+    traced = latpred.trace_step(block, meta(2, 8, 64, 64, dtype=BF16, grad=True), train=True)
+    launched = [calls(traced.predict(gpu), "op")["attention"] for gpu in ("A100-80GB", "H100")]
+    assert launched == [2, 3]  # cuDNN's is not in the list, and so runs again

@@ -92,3 +92,25 @@ def test_a_learned_kernel_is_priced_in_the_configuration_that_its_autotuner_woul
     for options, kernel, block in (({}, tuned, 1024), ({"BLOCK": 512}, double_kernel, 512)):
         result = step(functools.partial(launch, kernel, **options), X)
         assert result.gpu_time_ms == pytest.approx(0.004 + 2**24 / block * 4e-6)
+
+
+@torch.library.custom_op("triton_test::without_fake", mutates_args=())
+def without_fake(x: torch.Tensor) -> torch.Tensor:
+    assert x.is_cuda
+    return launch(tuned, x)
+
+
+def test_a_custom_operator_is_opened_only_for_a_kernel_that_has_a_stand_in():
+    assert step(without_fake, X).notes[0].startswith("triton_test::without_fake")
+    stand_ins = {"double_kernel": lambda x, out, n: {"op": "gelu", "numel": n}}
+    assert calls(step(without_fake, X, stand_ins=stand_ins), "op") == {"gelu": 1}
+
+
+def test_a_launcher_may_ask_about_its_card():
+    def by_card(x):
+        sms = torch.cuda.get_device_properties(x.device).multi_processor_count
+        return x[: sms * (2 if torch.cuda.get_device_capability() >= (8, 9) else 1)].relu()
+
+    traced = latpred.trace_step(by_card, X)
+    sizes = [traced.predict(gpu).ops["numel"].item() for gpu in ("H100", "A100-80GB", "L4")]
+    assert sizes == [2 * 132, 108, 2 * 58]
