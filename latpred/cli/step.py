@@ -165,12 +165,11 @@ def step(
                     launch_us=LAUNCH_US if launch_us is None else launch_us,
                     predictor=predictor,
                 )
-                notes = [*result.notes, *built.notes]
                 if lacks_dtype:
-                    notes.append(f"{spec.id} has no {source.dtype}, so it runs in {result.dtype}.")
-                results.append(
-                    dataclasses.replace(result, phase=mode, bs=bs, seq=built.seq, notes=notes)
-                )
+                    result.notes.append(
+                        f"{spec.id} has no {source.dtype}, so it runs in {result.dtype}."
+                    )
+                results.append(_as_built(result, built, mode, bs))
     save_timeline(timeline, results)
     if as_json:
         records = [result.to_dict() for result in results]
@@ -183,6 +182,20 @@ def step(
 
         save(plot_step(results), plot)
         say(f"Wrote {plot}")
+
+
+def _as_built(result: StepPrediction, built: Built, mode: str, bs: int) -> StepPrediction:
+    """With what the command knows of the inputs, and a trace does not."""
+    cache_gb = min(built.cache_bytes / 1e9, result.activations_gb)
+    return dataclasses.replace(
+        result,
+        phase=mode,
+        bs=bs,
+        seq=built.seq,
+        kv_cache_gb=cache_gb,
+        activations_gb=result.activations_gb - cache_gb,
+        notes=[*result.notes, *built.notes],
+    )
 
 
 @contextlib.contextmanager
@@ -281,16 +294,18 @@ def _print_totals(results: list[StepPrediction]) -> None:
 
 
 def _print_memory(results: list[StepPrediction]) -> None:
+    parts = [x for x in results[0].memory if x != "kv_cache" or results[0].kv_cache_gb]
     rows = [
         [
             result.gpu,
-            *(f"{gb:,.2f}" for gb in (*result.memory.values(), result.peak_memory_gb)),
+            *(f"{result.memory[part]:,.2f}" for part in parts),
+            f"{result.peak_memory_gb:,.2f}",
             _YES[result.fits],
         ]
         for result in results
     ]
-    parts = (f"{part.capitalize()} GB" for part in results[0].memory)
-    print_table(["GPU", *parts, "Peak GB", "Fits"], rows)
+    headers = (f"{part.capitalize().replace('Kv_', 'KV ')} GB" for part in parts)
+    print_table(["GPU", *headers, "Peak GB", "Fits"], rows)
 
 
 def _count(parameters: int) -> str:

@@ -3,6 +3,9 @@ import socket
 
 import pytest
 
+import latpred
+from latpred.architectures.published import CONFIGS
+
 pytest.importorskip("transformers")
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 1001}
@@ -142,3 +145,92 @@ def test_a_quantised_checkpoint_fits_as_it_is_stored(step):
     fp8 = json.loads(step(config | {"quantization_config": {"quant_method": "fp8"}}, *flags))
     assert (fp8["fits"], fp8["weights_gb"]) == (True, pytest.approx(1e-9 * weights, rel=0.01))
     assert not any("does not fit" in note for note in fp8["notes"])
+
+
+@pytest.mark.parametrize(
+    ("stated", "flags", "dtype"),
+    [
+        ({}, [], "fp32"),
+        ({"torch_dtype": "bfloat16"}, [], "bf16"),
+        ({"dtype": "float16"}, [], "fp16"),
+        ({"dtype": "bfloat16"}, ["--dtype", "fp32"], "fp32"),
+    ],
+)
+def test_the_dtype_is_the_configs_unless_it_is_given(step, stated, flags, dtype):
+    assert json.loads(step(LLAMA | stated, "--seq", "8", "--json", *flags))["dtype"] == dtype
+
+
+def test_a_card_without_the_configs_dtype_runs_in_fp16(step):
+    h100, t4 = json.loads(step(LLAMA | {"dtype": "bfloat16"}, "--gpu", "T4", "--seq=8", "--json"))
+    assert (h100["dtype"], t4["dtype"]) == ("bf16", "fp16") and "has no bf16" in t4["notes"][-1]
+
+
+def test_a_built_in_name_needs_no_network(cli, requests):
+    flags = ["--gpu", "H100", "--mode", "forward", "--seq", "8"]
+    code, out, _ = cli("step", "meta-llama/Llama-3.1-8B-Instruct", *flags)
+    assert code == 0 and requests == []
+    for words in ("bf16", "8,030,261,248", "Tokens/s", "MFU", "Weights GB", "16.06"):
+        assert words in out
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_built_in_model_has_the_weights_that_a_served_one_has(name):
+    from latpred.workloads.torch.hugging_face import build
+
+    model = build(name, mode="forward", bs=1, seq=1).model
+    served = latpred.predict_model(name, "B200", dtype="bf16", seq=1)
+    assert model.num_parameters() == pytest.approx(served.weights_gb * 1e9 / 2, rel=0.01)
+
+
+def test_a_model_whose_code_is_on_the_hub_is_built_as_its_like(step):
+    theirs = LLAMA | {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"]}
+    ours, llama = (json.loads(step(x, "--seq", "8", "--json")) for x in (theirs, LLAMA))
+    assert ours["parameters"] == llama["parameters"] and "built as a llama" in ours["notes"][-1]
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_the_flags_that_advice_gives_make_the_step_fit(step):
+    config = LLAMA | {"num_hidden_layers": 6, "dtype": "bfloat16", "intermediate_size": 2**16}
+    lines = step(config, "--seq", "40000").splitlines()
+    (flags,) = (line.partition("Add: ")[2].split() for line in lines if "It fits" in line)
+    assert flags == ["--checkpointing"]
+    assert json.loads(step(config, "--seq", "40000", "--json", *flags))["fits"] is True
+
+
+def test_a_config_that_asks_for_eager_attention_gets_it(step):
+    config = LLAMA | {"model_type": "mistral", "architectures": None, "sliding_window": 16}
+    flags = ["--dtype", "bf16", "--seq", "64", "--by", "operator", "--top", "99"]
+    assert "flash_attn::" in step(config, *flags)
+    assert "flash_attn::" not in step(config, *flags, "--no-installed-kernels")
+    assert "aten::_softmax" in step(config | {"attn_implementation": "eager"}, *flags)
+
+
+TINY = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        ({"model_type": "wav2vec2"} | TINY, "Wav2Vec2Model"),
+        ({"model_type": "videomae"} | TINY, "VideoMAEModel"),
+        (
+            {"model_type": "clip", "architectures": ["CLIPModel"]}
+            | {"text_config": TINY, "vision_config": TINY},
+            "CLIPModel",
+        ),
+    ],
+)
+def test_audio_video_and_two_towers_get_inputs_that_reach_their_weights(step, config, kind):
+    result = json.loads(step(config, "--bs", "2", "--json"))
+    assert result["model"] == kind
+    assert result["optimizer_gb"] == pytest.approx(2 * result["weights_gb"], rel=0.01)
+
+
+def test_a_decode_steps_cache_holds_only_the_window(step):
+    config = LLAMA | {"model_type": "mistral", "architectures": None, "sliding_window": 1024}
+    flags = ["--mode", "decode", "--dtype", "bf16", "--bs", "64", "--seq", "16384", "--json"]
+    result = json.loads(step(config, *flags))
+    # Two layers' keys and values, of two heads of 64.
+    cache_gb = 2 * 2 * 64 * 1024 * 2 * 64 * 2 / 1e9
+    assert result["kv_cache_gb"] == pytest.approx(cache_gb, rel=0.01)
+    assert result["peak_memory_gb"] < 3 * cache_gb

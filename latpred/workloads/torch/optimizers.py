@@ -16,13 +16,14 @@ from latpred.ops.aten.optimizers import optimizer_step
 from latpred.ops.aten.tensors import Tensor
 from latpred.schedule.kernel import as_op
 from latpred.workloads.torch.graph import OPTIMIZER, Graph, Invocation, Node
-from latpred.workloads.torch.launches import Launches, launches_of
+from latpred.workloads.torch.launches import (
+    OPTIMIZER_CALL_COST,
+    PARAMETER_COST,
+    Launches,
+    launches_of,
+)
 from latpred.workloads.torch.lowering import from_match, kernels_of
 
-# The host's costs, relative to an eager operator's. An optimizer runs outside any module and with
-# autograd off, so its operators are cheaper. It also sorts each parameter and its state into lists.
-_OPERATOR_COST = 0.6
-_PARAMETER_COST = 0.5
 _READ_BACK = "aten::_local_scalar_dense"
 
 Tables = Collection[tuple[int, ...]]
@@ -77,7 +78,7 @@ class Optimizer:
         calls, launches = list(self.calls(parameter)), []
         for call in calls:
             node = Node(OPTIMIZER, OPTIMIZER, call, waits=call.operator == _READ_BACK)
-            cost = _OPERATOR_COST + _PARAMETER_COST / len(calls)
+            cost = OPTIMIZER_CALL_COST + PARAMETER_COST / len(calls)
             launches += launches_of(node, kernels_of(call, None), cost)
         return launches
 
@@ -105,7 +106,7 @@ class _MultiTensor(Optimizer):
         node, launches = Node(OPTIMIZER, OPTIMIZER, Invocation(name, (), ())), []
         for group in by_dtype.values():
             kernel = from_match(optimizer_step(group, self._algorithm, fused=self._fused))
-            launches += launches_of(node, (kernel,), _PARAMETER_COST * len(group))
+            launches += launches_of(node, (kernel,), PARAMETER_COST * len(group))
         return launches
 
 

@@ -52,16 +52,16 @@ class StepPrediction(ModelPrediction):
     autocast: str | None
     optimizer: str | None
     compiled: bool
-    # With weights_gb and optimizer_gb, these two add up to the peak.
+    # With weights_gb, optimizer_gb and kv_cache_gb, these two add up to the peak.
     gradients_gb: float = 0.0
-    activations_gb: float = 0.0  # with the inputs, any KV cache, and every temporary
+    activations_gb: float = 0.0  # with the inputs and every temporary
     parameters: int = 0
     mfu: float | None = None  # the model's FLOPs in wall_ms, over the GPU's peak rate
 
     @property
     def memory(self) -> dict[str, float]:
         """What the peak is made of, in 10^9 bytes."""
-        parts = ("weights", "gradients", "optimizer", "activations")
+        parts = ("weights", "gradients", "optimizer", "kv_cache", "activations")
         return {part: getattr(self, f"{part}_gb") for part in parts}
 
     @property

@@ -52,6 +52,7 @@ def test_berts_totals_are_near_the_measured_ones(bert):
     assert result.gpu_time_ms == pytest.approx(run["gpu_time_ms"], rel=0.2)
     assert result.wall_ms == pytest.approx(run["wall_ms"], rel=0.15) and result.host_bound
     assert result.peak_memory_gb == pytest.approx(run["peak_gb"], rel=0.05) and result.fits
+    assert result.tokens_per_s == pytest.approx(8 * 128e3 / run["wall_ms"], rel=0.15)
 
 
 def test_a_step_and_each_group_of_its_table_have_the_interval_of_a_sum(bert):

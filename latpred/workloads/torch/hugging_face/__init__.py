@@ -21,14 +21,16 @@ from latpred.workloads.torch.hugging_face.configs import (
     backbones,
     read_source,
 )
-from latpred.workloads.torch.hugging_face.inputs import inputs_for, usual_size
+from latpred.workloads.torch.hugging_face.inputs import cache_bytes, inputs_for, usual_size
 
 MODES = ("train", "forward", "decode")
+_MEDIA = ("pixel_values", "input_values", "input_features")
 _MAX_TOKENS = 1 << 26
 # For a config that names no class: the first of these that its family has.
 _HEADS = (
     "SEQ_TO_SEQ_CAUSAL_LM",
     "SPEECH_SEQ_2_SEQ",
+    "IMAGE_TEXT_TO_TEXT",
     "MASKED_LM",
     "CAUSAL_LM",
     "IMAGE_CLASSIFICATION",
@@ -41,6 +43,7 @@ class Built(NamedTuple):
     seq: int
     notes: list[str]
     stored_bytes: float | None  # of the weights, where the checkpoint keeps them quantised
+    cache_bytes: int  # of what a decode step starts from
 
 
 @contextlib.contextmanager
@@ -87,12 +90,15 @@ def build(
     if min(bs, seq) < 1 or bs * seq > _MAX_TOKENS:
         raise QueryError(f"bs and seq must be positive, and bs x seq at most {_MAX_TOKENS:,}.")
     inputs = inputs_for(model, mode, bs, seq)
+    encoders = {"vision_config", "audio_config"} & model.config.sub_configs.keys()
+    if encoders and not any(name.startswith(_MEDIA) for name in inputs):
+        notes.append("Its inputs are text alone, so its vision or audio encoder only takes memory.")
     if channels_last:
         if "pixel_values" not in inputs or inputs["pixel_values"].dim() != 4:
             raise QueryError("channels-last is a layout of images, which the model does not take.")
         model.to(memory_format=torch.channels_last)
         inputs["pixel_values"] = inputs["pixel_values"].to(memory_format=torch.channels_last)
-    return Built(model, inputs, seq, notes, stored_bytes)
+    return Built(model, inputs, seq, notes, stored_bytes, cache_bytes(inputs))
 
 
 def _model(source: Source, dtype: torch.dtype) -> Any:
@@ -100,8 +106,12 @@ def _model(source: Source, dtype: torch.dtype) -> Any:
     try:
         config = transformers.AutoConfig.for_model(values.pop("model_type"), **values)
         attention = {"attn_implementation": "eager"} if source.eager else {}
+        kind = _class_of(config)
+        # A language model's class may be named for a config that holds its own and others.
+        if not isinstance(config, kind.config_class or type(config)):
+            config = config.get_text_config()
         with torch.device("meta"):
-            return _class_of(config)._from_config(config, dtype=dtype, **attention)
+            return kind._from_config(config, dtype=dtype, **attention)
     except OfflineModeIsEnabled as error:
         named = ", ".join(map(repr, backbones(source.values))) or "a repository"
         raise QueryError(

@@ -23,16 +23,32 @@ from latpred.workloads.torch.tracing.installed.flash_attention import FlashAtten
 from latpred.workloads.torch.tracing.installed.scans import SUBSTITUTES
 from latpred.workloads.torch.tracing.recorder import Recorder
 
+# By the namespaces of their calls.
+_PACKAGES = {
+    "flash_attn": "FlashAttention",
+    "fla": "flash-linear-attention",
+    "mamba_ssm": "mamba_ssm",
+    "causal_conv1d": "causal_conv1d",
+}
+
 
 @contextlib.contextmanager
 def installed_kernels(settings: TraceSettings, recorder: Recorder) -> Iterator[None]:
     """Within it this thread's `transformers` models call the substitutes."""
-    with contextlib.ExitStack() as stack:
-        if settings.installed_kernels and "transformers.modeling_utils" in sys.modules:
-            for owner, name, substitute in _substitutes(settings, recorder):
-                patched = _on_this_thread(substitute, getattr(owner, name))
-                stack.enter_context(mock.patch.object(owner, name, patched))
+    if not settings.installed_kernels or "transformers.modeling_utils" not in sys.modules:
         yield
+        return
+    with contextlib.ExitStack() as stack:
+        for owner, name, substitute in _substitutes(settings, recorder):
+            patched = _on_this_thread(substitute, getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, patched))
+        yield
+    called = {node.call.operator.partition("::")[0] for node in recorder.streams.nodes}
+    if used := [package for namespace, package in _PACKAGES.items() if namespace in called]:
+        recorder.note(
+            f"It is priced with {' and '.join(used)}, as if installed and in use. "
+            "installed_kernels=False (--no-installed-kernels) prices transformers' fallbacks."
+        )
 
 
 def _substitutes(

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from latpred.schedule.kernel import TYPICAL, as_op
 from latpred.workloads.torch import cards
 from latpred.workloads.torch.settings import TraceSettings
+from latpred.workloads.torch.tracing.attention import switches
 from latpred.workloads.torch.tracing.installed.launch import Call, Like, launch
 from latpred.workloads.torch.tracing.live_calls import dtype_name
 from latpred.workloads.torch.tracing.recorder import Recorder
@@ -70,6 +71,11 @@ def _compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else dtype
 
 
+def _backend_is_chosen() -> bool:
+    """Whether the user has picked among torch's own kernels, as with `sdpa_kernel`."""
+    return not switches().enabled >= {"flash", "efficient", "math"}
+
+
 def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
@@ -99,7 +105,8 @@ class FlashAttention:
         def attention(interface: Any, name: str, default: Any) -> Any:
             if "flash" in str(name):
                 return self._as_asked
-            return functools.partial(self._attention, own_attention(interface, name, default))
+            own = own_attention(interface, name, default)
+            return functools.partial(self._attention, own) if self._placeholders else own
 
         yield AttentionMaskInterface, "__getitem__", mask
         yield AttentionInterface, "get_interface", attention
@@ -116,6 +123,8 @@ class FlashAttention:
         kv_len, dtype = asked["kv_length"], asked.get("dtype", torch.float32)
         has_window = 0 < pattern.window <= (kv_len if pattern.causal else 2 * kv_len + 1)
         if not (eager or has_window or pattern.lengths):
+            return own(**asked)
+        if not eager and _backend_is_chosen():
             return own(**asked)
         if _compute_dtype(dtype) not in _HALVES:
             self._recorder.note(_IN_FP32)
@@ -164,34 +173,39 @@ class FlashAttention:
         self,
         own: Callable[..., Any],
         module: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any = None,
         *args: Any,
         **named: Any,
     ) -> Any:
-        mask = args[0] if args else named.get("attention_mask")
-        known = self._placeholders.get(_storage(mask)) if isinstance(mask, Tensor) else None
-        if known is None:
-            return own(module, q, k, v, *args, **named)
-        wants_more = named.get("output_attentions") or named.get("position_bias") is not None
-        if wants_more or max(q.shape[-1], v.shape[-1]) > _MAX_HEAD_DIM:
-            named.pop("attention_mask", None)
-            return own(module, q, k, v, known[0].contiguous(), *args[1:], **named)
-        return self._launch(q, k, v, known[1], named), None
+        mask = attention_mask
+        if known := self._placeholders.get(_storage(mask)) if isinstance(mask, Tensor) else None:
+            wants_more = named.get("output_attentions") or named.get("position_bias") is not None
+            if not wants_more and max(query.shape[-1], value.shape[-1]) <= _MAX_HEAD_DIM:
+                return self._launch(query, key, value, known[1], named), None
+            mask = mask.contiguous()
+        return own(module, query, key, value, mask, *args, **named)
 
     def _as_asked(
-        self, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **named: Any
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any = None,
+        **named: Any,
     ) -> Any:
         """For a model whose `attn_implementation` names FlashAttention."""
         causal = named.get("is_causal")
         causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
         window = named.get("sliding_window")
         window = (window if causal else 2 * window - 1) if isinstance(window, int) else 0
-        lengths = self._unpadded(attention_mask) if q.shape[2] == k.shape[2] else ()
+        lengths = self._unpadded(attention_mask) if query.shape[2] == key.shape[2] else ()
         if (ends := named.get("cu_seq_lens_q")) is not None and (ends := self._values(ends)):
             lengths = tuple(end - start for start, end in itertools.pairwise(ends))
-        return self._launch(q, k, v, Pattern(causal, window, lengths), named), None
+        return self._launch(query, key, value, Pattern(causal, window, lengths), named), None
 
     def _launch(
         self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, named: dict[str, Any]

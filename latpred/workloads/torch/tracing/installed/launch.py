@@ -11,13 +11,6 @@ from torch import Tensor
 from latpred.schedule.kernel import Kernel
 from latpred.workloads.torch.tracing.recorder import Recorder
 
-_PACKAGES = {
-    "flash_attn": "FlashAttention",
-    "fla": "flash-linear-attention",
-    "mamba_ssm": "mamba_ssm",
-    "causal_conv1d": "causal_conv1d",
-}
-
 
 class Call(NamedTuple):
     operator: str  # the package, two colons and the function
@@ -40,10 +33,6 @@ def launch(
     recorder: Recorder, call: Call, inputs: Sequence[Tensor | None], *results: Like
 ) -> tuple[Tensor, ...]:
     """Only the first result has a gradient."""
-    recorder.note(
-        f"It is priced as if {_PACKAGES[call.operator.partition('::')[0]]} were installed and in "
-        "use. installed_kernels=False (--no-installed-kernels) prices transformers' fallback."
-    )
     tensors = [tensor for tensor in inputs if tensor is not None]
     made: tuple[Tensor, ...] = _Launch.apply(recorder, call, results, *tensors)  # type: ignore[no-untyped-call]
     return made
