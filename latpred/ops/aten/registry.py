@@ -11,9 +11,15 @@ from latpred.ops.aten.tensors import Tensor as Tensor
 from latpred.ops.aten.tensors import Unusable as Unusable
 from latpred.ops.query import ShapeValue
 
+_INCONSISTENT = "a tensor whose strides do not match its sizes"
+
 
 def is_list(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, list | tuple) and not isinstance(value, Tensor)
+
+
+def _is_consistent(tensor: Tensor) -> bool:
+    return not tensor.strides or len(tensor.strides) == len(tensor.sizes)
 
 
 class AtenCall(NamedTuple):
@@ -46,6 +52,8 @@ class AtenCall(NamedTuple):
             raise Unusable("no shapes were recorded: profile with record_shapes=True")
         if not all(0 < size < 2**63 for size in tensor.sizes):
             raise Unusable("an empty or nested tensor")
+        if not _is_consistent(tensor):
+            raise Unusable(_INCONSISTENT)
         if rank is not None and len(tensor.sizes) != rank:
             raise Unusable("inputs of an unexpected rank")
         return tensor
@@ -56,6 +64,8 @@ class AtenCall(NamedTuple):
         found = [x for x in items if isinstance(x, Tensor)] if is_list(items) else []
         if not (found := [tensor for tensor in found if tensor.numel > 0]):
             raise Unusable("a list of tensors whose shapes were not recorded")
+        if not all(map(_is_consistent, found)):
+            raise Unusable(_INCONSISTENT)
         return found
 
     def integers(self, name: str) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from latpred.core.backends import backend_name
@@ -147,13 +147,18 @@ def trace_step(
     micro_batches: int = 1,
     stand_ins: Mapping[Any, Callable[..., Any]] | None = None,
     installed_kernels: bool = True,
+    gpus: Sequence[str | GpuSpec] | None = None,
 ) -> TracedStep:
     """Trace a step, to price it on many GPUs. The arguments are those of `predict_step`.
 
     It runs once, and again for each class of card on which its attention takes another path.
+    `gpus` limits that to these cards. Any other is then traced, at need, when it is asked for.
     """
+    if gpus is not None and not (isinstance(gpus, list | tuple) and gpus):
+        raise QueryError(f"gpus must be a list of one or more cards, not {gpus!r}.")
+    specs = list(map(resolve_gpu, gpus or ()))
     options = train, autocast, loss, micro_batches, stand_ins, installed_kernels
-    return TracedStep(Traces(_program(module, args, kwargs, *options)))
+    return TracedStep(Traces(_program(module, args, kwargs, *options), specs))
 
 
 def _program(
@@ -260,6 +265,7 @@ def predict_module(
     dtype: object = None,
     backend: str | None = None,
     predictor: PredictorLike = None,
+    stand_ins: Mapping[Any, Callable[..., Any]] | None = None,
     **keyword_inputs: Any,
 ) -> StepPrediction:
     """The kernel time of `module(*inputs, **keyword_inputs)` in eager inference.
@@ -274,6 +280,7 @@ def predict_module(
             for `lm_head`. By default each op keeps the dtype that it has in the module.
         backend: Whose kernels to price, such as "torch". None is a typical tuned kernel.
         predictor: A trained folder or the result of `load`, in place of the default model.
+        stand_ins: As in `predict_step`.
         **keyword_inputs: The module's keyword inputs.
     """
     spec = resolve_gpu(gpu)
@@ -282,6 +289,7 @@ def predict_module(
     backend = None if backend is None else backend_name(backend)
     cast = spec.default_dtype if quantised else asked
     settings = TraceSettings(cast=cast, tuned_attention=backend != "torch", assumes_scalars=False)
+    settings = settings._replace(stand_ins=check_stand_ins(stand_ins))
     graph = Traces(Program(module, inputs, keyword_inputs, settings, 1), [spec]).on(spec).graph
     if quantised:
         graph = with_quantised_linears(graph, quantised)

@@ -11,6 +11,7 @@ from latpred.core.backends import backend_name
 from latpred.core.dtypes import DTYPES, resolve_dtype
 from latpred.errors import QueryError
 from latpred.ops.aten.tensors import Tensor
+from latpred.ops.base import Op
 from latpred.ops.query import check_cache, check_shape
 from latpred.predicting.learned import storage
 from latpred.predicting.learned.own_op import OwnOp
@@ -126,8 +127,7 @@ def _kernel(query: Mapping[str, Any], call: CustomCall) -> Kernel:
         raise QueryError(f"It cannot set {name}, as it is priced with the rest of the step.")
     op = storage.definition(shape.pop("op"))
     dtype, backend, cache = (shape.pop(name, None) for name in ("dtype", "backend", "cache"))
-    learned_in = op.dtype if isinstance(op, OwnOp) else None
-    dtype = resolve_dtype(dtype or call.dtype or learned_in or "fp16")
+    dtype = resolve_dtype(dtype or _default_dtype(op, call))
     values = check_shape(op, shape, dtype)
     fields = zip(op.field_names, values, strict=True)
     return Kernel(
@@ -140,6 +140,14 @@ def _kernel(query: Mapping[str, Any], call: CustomCall) -> Kernel:
         backend=TYPICAL if backend is None else backend_name(backend),
         cache=check_cache(cache),
     )
+
+
+def _default_dtype(op: Op, call: CustomCall) -> str:
+    if not isinstance(op, OwnOp):
+        return call.dtype or "fp16"
+    if op.dtype is None:  # a table that names no dtype holds for the kernel as it is called
+        return str(storage.require(op.name).rows.dtype[0])
+    return call.dtype or op.dtype
 
 
 def find_learned(name: str) -> OwnOp | None:

@@ -61,6 +61,13 @@ def _map(function: Function, inputs: Sequence[Tensor], others: Sequence[Any]) ->
     return _stacked([function(*each, *others) for each in _rounds(inputs)])
 
 
+def _out_dtype(op: Function, dtype: torch.dtype, *args: Any) -> Any:
+    in_int8 = op is torch.ops.aten.mm.default and all(x.dtype == torch.int8 for x in args)
+    if in_int8 and dtype == torch.int32:
+        return torch._int_mm(*args)
+    return op(*(x.to(dtype) if isinstance(x, Tensor) else x for x in args))
+
+
 @contextlib.contextmanager
 def higher_order_operators(recorder: Recorder, target: Target) -> Iterator[None]:
     functions: dict[str, Function] = {
@@ -68,6 +75,7 @@ def higher_order_operators(recorder: Recorder, target: Target) -> Iterator[None]
         "while_loop": functools.partial(_while_loop, recorder),
         "scan": _scan,
         "map_impl": _map,
+        "out_dtype": _out_dtype,
         "flex_attention": functools.partial(flex_attention, recorder, target),
     }
 

@@ -229,3 +229,12 @@ def test_selective_checkpointing_sees_the_operator_of_the_cards_backend():
     traced = latpred.trace_step(block, meta(2, 8, 64, 64, dtype=BF16, grad=True), train=True)
     launched = [calls(traced.predict(gpu), "op")["attention"] for gpu in ("A100-80GB", "H100")]
     assert launched == [2, 3]  # cuDNN's is not in the list, and so runs again
+
+
+def test_a_trace_for_named_cards_leaves_the_others_until_they_are_asked_for():
+    runs, (inner, inputs) = [], call(heads=2)
+    module = Apply(lambda f, *x: runs.append(1) or f(*x), inner)
+    traced = latpred.trace_step(module, inputs, gpus=["H100", "L4"])
+    assert len(runs) == 1 and backends(traced.predict("T4")) == "math"
+    with pytest.raises(latpred.LatpredError, match="list of one or more cards"):
+        latpred.trace_step(module, inputs, gpus="H100")

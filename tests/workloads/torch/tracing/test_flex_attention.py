@@ -6,6 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch._higher_order_ops.out_dtype import out_dtype  # noqa: E402
 from torch._higher_order_ops.scan import scan  # noqa: E402
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # noqa: E402
 
@@ -127,3 +128,12 @@ def test_loops_run_their_bodies_as_often_as_they_would():
     assert calls(step(repeat, w, meta(8, 64), torch.tensor(0)), "op")["gemm"] == 5
     assert calls(step(converge, w, meta(8, 64)), "op")["gemm"] == 1
     assert calls(step(recur, w, meta(7, 8, 64), train=True), "phase", op="gemm")["forward"] == 7
+
+
+def test_an_integer_product_with_a_wider_result_stays_in_int8():
+    def multiply(a):
+        return out_dtype(torch.ops.aten.mm.default, torch.int32, a, a)
+
+    assert calls(step(multiply, meta(256, 256, dtype=torch.int8)), "op", "dtype") == {
+        ("gemm", "int8"): 1
+    }

@@ -146,3 +146,15 @@ def test_an_operator_without_a_fake_implementation_gets_its_shapes_from_its_body
         assert calls(result, "numel", op="relu") == {2000: 1} and len(result.ops) == 2
     with pytest.raises(latpred.LatpredError, match=r"stand_ins::native .*register_fake"):
         step(native, meta(1000))
+
+
+def test_a_table_without_a_dtype_holds_whatever_the_tensors_are():
+    table = pd.DataFrame({"numel": [2**power for power in range(16, 28)], "gpu": "H100"})
+    table["gpu_time_ms"] = 0.005 + table.numel * 1e-8
+    latpred.learn(table, name="stand_ins_in_torch", sizes=["numel"])
+    assert step(in_torch, meta(2**24)).gpu_time_ms == pytest.approx(0.005 + 2**24 * 1e-8)
+
+
+def test_predict_module_takes_stand_ins_too():
+    result = latpred.predict_module(Apply(opaque), A, B, gpu="H100", stand_ins={opaque: as_gemm})
+    assert result.gpu_time_ms == pytest.approx(gemm_ms())
