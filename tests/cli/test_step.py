@@ -234,3 +234,15 @@ def test_a_decode_steps_cache_holds_only_the_window(step):
     cache_gb = 2 * 2 * 64 * 1024 * 2 * 64 * 2 / 1e9
     assert result["kv_cache_gb"] == pytest.approx(cache_gb, rel=0.01)
     assert result["peak_memory_gb"] < 3 * cache_gb
+
+
+def test_a_searched_llama_has_each_layers_own_sizes(step):
+    blocks = [
+        {"attention": {"n_heads_in_group": 2, "no_op": False}, "ffn": {"ffn_mult": 3.0}},
+        {"attention": {"n_heads_in_group": None, "no_op": True}, "ffn": {"ffn_mult": 1.5}},
+    ]
+    config = LLAMA | {"model_type": "nemotron-nas", "block_configs": blocks}
+    result = json.loads(step(config, "--mode", "decode", "--seq", "8", "--dtype", "bf16", "--json"))
+    served = latpred.predict_model(config, "H100", dtype="bf16")
+    assert result["weights_gb"] == pytest.approx(served.weights_gb, rel=0.01)
+    assert [x["count"] for x in result["ops"] if x["op"] == "attention"] == [1]

@@ -22,6 +22,7 @@ from latpred.workloads.torch.hugging_face.configs import (
     read_source,
 )
 from latpred.workloads.torch.hugging_face.inputs import cache_bytes, inputs_for, usual_size
+from latpred.workloads.torch.hugging_face.pruned import prune
 
 MODES = ("train", "forward", "decode")
 _MEDIA = ("pixel_values", "input_values", "input_features")
@@ -111,7 +112,10 @@ def _model(source: Source, dtype: torch.dtype) -> Any:
         if not isinstance(config, kind.config_class or type(config)):
             config = config.get_text_config()
         with torch.device("meta"):
-            return kind._from_config(config, dtype=dtype, **attention)
+            model = kind._from_config(config, dtype=dtype, **attention)
+            if source.own_layers:
+                prune(model, source.own_layers)
+        return model
     except OfflineModeIsEnabled as error:
         named = ", ".join(map(repr, backbones(source.values))) or "a repository"
         raise QueryError(

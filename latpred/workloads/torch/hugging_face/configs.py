@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from latpred.architectures.architecture import Architecture, Heads
+from latpred.architectures.architecture import Architecture, Heads, Layer
 from latpred.architectures.builtin import find_builtin, load_architecture, read_json
 from latpred.architectures.families import family_of
 from latpred.architectures.published import CONFIGS, SPELLINGS
@@ -36,6 +36,7 @@ class Source(NamedTuple):
     quantised: bool
     stored_bytes: float | None  # of quantised weights, where their size is known
     notes: list[str]
+    own_layers: tuple[Layer, ...]  # of a model that is built as a Llama, where they differ
 
 
 def read_source(source: str | Mapping[str, Any]) -> Source:
@@ -54,6 +55,7 @@ def read_source(source: str | Mapping[str, Any]) -> Source:
     stated = (_stated(values, "dtype", "torch_dtype"), "fp32")
     attention = _stated(values, "attn_implementation", "_attn_implementation")
     known, notes = _in_a_known_family(values, served)
+    is_llamas_like = known["model_type"] == "llama" != values.get("model_type")
     return Source(
         values=_self_contained(known),
         dtype=next(name for name in map(find_dtype, stated) if name in WEIGHT_DTYPES),
@@ -61,6 +63,7 @@ def read_source(source: str | Mapping[str, Any]) -> Source:
         quantised=bool(checkpoint or _stated(values, "quantization_config")),
         stored_bytes=stored_bytes,
         notes=notes,
+        own_layers=served.layers if served and is_llamas_like and _is_pruned(served) else (),
     )
 
 
@@ -145,14 +148,27 @@ def _in_a_known_family(
     ]
 
 
+def _is_pruned(model: Architecture) -> bool:
+    """Whether its layers differ, but only in the sizes of plain attention and of a dense MLP."""
+    return len(set(model.layers)) > 1 and all(
+        not x.experts and (x.heads is None or (isinstance(x.heads, Heads) and not x.heads.window))
+        for x in model.layers
+    )
+
+
 def _as_llama(model: Architecture) -> dict[str, Any] | None:
-    """None unless its layers are all one plain attention and one gated MLP, or gated experts."""
-    layer, style = model.layers[0], model.style
-    heads, experts = layer.heads, layer.experts
-    if len(set(model.layers)) > 1 or not isinstance(heads, Heads) or not style.gated:
+    """None unless its layers have plain attention, and a gated MLP or gated experts."""
+    layer = next((x for x in model.layers if x.heads and x.inter), model.layers[0])
+    heads, experts, style, pruned = layer.heads, layer.experts, model.style, _is_pruned(model)
+    if (
+        (len(set(model.layers)) > 1 and not pruned)
+        or not isinstance(heads, Heads)
+        or not style.gated
+    ):
         return None
+    dense = "qwen3" if style.head_norms and not pruned else "llama"
     values = {
-        "model_type": "mistral" if heads.window else "qwen3" if style.head_norms else "llama",
+        "model_type": "mistral" if heads.window else dense,
         "num_hidden_layers": len(model.layers),
         "hidden_size": model.hidden,
         "num_attention_heads": heads.n_heads,
