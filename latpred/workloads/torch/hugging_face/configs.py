@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from latpred.workloads.serving.model import predict_model
 
 WEIGHT_DTYPES = ("fp32", "bf16", "fp16")
 _MAX_LAYERS = 1024
+_MAX_SUGGESTION_CHARACTERS = 200
 _ANY_GPU = "B200"
 _NESTED_TEXT = ("text_config", "llm_config", "language_config")
 # Where a family has its own word for a figure of a built-in model.
@@ -138,8 +140,9 @@ def _in_a_known_family(
         alike = _as_llama(served)
     if alike is None:
         close = suggest(family, [*SPELLINGS, *transformers.CONFIG_MAPPING.keys()])
+        close = textwrap.shorten(close, _MAX_SUGGESTION_CHARACTERS, placeholder=" and more.")
         raise QueryError(
-            f"transformers has no model_type {family!r:.60}. {close:.200} Give a config.json of a "
+            f"transformers has no model_type {family!r:.60}. {close} Give a config.json of a "
             "family that it has, or build the model yourself and call latpred.predict_step."
         )
     return alike, [
