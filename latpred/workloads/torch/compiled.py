@@ -30,9 +30,11 @@ def compiled_launches(plan: Plan, tf32: bool | None) -> Launches:
 
 
 def _launches(node: Node, kernels: Kernels, tf32: bool | None) -> Launches:
-    if node.phase == OPTIMIZER:
+    if node.phase == OPTIMIZER or not node.compiled:
         return eager_launches(node, tf32)
-    return launches_of(node, node.call.stand_in or kernels, _CALL_COST)
+    return launches_of(
+        node, kernels if node.call.stand_in is None else node.call.stand_in, _CALL_COST
+    )
 
 
 def in_channels_last(kernel: Kernel) -> Kernel:

@@ -42,6 +42,7 @@ class Node(NamedTuple):
     waits: bool = False  # the host needs its result, and so waits for the GPU
     random: bool = False
     quantised: str | None = None  # the dtype to price its linears in, in place of the traced one
+    compiled: bool = False  # the program has wrapped it in torch.compile
     stream: str = COMPUTE.name
     after: tuple[int, ...] = ()  # the events of other streams that it waits for
     event: int | None = None  # that its end stands for
@@ -73,6 +74,8 @@ class Graph:
     weights: dict[int, Tensor]  # parameters and buffers, by value
     parameters: frozenset[int]
     trained: list[Tensor]  # the parameters that get a gradient
+    # What an optimizer updates of each: all of it, or the rows of a sparse gradient.
+    updated: list[Tensor]
     peak_bytes: int  # the most that eager tensors hold at once, without an added optimizer's
     final_bytes: int  # what they hold when the optimizer starts
     peak_gradient_bytes: int = 0  # the parameters' gradients within `peak_bytes`

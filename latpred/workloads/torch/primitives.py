@@ -14,6 +14,7 @@ from latpred.workloads.torch.lowering import bytes_of, kernels_of
 _STATISTIC_BYTES = 8  # for each row or channel of a norm: two fp32 numbers
 # Inductor has no loop for these patterns that beats torch's own kernel.
 _LIBRARY_PATTERNS = ("scatter", "pool", "pool_backward")
+_SORTS = ("aten::sort", "aten::topk")
 _CHANNEL_PATTERNS = ("group_norm", "group_norm_backward")
 
 
@@ -54,7 +55,7 @@ class Decomposer:
             in_place = any(
                 write.value in self._overwrites for write in (*node.writes, *first.writes)
             )
-            if first is node or node.random or node.is_ordered or in_place or not node.reads:
+            if first is node or node.random or stays_eager(node) or in_place or not node.reads:
                 primitives += self._split(node)
                 continue
             for write, earlier in zip(node.writes, first.writes, strict=True):
@@ -73,13 +74,15 @@ class Decomposer:
 
     def _split(self, node: Node) -> Iterator[Primitive]:
         kernels = kernels_of(node.call, None)
-        main, shape = kernels[0], dict(kernels[0].shape)
         reads = {(read.value, read.offset): float(bytes_of(read.view)) for read in node.reads}
         writes = tuple(write.value for write in node.writes)
         numel = max((each.view.numel for each in (*node.reads, *node.writes)), default=1)
-        if stays_eager(node) or not writes or any(map(_is_library, kernels)):
+        sorts = node.call.operator in _SORTS
+        if stays_eager(node) or sorts or not writes or any(map(_is_library, kernels)):
             yield Primitive(Kind.LIBRARY, node, numel, reads, writes)
-        elif main.op == "reduction" and len(kernels) == 1:
+            return
+        main, shape = kernels[0], dict(kernels[0].shape)
+        if main.op == "reduction" and len(kernels) == 1:
             in_one_block = shape["over"] == "hidden" and main.launches == 1
             kind = Kind.ROW if in_one_block else Kind.COLUMN
             numel = min(numel, int(shape["rows"]) * int(shape["hidden"]))
@@ -119,7 +122,8 @@ class Decomposer:
 
 def stays_eager(node: Node) -> bool:
     """Whether the compiler leaves the call as it is."""
-    return node.is_ordered or node.phase == OPTIMIZER or node.call.stand_in is not None
+    outside = not node.compiled or node.phase == OPTIMIZER
+    return outside or node.is_ordered or node.call.stand_in is not None
 
 
 def _is_library(kernel: Kernel) -> bool:

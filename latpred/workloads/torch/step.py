@@ -11,7 +11,7 @@ from latpred.schedule.kernel import Kernel
 from latpred.schedule.launches import Repeat, Schedule
 from latpred.workloads.torch import fusion, optimizers
 from latpred.workloads.torch.compiled import compiled_launches
-from latpred.workloads.torch.graph import Graph
+from latpred.workloads.torch.graph import OPTIMIZER, Graph
 from latpred.workloads.torch.launches import LAUNCH_US, Launches, as_cuda_graph, eager_launches
 from latpred.workloads.torch.lowering import bytes_of, tf32_choice
 
@@ -37,10 +37,26 @@ class TorchStep:
         # The first micro-batch, and a later one if there is any.
         self._passes = [graph.nodes, graph.later_nodes][: min(2, micro_batches)]
         self._launches: dict[tuple[bool, bool | None], list[Launches]] = {}
+        self._plans: dict[bool, list[fusion.Plan]] = {}
 
-    @cached_property
-    def _fusions(self) -> list[fusion.Plan]:
-        return [fusion.plan(self.graph, nodes) for nodes in self._passes]
+    def _fusions(self, compiled: bool) -> list[fusion.Plan]:
+        """With `compiled`, of the whole step. Else of any parts that the program compiles."""
+        if compiled not in self._plans:
+            passes = self._passes
+            if compiled:
+                passes = [[node._replace(compiled=True) for node in nodes] for nodes in passes]
+            elif not any(node.compiled for node in self.graph.nodes):
+                passes = []
+            self._plans[compiled] = [fusion.plan(self.graph, nodes) for nodes in passes]
+        return self._plans[compiled]
+
+    def _compiled_peak(self, compiled: bool) -> fusion.Plan | None:
+        """A plan frees each value after its last use, which eager code may not."""
+        inside = sum(node.compiled for node in self.graph.nodes)
+        eager = sum(not node.compiled and node.phase != OPTIMIZER for node in self.graph.nodes)
+        if compiled or inside > eager:
+            return max(self._fusions(compiled), key=lambda plan: plan.peak_bytes)
+        return None
 
     @cached_property
     def _tables(self) -> optimizers.Tables:
@@ -53,14 +69,14 @@ class TorchStep:
         first, later = self._launches[key][0], self._launches[key][-1]
         name = choices.optimizer
         update = (
-            optimizers.optimizer_launches(name, self.graph.trained, self._tables) if name else []
+            optimizers.optimizer_launches(name, self.graph.updated, self._tables) if name else []
         )
         schedule: Schedule[Kernel] = [*first, Repeat(self.micro_batches - 1, later), *update]
         return as_cuda_graph(schedule) if choices.cuda_graphs else schedule
 
     def _lower(self, compiled: bool, tf32: bool | None) -> list[Launches]:
-        if compiled:
-            return [compiled_launches(plan, tf32) for plan in self._fusions]
+        if plans := self._fusions(compiled):
+            return [compiled_launches(plan, tf32) for plan in plans]
         return [
             [each for node in nodes for each in eager_launches(node, tf32)]
             for nodes in self._passes
@@ -68,22 +84,20 @@ class TorchStep:
 
     def gradient_bytes(self, choices: Choices) -> float:
         """The part of the peak that is the parameters' gradients."""
-        graph, whole_bytes = self.graph, sum(map(bytes_of, self.graph.trained))
+        graph, whole_bytes = self.graph, sum(map(bytes_of, self.graph.updated))
         if self._updating_bytes(choices) >= self._passing_bytes(choices):
             return min(whole_bytes, graph.final_gradient_bytes)
-        if choices.compiled and self.micro_batches == 1:
-            return min(whole_bytes, self._fusions[0].peak_gradient_bytes)
+        if self.micro_batches == 1 and (plan := self._compiled_peak(choices.compiled)):
+            return min(whole_bytes, plan.peak_gradient_bytes)
         return graph.peak_gradient_bytes
 
     def _passing_bytes(self, choices: Choices) -> int:
-        if choices.compiled:
-            return max(plan.peak_bytes for plan in self._fusions)
-        return self.graph.peak_bytes
+        return (self._compiled_peak(choices.compiled) or self.graph).peak_bytes
 
     def _updating_bytes(self, choices: Choices) -> int:
         graph, name = self.graph, choices.optimizer
         return graph.final_bytes + (
-            optimizers.scratch_bytes(name, graph.trained, self._tables) if name else 0
+            optimizers.scratch_bytes(name, graph.updated, self._tables) if name else 0
         )
 
     def peak(self, choices: Choices) -> Live:

@@ -16,6 +16,7 @@ EVEN_CHOICES = (
 ALL_SELECTED = "A mask that depends on the data is taken to select every entry, which is the most."
 ALL_DISTINCT = "Values that depend on the data are taken to be all different, which is the most."
 TESTS_FAIL = "A test of the data, such as a check for NaN, is taken to come out false."
+CHECKS_PASS = "A check of the data, without which the program would stop, is taken to pass."
 ANY_NUMBER = "A number that is read back from the data is taken to be 1."
 MEDIAN_DRAW = "A random number that the host draws, as for LayerDrop, is taken to be 0.5."
 MEDIAN_INTEGER = "A random integer that the host draws is taken to be the middle of its range."
@@ -26,7 +27,7 @@ KNOWN_DECIDES = (
 ON_CPU = "The shapes that {} returns depend on the data, and are those for random values."
 
 _CHOOSERS = tuple(
-    f"aten::{name}" for name in ("topk", "argmax", "argmin", "max", "min", "multinomial")
+    f"aten::{name}" for name in ("topk", "argmax", "argmin", "max", "min", "multinomial", "sort")
 )
 _JOINS = ("aten::bitwise_and", "aten::bitwise_or", "aten::logical_and", "aten::logical_or")
 
@@ -65,14 +66,16 @@ def _join(shadows: Shadows, is_or: bool, tests: list[torch.Tensor], result: torc
 
 def _choose_evenly(shadows: Shadows, func: Any, args: Any, kwargs: Any, indices: Any) -> None:
     """Give the indices that top-k or argmax picks from unknown data a round-robin shadow."""
-    if shadows.known([indices]):
+    picks = len(func._schema.returns) > 1 or func._schema.name not in ("aten::max", "aten::min")
+    if shadows.known([indices]) or not picks:
         return
     if indices.dtype != torch.int64 or not 0 < indices.numel() <= MAX_DATA_NUMEL:
         return
     named = dict(zip((arg.name for arg in func._schema.arguments), args, strict=False)) | kwargs
-    dim = named.get("dim", -1 if named.keys() & {"k", "num_samples"} else None)
-    if isinstance(dim, int) and args[0].dim():
-        turns = torch.arange(indices.numel(), device=CPU) % args[0].shape[dim]
+    dim = named.get("dim", -1)
+    if args[0].dim():
+        choices = args[0].shape[dim] if isinstance(dim, int) else args[0].numel()
+        turns = torch.arange(indices.numel(), device=CPU) % choices
         shadows.set(indices, turns.view(indices.shape), [EVEN_CHOICES])
 
 
@@ -91,6 +94,10 @@ def largest_result(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, s
         return (x.new_empty(x.numel()), inverse, counts), ALL_DISTINCT
     if name == "bincount" and (bins := args[2] if len(args) > 2 else kwargs.get("minlength")):
         return x.new_empty(bins, **indices), "A count of values is taken to have its least length."
+    if name == "bincount":
+        return x.new_empty(x.numel(), **indices), ALL_DISTINCT
+    if name == "repeat_interleave":
+        return torch.empty_like(x), "Counts of repeats that depend on the data are taken to be 1."
     if name == "unique_dim":
         count = x.new_empty(x.shape[args[1]], **indices)
         return (torch.empty_like(x), count, torch.empty_like(count)), ALL_DISTINCT

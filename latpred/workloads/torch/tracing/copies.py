@@ -12,6 +12,7 @@ from torch.nn.parameter import Parameter, is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from latpred.workloads.torch.tracing.allocations import Allocations
 from latpred.workloads.torch.tracing.shadows import META, Shadows
 
 ToMeta = Callable[[torch.Tensor], torch.Tensor]
@@ -122,8 +123,10 @@ class Copies:
 class SharedStorage:
     """A `ToMeta` under which tensors that start at the same address share their copy's memory."""
 
-    def __init__(self, shadows: Shadows, cast: torch.dtype | None) -> None:
-        self._shadows, self._cast = shadows, cast
+    def __init__(
+        self, allocations: Allocations, shadows: Shadows, cast: torch.dtype | None
+    ) -> None:
+        self._allocations, self._shadows, self._cast = allocations, shadows, cast
         self._first: dict[tuple[int, int, torch.dtype], torch.Tensor] = {}
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -136,6 +139,7 @@ class SharedStorage:
         self._first[key] = self._shadows.to_meta(
             tensor, self._cast, known=False if is_packed else None
         )
+        self._allocations.of(self._first[key]).unused = True
         return self._first[key]
 
 

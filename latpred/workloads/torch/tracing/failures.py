@@ -10,10 +10,12 @@ from pathlib import Path
 
 from latpred.errors import QueryError
 from latpred.workloads.torch.tracing.assumptions import UnknownValue
+from latpred.workloads.torch.tracing.callers import Line
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.swapping import is_library
 
 _NEEDS_A_GPU = re.compile(r"meta|cuda|nvidia|device|data pointer|storage|fake", re.IGNORECASE)
+_CHECK_LINES = 8  # from a test to the `raise` that it guards
 _MISMATCH = re.compile(r"shape|size|dim|dtype|channel|argument", re.IGNORECASE)
 
 
@@ -30,7 +32,7 @@ def explained(name: str, what: str, recorder: Recorder) -> Iterator[None]:
         raise QueryError(f"{name} cannot be traced: {str(error).rstrip('.')}.") from error
     except Exception as error:
         reason = (str(error).strip().splitlines() or [""])[0][:300]
-        cause = f"{type(error).__name__}: {reason}{_where(error)}"
+        cause = f"{type(error).__name__}: {reason.rstrip('.')}{_where(error)}"
         if isinstance(error, NotImplementedError) or _NEEDS_A_GPU.search(reason):
             text = (
                 f"latpred cannot trace the {what} of {name}: it runs programs on meta tensors, "
@@ -46,6 +48,16 @@ def explained(name: str, what: str, recorder: Recorder) -> Iterator[None]:
         else:
             text = f"latpred could not trace the {what} of {name}, which raised {cause}."
         raise QueryError(text) from error
+
+
+def failed_check(error: QueryError, test: Line | None) -> Line | None:
+    """The test of unknown data, if the function that made it then raised, as an assertion does."""
+    cause = error.__cause__
+    if test is None or cause is None or isinstance(cause, UnknownValue | QueryError):
+        return None
+    frame, line = list(traceback.walk_tb(cause.__traceback__))[-1]
+    code, tested_line = test
+    return test if frame.f_code is code and abs(line - tested_line) <= _CHECK_LINES else None
 
 
 def _frames(error: BaseException) -> list[tuple[str, str]]:

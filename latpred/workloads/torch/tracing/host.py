@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any, NamedTuple
 
@@ -37,7 +38,8 @@ class Sides(NamedTuple):
 
     @property
     def is_heavy(self) -> bool:
-        return _is_host(self.target) and self.target.whole.largest_bytes > _HEAVY_BYTES  # type: ignore[union-attr]
+        large = self.target is not None and self.target.whole.largest_bytes > _HEAVY_BYTES
+        return large and _is_host(self.target) and not self.only_moves
 
 
 def _is_host(group: HostGroup | None) -> bool:
@@ -61,9 +63,18 @@ class Host:
 
     def can_compute(self, inputs: list[torch.Tensor], mutated: list[torch.Tensor]) -> bool:
         """Whether a call is on small real tensors, and would change none of the user's."""
-        real = all(has_data(x) and x.untyped_storage() not in self._adopted for x in inputs)
+        real = all(has_data(x) and not self.is_stale(x) for x in inputs)
         small = all(tensor.nbytes <= _SMALL_BYTES for tensor in inputs)
         return real and small and all(x.untyped_storage() in self._made for x in mutated)
+
+    def is_table(self, sizes: list[int], options: dict[str, Any]) -> bool:
+        """Whether a new tensor may be one of lengths, which torch's C++ fills by its address."""
+        plain = options.get("dtype") in (torch.int64, torch.int32) and not options.get("pin_memory")
+        return plain and math.prod(sizes) * options["dtype"].itemsize <= _SMALL_BYTES
+
+    def is_stale(self, tensor: torch.Tensor) -> bool:
+        """Whether a real tensor has a meta copy, which alone shows what was written since."""
+        return has_data(tensor) and tensor.untyped_storage() in self._adopted
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         """A meta tensor for a real or a fake one. Views of one tensor get views of one copy."""

@@ -31,7 +31,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def describe(tensor: torch.Tensor) -> Tensor:
-    return Tensor(tuple(tensor.shape), dtype_name(tensor.dtype), tensor.stride())
+    return _described(tensor.shape, tensor.dtype, tensor.stride())
+
+
+@functools.lru_cache(maxsize=8192)
+def _described(sizes: torch.Size, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
+    """Layers repeat, and a long trace is quicker for holding each description once."""
+    return Tensor(tuple(sizes), dtype_name(dtype), strides)
 
 
 def _storage_id(tensor: torch.Tensor) -> int:
@@ -77,6 +83,21 @@ def mutated_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tenso
         return list(args[0])
     pairs = _bound(func, args, kwargs)
     return tensors_in([value for argument, value in pairs if argument.is_written])
+
+
+@functools.cache
+def is_composite(func: Any) -> bool:
+    """Whether it only calls other operators. Autograd takes such a one apart, unless it is off."""
+    found = find_rule(func._schema.name)
+    if (
+        func.namespace != "aten"
+        or (found and not found.wrapper)
+        or not torch._C._dispatch_has_kernel(func.name())
+    ):
+        return False
+    keys = ("CompositeImplicitAutograd", "CPU", "CompositeExplicitAutograd")
+    implicit, *own = (torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), x) for x in keys)
+    return implicit and not any(own)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import torch
 
 from latpred.workloads.torch.graph import BACKWARD, FORWARD, OPTIMIZER
 from latpred.workloads.torch.tracing.allocations import Allocation, Role
+from latpred.workloads.torch.tracing.callers import is_under_compile
 
 _OUTSIDE_BACKWARD = -1  # autograd's id of no pass
 
@@ -21,6 +22,8 @@ class Places:
         # Autograd numbers its nodes as it makes them: from which number on each place ran.
         self._starts, self._names = [0], [root]
         self._last = root
+        # And from which number on the program was compiled, or was no longer.
+        self._switches: list[int] = []
         # For each optimizer that is stepping, the backward pass from which it was called, if any.
         self._optimizers: list[int] = []
 
@@ -50,6 +53,16 @@ class Places:
         if "AccumulateGrad" not in node.name():  # which has no number, and follows its producer
             self._last = self._names[bisect.bisect_right(self._starts, node._sequence_nr()) - 1]
         return self._last
+
+    def is_compiled(self) -> bool:
+        """A gradient is computed by compiled code where its forward call was."""
+        if (node := torch._C._current_autograd_node()) is not None:
+            numbered = "AccumulateGrad" not in node.name()
+            return numbered and bisect.bisect_right(self._switches, node._sequence_nr()) % 2 == 1
+        compiled = is_under_compile()
+        if compiled != len(self._switches) % 2:  # this call's own node has its number already
+            self._switches.append(torch.autograd._get_sequence_nr() - 1)
+        return compiled
 
     def phase(self, inputs: Iterable[torch.Tensor], used: Iterable[Allocation]) -> str:
         """Whatever works on the finished gradients, as clipping does, goes with the optimizer."""

@@ -34,7 +34,7 @@ def unobserved() -> Iterator[None]:
 class ProgramState:
     def __init__(self, recorder: Recorder, cast: torch.dtype | None) -> None:
         self._recorder, self._cast = recorder, cast
-        self._copies = Copies(SharedStorage(recorder.shadows, cast), cast)
+        self._copies = Copies(SharedStorage(recorder.allocations, recorder.shadows, cast), cast)
         self._swap = Swap(self._copies.of)
         self._places: dict[int, str] = {}  # of the modules, by id
         # The weights of each module that is no part of another, and each parameter outside them.

@@ -33,6 +33,9 @@ def quantise_as_on_cuda(module: torch.nn.Module) -> None:
         if is_8bit and weight.dtype != torch.int8:
             weight.CB = weight.data = torch.empty_like(weight, dtype=torch.int8)
             weight.SCB = _empty(len(weight))
+    # The layer does this when it first runs.
+    if isinstance(module, bnb.nn.Linear4bit) and module.bias is not None and module.compute_dtype:
+        module.bias.data = module.bias.data.to(module.compute_dtype)
 
 
 def _pack_4bit(weight: Any, state_class: Any) -> None:

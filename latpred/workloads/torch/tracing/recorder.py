@@ -25,6 +25,7 @@ from latpred.workloads.torch.tracing import (
 )
 from latpred.workloads.torch.tracing.allocations import Allocation, Allocations, Role
 from latpred.workloads.torch.tracing.attention import FUSED_ATTENTION
+from latpred.workloads.torch.tracing.callers import Line, calling_line
 from latpred.workloads.torch.tracing.copies import is_wrapper
 from latpred.workloads.torch.tracing.host import Host, Sides, on_gpu
 from latpred.workloads.torch.tracing.meta_calls import MetaCalls
@@ -34,6 +35,7 @@ from latpred.workloads.torch.tracing.streams import Stream, Streams
 
 MAX_NODES = 200_000  # a step of a 405B model has about 20,000
 _MAX_ASSUMED_TESTS = 2_000  # past this, a loop is waiting for one of them to come out true
+_COMPILED = "What the program wraps in torch.compile is priced as compiled."
 
 aten = torch.ops.aten
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -61,6 +63,13 @@ class Recorder(TorchDispatchMode):
         self._notes: dict[str, dict[str, None]] = {}  # in order, with the places that assumed each
         self._reads_masks, self._assumes_scalars = reads_masks, assumes_scalars
         self._assumed_tests = 0
+        self.true_tests: frozenset[Line] = frozenset()  # those without which the program fails
+        self.last_test: Line | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """The compiler is off for the whole trace, so no call needs to switch it off."""
+        return False
 
     def note(self, text: str) -> None:
         self._notes.setdefault(text, {})
@@ -107,6 +116,9 @@ class Recorder(TorchDispatchMode):
                 _push_mode(mode)  # type: ignore[no-untyped-call]
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if live_calls.is_composite(func):
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         inputs, name = tensors_in((args, kwargs)), func._schema.name
         if not inputs or not all(map(_is_meta, inputs)):
             if (result := self._on_host(func, inputs, args, kwargs)) is not NotImplemented:
@@ -121,6 +133,8 @@ class Recorder(TorchDispatchMode):
             with self:
                 if (result := _DECOMPOSED[name](*args, **kwargs)) is not NotImplemented:
                     return result
+        if name == "aten::_pack_padded_sequence":
+            return self._packed(*args)
         if name in sparse.MAKERS:
             return func(*args, **placed(func, kwargs, META))
         if func.is_view:
@@ -168,6 +182,15 @@ class Recorder(TorchDispatchMode):
         self._record(node, used, on_host=sides is not None and sides.is_host_work)
         return result
 
+    def _packed(self, padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+        """Its second result stays on the host, where recurrent layers read it."""
+        if not self.shadows.known([lengths]):
+            raise assumptions.UnknownValue("the lengths of packed sequences")
+        real = self._from_shadows(aten.clone.default, [lengths], (lengths,), {})
+        data, sizes = aten._pack_padded_sequence(padded, real, batch_first)
+        with self:
+            return data.clone(), self.host.own(sizes)
+
     def record_launch(
         self,
         operator: str,
@@ -213,6 +236,8 @@ class Recorder(TorchDispatchMode):
             if not self.host.can_compute(inputs, live_calls.mutated_by(func, args, kwargs)):
                 return NotImplemented
             return self.host.own(func(*args, **kwargs))
+        if func is aten.empty.memory_format and self.host.is_table(args[0], kwargs):
+            return self.host.own(func(*args, **kwargs).zero_())
         if func.overloadpacket is aten.rand and list(args[0]) in ([], [1]):
             self._assume(assumptions.MEDIAN_DRAW)
             return self.host.own(torch.full(args[0], 0.5, device=CPU))
@@ -272,6 +297,10 @@ class Recorder(TorchDispatchMode):
         elif self._assumes_scalars and self._assumed_tests < _MAX_ASSUMED_TESTS:
             self._assumed_tests += 1
             result, text = assumptions.likely_scalar(func, args[0])
+            if result is False:
+                self.last_test = calling_line()
+                if self.last_test in self.true_tests:
+                    result, text = True, assumptions.CHECKS_PASS
         else:
             raise assumptions.UnknownValue(func.name())
         self._assume(text)
@@ -302,6 +331,9 @@ class Recorder(TorchDispatchMode):
             raise QueryError(f"it launches more than {MAX_NODES:,} kernels, the most in a trace")
         for allocation in used:
             allocation.unused = False
+        if self.places.is_compiled():
+            node = node._replace(compiled=True)
+            self.note(_COMPILED)
         if on_host:  # it takes no place in a stream, as it is most likely dropped
             self.streams.nodes.append(node)
             return

@@ -23,10 +23,11 @@ from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.tracing import losses, quantised
 from latpred.workloads.torch.tracing.allocations import Role
 from latpred.workloads.torch.tracing.autocast import Autocast
+from latpred.workloads.torch.tracing.callers import Line
 from latpred.workloads.torch.tracing.copies import local_part
 from latpred.workloads.torch.tracing.data_parallel import DataParallel
 from latpred.workloads.torch.tracing.dispatch import as_on_cuda
-from latpred.workloads.torch.tracing.failures import explained
+from latpred.workloads.torch.tracing.failures import explained, failed_check
 from latpred.workloads.torch.tracing.live_calls import describe, dtype_name
 from latpred.workloads.torch.tracing.program import ProgramState, stored_parts
 from latpred.workloads.torch.tracing.recorder import Recorder
@@ -38,6 +39,7 @@ _ID_DTYPES = (torch.int64, torch.int32)
 _SETTING_TYPES = (int, float, str, torch.dtype)
 # What transformers' decorators take from **kwargs.
 _READ_FROM_KWARGS = ("use_cache", "return_dict", "output_attentions", "output_hidden_states")
+_MOST_CHECKS = 16  # of the data that may stop a program, each of which costs another attempt
 _IDLE_GRADIENTS = (
     "The function runs with gradients on, so it keeps activations for a backward pass that it "
     "never runs. For inference, put it under torch.no_grad()."
@@ -47,21 +49,31 @@ _ONE_AT_A_TIME = threading.RLock()  # as a trace exchanges what the program's ob
 
 
 def trace(program: Any, args: Any, kwargs: Mapping[str, Any], settings: TraceSettings) -> Graph:
-    program = getattr(program, "_orig_mod", program)  # what torch.compile wraps
-    if not callable(program) or isinstance(program, type | torch.jit.ScriptModule):
+    if not callable(program) or isinstance(_unwrapped(program), type | torch.jit.ScriptModule):
         kind = f"the class {program.__name__}" if isinstance(program, type) else None
         raise QueryError(
             f"Give an eager torch.nn.Module or a function, not {kind or type(program).__name__}. "
             "For a config or a built-in name, use predict_model."
         )
-    run = _Run(program, settings, as_written=not isinstance(program, Module))
-    try:
-        return run.trace(args, dict(kwargs))
-    except QueryError:
-        if run.as_written or settings.train or not run.training.backward_passes:
-            raise
-    # A module that calls backward itself cannot do without gradients.
-    return _Run(program, settings, as_written=True).trace(args, dict(kwargs))
+    as_written, true_tests = not isinstance(program, Module), frozenset[Line]()
+    while True:
+        run = _Run(program, settings, as_written=as_written)
+        run.recorder.true_tests = true_tests
+        try:
+            return run.trace(args, dict(kwargs))
+        except QueryError as error:
+            test = failed_check(error, run.recorder.last_test)
+            if test and test not in true_tests and len(true_tests) < _MOST_CHECKS:
+                true_tests |= {test}
+            elif run.training.backward_passes and not (as_written or settings.train):
+                as_written = True  # a module that calls backward itself needs its gradients
+            else:
+                raise
+
+
+def _unwrapped(program: Any) -> Any:
+    """What torch.compile wraps, if it is a module."""
+    return getattr(program, "_orig_mod", program)
 
 
 def meta_output(module: Any, kwargs: dict[str, Any]) -> Any:
@@ -89,7 +101,7 @@ class _Run:
     def __init__(self, program: Any, settings: TraceSettings, *, as_written: bool) -> None:
         """A program that is traced `as_written` sets its modules' modes and autograd's itself."""
         self.program, self.settings, self.as_written = program, settings, as_written
-        self.name = _name_of(program)
+        self.name = _name_of(_unwrapped(program))
         self.recorder = Recorder(
             self.name,
             reads_masks=settings.tuned_attention,
@@ -115,7 +127,8 @@ class _Run:
             self.state.swapped(self.program, self.settings.loss),
         ):
             if not self.as_written:
-                self.program.train(train)
+                with contextlib.suppress(NotImplementedError):  # torch.export fixes the mode
+                    self.program.train(train)
             yield
 
     @contextlib.contextmanager
@@ -132,7 +145,7 @@ class _Run:
     def trace(self, args: Any, kwargs: dict[str, Any]) -> Graph:
         settings, allocations = self.settings, self.recorder.allocations
         if settings.train and settings.loss is None:
-            kwargs = losses.with_labels(self.program, args, kwargs, self.recorder.note)
+            kwargs = losses.with_labels(_unwrapped(self.program), args, kwargs, self.recorder.note)
         with self.prepared():
             was_lazy = self.state.has_lazy_weights
             passes = [self._pass(args, kwargs)]
@@ -220,12 +233,13 @@ class _Run:
             weights={first_value(part): describe(part) for part in stored_parts(weights)},
             parameters=frozenset(map(first_value, stored_parts(parameters))),
             trained=[describe(local_part(each)) for each in self.training.trained.values()],
+            updated=list(self.training.updated.values()),
             peak_bytes=usage.peak_bytes,
             final_bytes=usage.final_bytes,
             peak_gradient_bytes=usage.at_peak[Role.GRADIENT],
             final_gradient_bytes=usage.at_end[Role.GRADIENT],
             own_state_bytes=usage.at_peak[Role.STATE],
-            notes=[*_swallowed(self.program, inputs[1]), *self.recorder.notes],
+            notes=[*_swallowed(_unwrapped(self.program), inputs[1]), *self.recorder.notes],
         )
 
 

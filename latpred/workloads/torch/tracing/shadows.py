@@ -27,6 +27,7 @@ _PLAIN_TYPES = frozenset({int, float, bool, str, type(None), torch.dtype, torch.
 _INDEX_DTYPES = (torch.bool, torch.int32, torch.int64)
 # Products could take minutes on the CPU, and `empty` has no value.
 _NEVER_COMPUTED = re.compile(r"mm(_|$)|conv|attention|empty")
+_SORTS = re.compile(r"::(sort|topk|kthvalue|median|mode)$")  # seconds, at the size of a mask
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -155,7 +156,13 @@ class Shadows:
     ) -> None:
         """Bring the shadows up to date with a call that wrote these meta tensors."""
         mutates, values = func._schema.is_mutable, None
-        if _is_computable(func) and self.known(inputs) and all(map(self.is_small, written)):
+        slow = _SORTS.search(func._schema.name) and args[0].numel() > MAX_DATA_NUMEL
+        if (
+            not slow
+            and _is_computable(func)
+            and self.known(inputs)
+            and all(map(self.is_small, written))
+        ):
             try:
                 values = tensors_in(self.compute(func, args, kwargs))
             except (RuntimeError, IndexError):

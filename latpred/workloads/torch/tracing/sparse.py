@@ -18,10 +18,9 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 MAKERS = ("aten::_sparse_coo_tensor_with_dims_and_tensors", "aten::_sparse_coo_tensor_with_dims")
-_QUESTIONS = ("_nnz", "sparse_dim", "dense_dim", "_dimI", "_dimV", "is_coalesced", "_coalesced")
 
 
-def _made(indices: Tensor, values: Tensor, sizes: Any, *, merged: bool = False) -> Tensor:
+def from_parts(indices: Tensor, values: Tensor, sizes: Any, *, merged: bool = False) -> Tensor:
     dims = len(indices), values.dim() - 1
     options = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
     made = aten._sparse_coo_tensor_with_dims_and_tensors(*dims, sizes, indices, values, **options)
@@ -29,7 +28,7 @@ def _made(indices: Tensor, values: Tensor, sizes: Any, *, merged: bool = False) 
 
 
 def _with_values(like: Tensor, values: Tensor) -> Tensor:
-    return _made(like._indices(), values, like.shape, merged=like.is_coalesced())
+    return from_parts(like._indices(), values, like.shape, merged=like.is_coalesced())
 
 
 def _as_rows(dense: Tensor, like: Tensor) -> Tensor:
@@ -40,7 +39,7 @@ def _as_rows(dense: Tensor, like: Tensor) -> Tensor:
 def _coalesce(x: Tensor) -> Tensor:
     _, order = x._indices()[0].sort()
     values = x._values().index_select(0, order)
-    return _made(x._indices().index_select(1, order), values, x.shape, merged=True)
+    return from_parts(x._indices().index_select(1, order), values, x.shape, merged=True)
 
 
 def _add_into(x: Tensor, other: Tensor, *, alpha: Any = 1) -> Tensor:
@@ -56,7 +55,7 @@ def _add(x: Tensor, other: Tensor, *, alpha: Any = 1) -> Tensor:
         dense, listed = (other, x) if x.is_sparse else (x, other)
         return _add_into(dense.clone(), listed)
     indices = torch.cat([x._indices(), other._indices()], 1)
-    return _made(indices, torch.cat([x._values(), other._values()]), x.shape)
+    return from_parts(indices, torch.cat([x._values(), other._values()]), x.shape)
 
 
 def _mask(dense: Tensor, mask: Tensor) -> Tensor:
@@ -72,18 +71,18 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _transpose(x: Tensor, *_: int) -> Tensor:
-    return _made(x._indices(), x._values(), x.shape[::-1])
+    return from_parts(x._indices(), x._values(), x.shape[::-1])
 
 
 def _zero(x: Tensor) -> Tensor:
-    x.data = _made(x._indices()[:, :0], x._values()[:0], x.shape)
+    x.data = from_parts(x._indices()[:, :0], x._values()[:0], x.shape)
     return x
 
 
 _SPARSE: dict[str, Callable[..., Any]] = {
     "_coalesce": _coalesce,
     "_to_dense": lambda x, *_: _add_into(x._values().new_zeros(x.shape), x),
-    "clone": lambda x, **_: _made(
+    "clone": lambda x, **_: from_parts(
         x._indices().clone(), x._values().contiguous().clone(), x.shape, merged=x.is_coalesced()
     ),
     "_to_copy": lambda x, dtype=None, **_: _with_values(x, x._values().to(dtype, copy=True)),
@@ -100,7 +99,8 @@ _SPARSE: dict[str, Callable[..., Any]] = {
 def run(recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of a call on a sparse tensor, whose work goes to `recorder`."""
     name, x = func._schema.name.removeprefix("aten::"), args[0]
-    if name not in _SPARSE and (func.is_view or name.removesuffix("_") in _QUESTIONS):
+    answers = not any("Tensor" in str(each.type) for each in func._schema.returns)
+    if name not in _SPARSE and (func.is_view or answers or name == "_coalesced_"):
         return func(*args, **kwargs)
     if name.startswith("new_"):
         return func(x._values(), *args[1:], **kwargs)
@@ -140,12 +140,12 @@ def _bag_backward(
     values = grad.index_select(0, ids.new_empty(math.prod(ids.shape)))
     if mode == 1 or weights is not None:  # a mean, or a weighted sum
         values.mul_(values.new_empty(len(values), 1))
-    return _made(ids.reshape(1, -1), values, (rows, grad.shape[-1]))
+    return from_parts(ids.reshape(1, -1), values, (rows, grad.shape[-1]))
 
 
 def _to_sparse(x: Tensor, *_: Any, **__: Any) -> Tensor:
     indices = x.nonzero().t()
-    return _made(indices, x.flatten().index_select(0, indices[0]), x.shape, merged=True)
+    return from_parts(indices, x.flatten().index_select(0, indices[0]), x.shape, merged=True)
 
 
 DECOMPOSED: dict[str, Callable[..., Any]] = {

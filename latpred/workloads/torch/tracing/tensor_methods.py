@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
+from latpred.workloads.torch.tracing import sparse
+from latpred.workloads.torch.tracing.callers import calling_frame
 from latpred.workloads.torch.tracing.copies import is_wrapper
 from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.program import ProgramState, unobserved
 from latpred.workloads.torch.tracing.recorder import Recorder
-from latpred.workloads.torch.tracing.shadows import CPU, META
+from latpred.workloads.torch.tracing.shadows import CPU, META, tensors_in
 from latpred.workloads.torch.tracing.swapping import is_library
 
-# Their second argument is a tensor whose values C++ reads directly, and not through an operator.
-_READ_ON_HOST = (
-    *(torch._pack_padded_sequence, torch._pad_packed_sequence),
-    *(torch.tensor_split, Tensor.tensor_split),
-)
+_CUDA = torch.device("cuda", 0)
 
 
 def _getter(name: str) -> Any:
@@ -35,7 +33,7 @@ class _TensorMethods(TorchFunctionMode):
     def __init__(self, recorder: Recorder, state: ProgramState) -> None:
         self._recorder, self._state = recorder, state
         self._handlers: dict[Any, Callable[..., Any]] = {
-            _getter("device"): lambda func, x: CPU if self._on_host(x) else func(x),
+            _getter("device"): self._device,
             _getter("is_cpu"): lambda func, x: self._on_host(x) or func(x),
             _getter("is_cuda"): lambda func, x: x.is_meta and not self._on_host(x),
             Tensor.to: self._to,
@@ -43,12 +41,18 @@ class _TensorMethods(TorchFunctionMode):
             Tensor.is_pinned: lambda func, x: x.is_meta and recorder.allocations.of(x).pinned,
             Tensor.record_stream: lambda *_: None,
             **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.tolist), self._read),
-            **dict.fromkeys(_READ_ON_HOST, self._with_real_second),
+            **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), self._split),
+            **dict.fromkeys((torch.tensor, torch.as_tensor), self._from_list),
+            Tensor.type: self._type,
+            Tensor.new: _new,
+            torch.nn.functional.ctc_loss: _with_tensors_for_lists,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args = [self._swapped(arg) for arg in args]
         kwargs = {name: self._swapped(value) for name, value in (kwargs or {}).items()}
+        if type(kwargs.get("device")) is int:  # a GPU's index
+            kwargs["device"] = META
         if handler := self._handlers.get(func):
             return handler(func, *args, **kwargs)
         return func(*args, **kwargs)
@@ -64,12 +68,22 @@ class _TensorMethods(TorchFunctionMode):
             return False
         return torch._C._has_storage(x) and allocations.has(x) and allocations.of(x).on_host
 
+    def _device(self, func: Any, x: Tensor) -> Any:
+        """A user's function that names CUDA may be asking whether it is on it.
+
+        Other code is told "meta", as torch and its libraries would go on to use the driver.
+        """
+        if self._on_host(x):
+            return CPU
+        frame = calling_frame()
+        asks = "cuda" in frame.f_code.co_consts and not is_library(frame.f_globals.get("__name__"))
+        return _CUDA if asks and x.is_meta else func(x)
+
     def _to(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """The host's tensors are meta tensors too, so torch would see nothing to move."""
         named = kwargs.get("device", args[0] if args else None)
-        if type(named) is int:  # a GPU's index
-            args, kwargs = ((META, *args[1:]), kwargs) if args else ((), kwargs | {"device": META})
-            named = META
+        if type(named) is int:
+            named, args = META, (META, *args[1:])
         if self._on_host(x) and isinstance(named, Tensor | str | torch.device):
             stays = self._on_host(named) if isinstance(named, Tensor) else False
             if not stays and len(args) < 3:
@@ -89,21 +103,49 @@ class _TensorMethods(TorchFunctionMode):
         return pinned
 
     def _real(self, x: Tensor) -> Tensor:
+        with unobserved():
+            x = self._recorder.host.adopt(x) if self._recorder.host.is_stale(x) else x
         x = x.detach().cpu()
         with unobserved():
             return self._recorder.assumed_values(x) if x.is_meta else x
 
     def _read(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not x.is_meta or is_wrapper(type(x)):
+        if is_wrapper(type(x)) or not (x.is_meta or self._recorder.host.is_stale(x)):
             return func(x, *args, **kwargs)
         real = self._real(x)
         with unobserved():
             return func(real, *args, **kwargs)
 
-    def _with_real_second(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+    def _from_list(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """Tensors within a list are read back one by one."""
+        if args and isinstance(args[0], list | tuple) and tensors_in(args[0]):
+            kwargs.setdefault("dtype", tensors_in(args[0])[0].dtype)
+            args = (tree_map_only(Tensor, Tensor.item, args[0]), *args[1:])
+        return func(*args, **kwargs)
+
+    def _type(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """As in x.type(torch.cuda.FloatTensor)."""
+        if args and getattr(args[0], "is_cuda", False) is True:
+            return self._to(Tensor.to, x, META, args[0].dtype)
+        return func(x, *args, **kwargs)
+
+    def _split(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """C++ reads the positions by their address."""
         if len(args) > 1 and isinstance(args[1], Tensor) and args[1].is_meta:
             args = (args[0], self._real(args[1]), *args[2:])
         return func(*args, **kwargs)
+
+
+def _new(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """SparseAdam makes its updates so."""
+    if x.is_sparse and len(args) == 3:
+        return sparse.from_parts(*args)
+    return func(x, *args, **kwargs)
+
+
+def _with_tensors_for_lists(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """C++ would write the lists into tensors by their address."""
+    return func(*(torch.tensor(x) if isinstance(x, list | tuple) else x for x in args), **kwargs)
 
 
 def _resize(recorder: Recorder, resize: Any, storage: torch.UntypedStorage, size: int) -> Any:
@@ -118,7 +160,7 @@ def _is_available(is_available: Callable[[], bool]) -> bool:
 
     Libraries get the truth, as they go on to use the driver, and remember the answer.
     """
-    caller = sys._getframe(2).f_globals.get("__name__")
+    caller = calling_frame().f_globals.get("__name__")
     return caller == "torch.autograd.graph" or not is_library(caller) or is_available()
 
 

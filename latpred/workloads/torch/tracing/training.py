@@ -15,8 +15,14 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import _get_current_function_mode_stack
 
+from latpred.ops.aten.optimizers import optimizer_step
+from latpred.ops.aten.tensors import Tensor
+from latpred.ops.optimizer import FOREACH_PASSES
+from latpred.workloads.torch.graph import Node
+from latpred.workloads.torch.lowering import from_match
 from latpred.workloads.torch.tracing.allocations import Role
-from latpred.workloads.torch.tracing.copies import parts_of
+from latpred.workloads.torch.tracing.copies import local_part, parts_of
+from latpred.workloads.torch.tracing.live_calls import describe
 from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.program import ProgramState, unobserved
 from latpred.workloads.torch.tracing.recorder import Recorder
@@ -28,6 +34,8 @@ _DEVICE_LISTS = (
     "_get_fused_kernels_supported_devices",
     "_get_capturable_supported_devices",
 )
+_TIMED_WHOLE: dict[type, str] = {torch.optim.AdamW: "adamw", torch.optim.SGD: "sgd"}
+_LAST_PASSES = {"adamw": "aten::_foreach_addcdiv_", "sgd": "aten::_foreach_add_"}
 _SCALER_NOTE = (
     "Without CUDA, torch switches a GradScaler off as it is made. It is traced as {} because the "
     "step has {} fp16 tensors."
@@ -39,6 +47,8 @@ class Training:
         self._recorder, self._state = recorder, state
         self.backward_passes = self.optimizer_steps = 0
         self.trained: dict[int, torch.Tensor] = {}  # the parameters that got a gradient, by id
+        self.updated: dict[int, Tensor] = {}  # the part of each that its gradient covers
+        self._step_starts: list[int] = []  # of the optimizers that are stepping, among the nodes
         self._function_modes: list[Any] = []
         self._thread = threading.get_ident()
 
@@ -77,6 +87,9 @@ class Training:
             for parameter in parameters:
                 if parameter.grad is not None:
                     self.trained[id(parameter)] = parameter
+                    sparse = parameter.grad.is_sparse
+                    covered = parameter.grad._values() if sparse else local_part(parameter)
+                    self.updated[id(parameter)] = describe(covered)
                     self._mark(parameter.grad, Role.GRADIENT)
 
     def _mark(self, tensors: Any, role: Role) -> None:
@@ -91,12 +104,15 @@ class Training:
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
             self._find_gradients(parameters)
             self.optimizer_steps += 1
+            self._step_starts.append(len(self._recorder.streams.nodes))
             self._recorder.places.enter_optimizer()
             self._recorder.sorted_parameters += sum(id(x) in self.trained for x in parameters)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if threading.get_ident() == self._thread:
             self._recorder.places.leave_optimizer()
+            nodes, start = self._recorder.streams.nodes, self._step_starts.pop()
+            nodes[start:] = _as_whole_steps(optimizer, nodes[start:])
             with unobserved():
                 self._mark(list(optimizer.state.values()), Role.STATE)
 
@@ -108,6 +124,29 @@ class Training:
             self._recorder.note(_SCALER_NOTE.format(*(("on", "some") if needed else ("off", "no"))))
             torch.amp.GradScaler.__init__(scaler, "cuda", enabled=needed)
         return scale(scaler, outputs)
+
+
+def _as_whole_steps(optimizer: torch.optim.Optimizer, nodes: list[Node]) -> list[Node]:
+    """The usual foreach steps have timings as a whole, which beat the sum of their passes."""
+    algorithm = _TIMED_WHOLE.get(type(optimizer))
+    if algorithm is None or not all("::_foreach_" in node.call.operator for node in nodes):
+        return nodes
+    passes, last_pass = FOREACH_PASSES[algorithm], _LAST_PASSES[algorithm]
+    priced = list(nodes)
+    for end in range(passes, len(nodes) + 1, passes):
+        first, *others = nodes[end - passes : end]
+        usual = (
+            first.call.operator == "aten::_foreach_mul_" and others[-1].call.operator == last_pass
+        )
+        if not usual or any(node.is_ordered for node in others):
+            break
+        kernel = from_match(optimizer_step(list(first.call.outputs), algorithm, fused=False))
+        whole = first.call._replace(operator=f"aten::_foreach_* of {algorithm}", stand_in=(kernel,))
+        priced[end - passes : end] = [
+            first._replace(call=whole),
+            *(node._replace(call=node.call._replace(stand_in=())) for node in others),
+        ]
+    return priced
 
 
 def _device_lists() -> list[tuple[Any, str]]:

@@ -1,0 +1,34 @@
+"""The program's own code on the stack, above a call that the trace has intercepted."""
+
+from __future__ import annotations
+
+import sys
+from types import CodeType, FrameType
+
+# Whose frames lie between a program's call and the trace's handler.
+_PLUMBING = ("latpred.", "torch._", "torch.overrides", "torch.utils._")
+_COMPILE_WRAPPER, _DYNAMO = "compile_wrapper", "torch._dynamo.eval_frame"
+
+Line = tuple[CodeType, int]
+
+
+def calling_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        frame = frame.f_back
+    return frame
+
+
+def calling_line() -> Line:
+    frame = calling_frame()
+    return frame.f_code, frame.f_lineno
+
+
+def is_under_compile() -> bool:
+    """Whether the running call is made within a function or module that torch.compile wraps."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name == _COMPILE_WRAPPER and frame.f_globals["__name__"] == _DYNAMO:
+            return True
+        frame = frame.f_back
+    return False
