@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from latpred.core.dtypes import DTYPES
+from latpred.ops import OPS
 from latpred.ops.aten.general import priced_dtype
 from latpred.schedule.kernel import Kernel, as_op, with_shape
 from latpred.workloads.torch.fusion import Fused, Plan
@@ -21,12 +22,16 @@ _NAMED_OPERATORS = 6  # in a generated kernel's name
 
 def compiled_launches(plan: Plan, tf32: bool | None) -> Launches:
     calls = [_call(fused, tf32) for fused in plan.kernels]
-    convolutions = [dict(k.shape) for _, kernels in calls for k in kernels if k.op == "conv2d"]
+    convolutions = [dict(k.shape) for _, kernels in calls for k in kernels if _is_convolution(k)]
     # Inductor's decide_layout_opt: grouped convolutions, but for depthwise ones, are slower so.
     grouped = any(1 < int(shape["groups"]) < int(shape["c_in"]) for shape in convolutions)
     if not grouped and len(convolutions) * _KERNELS_PER_CONVOLUTION >= len(calls):
         calls = [(node, tuple(map(in_channels_last, kernels))) for node, kernels in calls]
     return [each for node, kernels in calls for each in _launches(node, kernels, tf32)]
+
+
+def _is_convolution(kernel: Kernel) -> bool:
+    return kernel.op in OPS and OPS[kernel.op].kind == "convolution"
 
 
 def _launches(node: Node, kernels: Kernels, tf32: bool | None) -> Launches:

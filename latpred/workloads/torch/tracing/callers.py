@@ -28,7 +28,13 @@ def is_under_compile() -> bool:
     """Whether the running call is made within a function or module that torch.compile wraps."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if frame.f_code.co_name == _COMPILE_WRAPPER and frame.f_globals["__name__"] == _DYNAMO:
+        if frame.f_code.co_name == _COMPILE_WRAPPER and _is_inductors(frame):
             return True
         frame = frame.f_back
     return False
+
+
+def _is_inductors(wrapper: FrameType) -> bool:
+    """Only Inductor has a config. torch.cond and its like compile too, for an eager backend."""
+    context = wrapper.f_locals.get("self") if wrapper.f_globals["__name__"] == _DYNAMO else None
+    return getattr(context, "compiler_config", None) is not None

@@ -78,6 +78,8 @@ class Collectives:
             self._recorder.streams.current.awaited.update(allocation.arrives)
             allocation.arrives = ()
             return args[0]
+        if name == "_wrap_tensor_autograd":  # which puts off the wait until the first use
+            return args[0].view_as(args[0])
         word = next((each for each in _PRICED if each in name.replace("_", "")), None)
         if word is None:
             return func(*args, **kwargs)

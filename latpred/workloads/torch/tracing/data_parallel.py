@@ -12,17 +12,21 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from latpred.errors import QueryError
 from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.shadows import META
 from latpred.workloads.torch.tracing.streams import Streams
 
 _FSDP = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
+_FIRST_FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _FIRST_BUCKET_BYTES = 1 << 20  # DDP's, which is small so that communication starts early
 
 
 def move_to_meta(instance: Any, streams: Streams) -> None:
     """FSDP's states remember the mesh's device, and the streams that they made on it."""
+    if type(instance).__module__ == _FIRST_FSDP and isinstance(instance, torch.nn.Module):
+        raise QueryError("latpred traces FSDP2's fully_shard, but not FullyShardedDataParallel")
     if not type(instance).__module__.startswith(_FSDP):
         return
     attributes = getattr(instance, "__dict__", {})

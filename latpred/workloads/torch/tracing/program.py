@@ -174,12 +174,18 @@ class ProgramState:
 
     def used_weights(self) -> list[torch.Tensor]:
         """Parameters and buffers. A module of which any part runs is on the GPU as a whole."""
-        allocations, used = self._recorder.allocations, []
+        allocations = self._recorder.allocations
+        used: list[torch.Tensor] = []
         for group in self._groups:
             if not all(allocations.of(part).unused for part in stored_parts(group)):
                 self._use(group)
-                used += [each for each in group if not is_lazy(each)]
+                used += filter(self._is_held, group)
         return used
+
+    def _is_held(self, weight: torch.Tensor) -> bool:
+        """FSDP's gathered weights have memory only while they are in use."""
+        parts = parts_of(weight)
+        return any(part.untyped_storage().nbytes() or not part.numel() for part in parts)
 
 
 def _is_parameter(weight: torch.Tensor) -> bool:

@@ -33,6 +33,8 @@ def quantise_as_on_cuda(module: torch.nn.Module) -> None:
         if is_8bit and weight.dtype != torch.int8:
             weight.CB = weight.data = torch.empty_like(weight, dtype=torch.int8)
             weight.SCB = _empty(len(weight))
+        if is_8bit:  # the layer takes them from the weight when it first runs
+            weight.row_scales = _empty(len(weight)) if weight.SCB is None else weight.SCB
     # The layer does this when it first runs.
     if isinstance(module, bnb.nn.Linear4bit) and module.bias is not None and module.compute_dtype:
         module.bias.data = module.bias.data.to(module.compute_dtype)
@@ -62,7 +64,10 @@ def _pack_4bit(weight: Any, state_class: Any) -> None:
 def scales_of(weight: Tensor) -> list[Any]:
     state = vars(weight).get("quant_state")
     inner = getattr(state, "state2", None)
-    return [vars(weight).get("SCB"), *(getattr(each, "absmax", None) for each in (state, inner))]
+    return [
+        vars(weight).get("row_scales"),
+        *(getattr(each, "absmax", None) for each in (state, inner)),
+    ]
 
 
 def logical(weight: Tensor) -> tuple[torch.dtype, int]:

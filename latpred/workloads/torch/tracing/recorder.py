@@ -154,6 +154,8 @@ class Recorder(TorchDispatchMode):
         if not waits and live_calls.is_free(func, inputs, written):
             for tensor in mutated:
                 self.allocations.follow_resize(tensor.untyped_storage())
+            if made and not mutated:
+                self.shadows.clear_table(fresh[0])
             return result
         if not waits:
             self.shadows.follow(func, args, kwargs, inputs, written)

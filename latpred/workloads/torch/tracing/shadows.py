@@ -20,6 +20,7 @@ from latpred.workloads.torch.tracing.allocations import Allocations
 
 MAX_MASK_NUMEL = 1 << 26  # the largest mask or table of indices with a shadow: 8,192 tokens' worth
 MAX_DATA_NUMEL = 1 << 20  # the largest of any other dtype
+_MAX_TABLE_NUMEL = 1 << 16
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 _MASKED_BELOW = -1e3  # an additive mask's way to say "never"
@@ -103,6 +104,11 @@ class Shadows:
         once = tuple(slice(None if stride else 1) for stride in meta.stride())
         shadow[once].copy_(value.detach().expand(meta.shape)[once])
 
+    def clear_table(self, meta: torch.Tensor) -> None:
+        """A new table of indices is often filled a part at a time, so it starts out known."""
+        if meta.dtype == torch.int64 and 0 < meta.numel() <= _MAX_TABLE_NUMEL:
+            self.set(meta, torch.zeros((), device=CPU))
+
     def known(self, tensors: Iterable[torch.Tensor]) -> bool:
         return all(self._allocations.of(x).shadow is not None or not x.numel() for x in tensors)
 
@@ -125,6 +131,9 @@ class Shadows:
         floating = tensor.is_floating_point()
         dtype = dtype if dtype and floating else tensor.dtype
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=META)
+        if tensor.numel() and not tensor.untyped_storage().nbytes():  # FSDP has freed its memory
+            meta.untyped_storage().resize_(0)
+            known = False
         self._allocations.of(meta)
         if known is False or not has_data(tensor) or not self.is_small(meta):
             return meta

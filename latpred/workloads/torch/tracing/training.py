@@ -50,6 +50,7 @@ class Training:
         self.updated: dict[int, Tensor] = {}  # the part of each that its gradient covers
         self._step_starts: list[int] = []  # of the optimizers that are stepping, among the nodes
         self._function_modes: list[Any] = []
+        self._has_cuda = torch.cuda.is_available()  # asked later, it answers as to the program
         self._thread = threading.get_ident()
 
     @contextlib.contextmanager
@@ -118,7 +119,7 @@ class Training:
 
     def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         """Whether its maker asked for it to be on is lost, but only fp16 needs one."""
-        if not scaler.is_enabled() and scaler._device == "cuda" and not torch.cuda.is_available():
+        if not scaler.is_enabled() and scaler._device == "cuda" and not self._has_cuda:
             nodes = self._recorder.streams.nodes
             needed = any(write.view.dtype == "fp16" for node in nodes for write in node.writes)
             self._recorder.note(_SCALER_NOTE.format(*(("on", "some") if needed else ("off", "no"))))
@@ -129,11 +130,12 @@ class Training:
 def _as_whole_steps(optimizer: torch.optim.Optimizer, nodes: list[Node]) -> list[Node]:
     """The usual foreach steps have timings as a whole, which beat the sum of their passes."""
     algorithm = _TIMED_WHOLE.get(type(optimizer))
-    if algorithm is None or not all("::_foreach_" in node.call.operator for node in nodes):
+    if algorithm is None:
         return nodes
     passes, last_pass = FOREACH_PASSES[algorithm], _LAST_PASSES[algorithm]
     priced = list(nodes)
-    for end in range(passes, len(nodes) + 1, passes):
+    start = next((at for at, x in enumerate(nodes) if "::_foreach_" in x.call.operator), len(nodes))
+    for end in range(start + passes, len(nodes) + 1, passes):
         first, *others = nodes[end - passes : end]
         usual = (
             first.call.operator == "aten::_foreach_mul_" and others[-1].call.operator == last_pass

@@ -100,3 +100,29 @@ def test_constants_keep_their_values_however_they_are_made():
 
     result = step(forward, meta(64), torch.tensor([[0, 7, 1]]))
     assert calls(result, "numel", op="relu") == {5: 1} and not noted(result, "taken to")
+
+
+def test_a_check_of_the_data_passes_where_the_program_would_stop():
+    def forward(x):
+        assert x.isfinite().all()
+        if not (x >= 0).all():
+            raise ValueError("negative")
+        return x.exp() if x.isnan().any() else x.relu()
+
+    result = step(forward, meta(64))
+    assert "relu" in calls(result, "op") and noted(result, "taken to pass")
+
+
+def test_an_operator_without_a_meta_kernel_gets_its_shapes_from_the_cpu():
+    def forward(x):
+        return torch.segment_reduce(x, "sum", lengths=torch.tensor([10, 20, 2])).relu()
+
+    assert calls(step(forward, meta(32, 8)), "numel", op="relu") == {3 * 8: 1}
+
+
+def test_equal_calls_that_promote_differently_are_told_apart():
+    def forward(ids):
+        dtypes = [(ids * factor).dtype for factor in (1, 1.0, 1, 1.0)]
+        assert dtypes == [torch.int64, torch.float32] * 2
+
+    assert step(forward, torch.arange(8)).launches == 4
