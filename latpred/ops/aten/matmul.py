@@ -103,6 +103,8 @@ def scaled_mm(call: AtenCall) -> Match:
 
 def _by_packed_weights(call: AtenCall, dtype: str, columns: int, stands_for: str = "") -> Match:
     x = call.tensor("x")
+    if not x.sizes or columns < 1:
+        raise Unusable("inputs of an unexpected rank")
     shape = {"M": x.numel // x.sizes[-1], "N": columns, "K": x.sizes[-1]}
     return Match("gemm", dtype, {**shape}, stands_for)
 
@@ -110,7 +112,7 @@ def _by_packed_weights(call: AtenCall, dtype: str, columns: int, stands_for: str
 @rule("bitsandbytes::gemm_4bit(x, _, shape)", "bitsandbytes::gemv_4bit(x, _, shape)")
 def bitsandbytes_4bit(call: AtenCall) -> Match:
     return _by_packed_weights(
-        call, "int4", call.integers("shape")[0], "bitsandbytes' 4-bit product"
+        call, "int4", next(iter(call.integers("shape")), 0), "bitsandbytes' 4-bit product"
     )
 
 

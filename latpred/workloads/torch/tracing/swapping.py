@@ -22,7 +22,7 @@ from latpred.workloads.torch.tracing.copies import slots_of
 from latpred.workloads.torch.tracing.shadows import tensors_in
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.Size})
-_COLLECTIONS = (dict, list, set, collections.deque)
+_COLLECTIONS = (collections.OrderedDict, dict, list, set, collections.deque)
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler)
 # Their tensors are tables of ranks, which the host reads.
 _LEFT_ALONE = ("torch.distributed.device_mesh", "torch.distributed.tensor._dtensor_spec")
@@ -41,23 +41,33 @@ def _attribute(owner: object, name: str) -> _Variable:
     )
 
 
+@functools.cache
+def _base_of(kind: type) -> Any:
+    """Its methods are used in place of a subclass's, which may load things or refuse changes."""
+    return next(base for base in _COLLECTIONS if issubclass(kind, base))
+
+
 def _contents(holder: Any) -> list[Any]:
+    if isinstance(holder, _Variable):
+        return [holder.read()]
+    base = _base_of(holder.__class__)
+    keys = list(base.__iter__(holder))
     if isinstance(holder, dict):
-        return [*holder, *holder.values()]
-    return [holder.read()] if isinstance(holder, _Variable) else list(holder)
+        return [*keys, *(dict.__getitem__(holder, key) for key in keys)] if keys else []
+    return keys
 
 
 def _fill(holder: Any, contents: list[Any]) -> None:
     if isinstance(holder, _Variable):
         holder.write(contents[0])
         return
-    holder.clear()
+    base, half = _base_of(holder.__class__), len(contents) // 2
+    base.clear(holder)
     if isinstance(holder, dict):
-        half = len(contents) // 2
         for key, value in zip(contents[:half], contents[half:], strict=True):
-            holder[key] = value
+            base.__setitem__(holder, key, value)
     else:
-        (holder.update if isinstance(holder, set) else holder.extend)(contents)
+        (base.update if base is set else base.extend)(holder, contents)
 
 
 def _same(these: list[Any], those: list[Any]) -> bool:

@@ -191,7 +191,8 @@ def test_what_is_wrapped_in_compile_is_fused_and_the_rest_is_not():
     assert forward["fused(tanh)"] == forward["aten::cos"] == forward["aten::neg"] == 1
     assert not {"aten::sin", "aten::exp"} & forward.keys()
     assert "aten::tanh_backward" not in calls(result, "operator")
-    assert predict(torch.compile(chain, backend="eager")).launches == 3
+    unfused = torch.compile(chain, backend="eager")
+    assert predict(lambda x: unfused(x)).launches == 3
 
 
 def test_inference_mode_runs_the_same_kernels():
