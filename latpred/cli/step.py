@@ -27,6 +27,7 @@ from latpred.core.catalog import resolve_gpu
 from latpred.errors import LatpredError, QueryError
 
 if TYPE_CHECKING:
+    from latpred.core.gpu_spec import GpuSpec
     from latpred.workloads.torch.hugging_face import Built
     from latpred.workloads.torch.predict import TracedStep
     from latpred.workloads.torch.prediction import Advice, StepPrediction
@@ -39,6 +40,7 @@ def register(app: typer.Typer) -> None:
 
 
 def step(
+    context: typer.Context,
     config: Annotated[
         str,
         typer.Argument(
@@ -57,8 +59,12 @@ def step(
         ),
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help="The weights': fp32, bf16 or fp16. Default: the config's.")
-    ] = None,
+        str,
+        typer.Option(
+            help="The weights': fp32, bf16 or fp16. Default: the config's, or else fp32.",
+            show_default=False,
+        ),
+    ] = "fp32",
     autocast: Annotated[str | None, typer.Option(help="bf16 or fp16.")] = None,
     tf32: Annotated[bool, typer.Option("--tf32", help="Let fp32 matmuls use TF32.")] = False,
     optimizer: Annotated[
@@ -127,6 +133,12 @@ def step(
         from latpred.workloads.torch.predict import trace_step, with_stored_weights
 
         source = read_source(config)
+        origin = context.get_parameter_source("dtype")
+        as_stated = source.dtype is not None and (origin is None or origin.name == "DEFAULT")
+        wanted = str(source.dtype) if as_stated else dtype
+
+        def dtype_on(spec: GpuSpec) -> str:
+            return spec.default_dtype if as_stated and not spec.supports(wanted) else wanted
 
         @functools.cache
         def traced_in(dtype: str) -> tuple[Built, TracedStep]:
@@ -146,16 +158,14 @@ def step(
                 autocast=autocast,
                 micro_batches=micro_batches,
                 installed_kernels=installed_kernels,
+                gpus=[spec for spec in specs if dtype_on(spec) == dtype],
             )
             stored_bytes = built.stored_bytes
             return built, with_stored_weights(traced, stored_bytes) if stored_bytes else traced
 
         with offline():  # some layers fetch a kernel when they first run
             for spec in specs:
-                lacks_dtype = dtype is None and not spec.supports(source.dtype)
-                built, traced = traced_in(
-                    spec.default_dtype if lacks_dtype else dtype or source.dtype
-                )
+                built, traced = traced_in(dtype_on(spec))
                 result = traced.predict(
                     spec,
                     tf32=tf32,
@@ -165,10 +175,8 @@ def step(
                     launch_us=LAUNCH_US if launch_us is None else launch_us,
                     predictor=predictor,
                 )
-                if lacks_dtype:
-                    result.notes.append(
-                        f"{spec.id} has no {source.dtype}, so it runs in {result.dtype}."
-                    )
+                if dtype_on(spec) != wanted:
+                    result.notes.append(f"{spec.id} has no {wanted}, so it runs in {result.dtype}.")
                 results.append(_as_built(result, built, mode, bs))
     save_timeline(timeline, results)
     if as_json:

@@ -77,7 +77,7 @@ def build(
     if checkpointing and mode != "train":
         raise QueryError("Checkpointing changes only a training step.")
     source = source if isinstance(source, Source) else read_source(source)
-    if (name := resolve_dtype(dtype or source.dtype)) not in WEIGHT_DTYPES:
+    if (name := resolve_dtype(dtype or source.dtype or "fp32")) not in WEIGHT_DTYPES:
         raise QueryError(f"The weights must be fp32, bf16 or fp16, not {dtype!r}.")
     # Training every weight needs them all unquantised.
     notes, stored_bytes = list(source.notes), None if mode == "train" else source.stored_bytes

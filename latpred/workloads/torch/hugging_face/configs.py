@@ -33,7 +33,7 @@ _OWN_WORDS = {
 
 class Source(NamedTuple):
     values: dict[str, Any]
-    dtype: str  # of the weights, as the config states it
+    dtype: str | None  # of the weights, where the config states one that a step can have
     eager: bool  # whether the config asks for eager attention
     quantised: bool
     stored_bytes: float | None  # of quantised weights, where their size is known
@@ -54,13 +54,13 @@ def read_source(source: str | Mapping[str, Any]) -> Source:
     stored_bytes = None
     if checkpoint and checkpoint.main.stored_bytes:
         stored_bytes = _served_bytes(source)
-    stated = (_stated(values, "dtype", "torch_dtype"), "fp32")
+    dtype = find_dtype(_stated(values, "dtype", "torch_dtype"))
     attention = _stated(values, "attn_implementation", "_attn_implementation")
     known, notes = _in_a_known_family(values, served)
     is_llamas_like = known["model_type"] == "llama" != values.get("model_type")
     return Source(
         values=_self_contained(known),
-        dtype=next(name for name in map(find_dtype, stated) if name in WEIGHT_DTYPES),
+        dtype=dtype if dtype in WEIGHT_DTYPES else None,
         eager=attention == "eager",
         quantised=bool(checkpoint or _stated(values, "quantization_config")),
         stored_bytes=stored_bytes,
