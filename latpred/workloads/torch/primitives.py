@@ -12,10 +12,10 @@ from latpred.workloads.torch.graph import OPTIMIZER, Access, Graph, Node
 from latpred.workloads.torch.lowering import bytes_of, kernels_of
 
 _STATISTIC_BYTES = 8  # for each row or channel of a norm: two fp32 numbers
-# Inductor has no loop for these patterns that beats torch's own kernel.
-_LIBRARY_PATTERNS = ("scatter", "pool", "pool_backward")
+# Inductor has no loop for these that beats torch's own kernel.
+_LIBRARY_DESIGNS = ("scatter", "pool", "embedding_bag")
 _SORTS = ("aten::sort", "aten::topk")
-_CHANNEL_PATTERNS = ("group_norm", "group_norm_backward")
+_CHANNEL_NORMS = ("group_norm", "instance_norm")
 
 
 class Kind(enum.Enum):
@@ -88,7 +88,7 @@ class Decomposer:
             numel = min(numel, int(shape["rows"]) * int(shape["hidden"]))
             reads = _at_most(reads, numel * node.reads[0].view.element_bytes)
             yield Primitive(kind, node, numel, reads, writes, row_numel=int(shape["hidden"]))
-        elif "rows" in shape or shape.get("training") or shape.get("pattern") in _CHANNEL_PATTERNS:
+        elif "rows" in shape or shape.get("training") or _design(main) in _CHANNEL_NORMS:
             yield from self._norm(node, numel, reads, main)
         elif node.random and len(writes) == 2:  # dropout, whose backward pass needs only the mask
             numel, (output, mask) = node.writes[0].view.numel, writes
@@ -129,7 +129,12 @@ def stays_eager(node: Node) -> bool:
 def _is_library(kernel: Kernel) -> bool:
     if kernel.pricing not in ("modelled", "nearest op") or OPS[kernel.op].kind != "elementwise":
         return True
-    return dict(kernel.shape).get("pattern") in _LIBRARY_PATTERNS
+    return _design(kernel) in _LIBRARY_DESIGNS
+
+
+def _design(kernel: Kernel) -> str:
+    """Its op, or the pattern of a general one."""
+    return str(dict(kernel.shape).get("pattern", kernel.op)).removesuffix("_backward")
 
 
 def _at_most(reads: Reads, most_bytes: float) -> Reads:

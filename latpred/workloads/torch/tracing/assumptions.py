@@ -20,6 +20,8 @@ CHECKS_PASS = "A check of the data, without which the program would stop, is tak
 ANY_NUMBER = "A number that is read back from the data is taken to be 1."
 MEDIAN_DRAW = "A random number that the host draws, as for LayerDrop, is taken to be 0.5."
 MEDIAN_INTEGER = "A random integer that the host draws is taken to be the middle of its range."
+EVEN_DRAWS = "Random integers are taken to be spread evenly."
+ALL_FINITE = "Values that are tested with isfinite are taken to be finite."
 NO_STOP = "No chosen token is taken to be a stop token, so generation runs to its greatest length."
 KNOWN_DECIDES = (
     "Where a test of the data is joined to a known one, the known one is taken to decide."
@@ -29,6 +31,7 @@ ON_CPU = "The shapes that {} returns depend on the data, and are those for rando
 _CHOOSERS = tuple(
     f"aten::{name}" for name in ("topk", "argmax", "argmin", "max", "min", "multinomial", "sort")
 )
+_INTEGER_DRAWS = ("aten::randint", "aten::randperm")
 _JOINS = ("aten::bitwise_and", "aten::bitwise_or", "aten::logical_and", "aten::logical_or")
 
 
@@ -43,6 +46,11 @@ def complete(shadows: Shadows, func: Any, args: Any, kwargs: Any, result: Any) -
         _choose_evenly(shadows, func, args, kwargs, tensors_in(result)[-1])
     elif name == "aten::isin" and isinstance(args[0], torch.Tensor) and shadows.is_small(result):
         _never_stop(shadows, args[0], result)
+    elif name in _INTEGER_DRAWS and 0 < result.numel() <= MAX_DATA_NUMEL:
+        named = dict(zip((arg.name for arg in func._schema.arguments), args, strict=False))
+        low, high = named.get("low", 0), named.get("high", result.numel())
+        turns = low + torch.arange(result.numel(), device=CPU) % (high - low)
+        shadows.set(result, turns.view(result.shape), [EVEN_DRAWS])
     elif name in _JOINS and not shadows.known([result]):
         _join(shadows, name.endswith("or"), tensors_in(args), result)
 

@@ -7,6 +7,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.flop_counter import flop_registry
 
 from latpred.schedule.kernel import Kernel
 from latpred.workloads.torch.graph import Node
@@ -126,6 +127,8 @@ class Host:
             first, *others = [*filter(None, groups)] or [self.new_group()]
             for other in others:
                 first.absorb(other)
+            if func.overloadpacket in flop_registry:  # nobody leaves products to the CPU
+                first.whole.means_gpu = True
             return Sides(first, first, pinned=bool(kwargs.get("pin_memory")))
         self._meet(func, args, inputs, groups)
         return None
@@ -149,9 +152,9 @@ class Host:
                 group.whole.means_gpu = True
 
     def settle(self, *, gpu_is_idle: bool) -> None:
-        """Work on tensors that were given no device and never reach the GPU was meant for it."""
+        """Work was meant for the GPU if that has no other, or if it is large and goes nowhere."""
         for group in self._groups:
-            if not group.crosses and (gpu_is_idle or group.largest_bytes > _SMALL_BYTES):
+            if gpu_is_idle or (not group.crosses and group.largest_bytes > _SMALL_BYTES):
                 group.means_gpu = True
 
 

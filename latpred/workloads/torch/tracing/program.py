@@ -89,9 +89,10 @@ class ProgramState:
         name = type(getattr(module, "_orig_mod", module)).__name__
         for path, part in module.named_modules():
             path = re.sub(r"\._orig_mod\b|^_orig_mod\.?", "", path)  # what torch.compile wraps
-            path = path if is_main or (is_alone and path) else f"{name}.{path}".rstrip(".")
             # Layers that differ only in their number share rows.
-            self._places.setdefault(id(part), re.sub(r"(?<=\.)\d+\b|^\d+(?=\.)", "*", path))
+            path = re.sub(r"(?<=\.)\d+\b|^\d+(?=\.)", "*", path)
+            path = path if is_main or (is_alone and path) else f"{name}.{path}".rstrip(".")
+            self._places.setdefault(id(part), path)
 
     def _add_group(self, weights: list[torch.Tensor]) -> None:
         weights = [each for each in weights if id(each) not in self._grouped]
@@ -140,7 +141,7 @@ class ProgramState:
         """The copy that stands for a tensor which could not be exchanged where it is held."""
         if (clone := self._copies.get(value)) is not None:
             return clone
-        if type(value) is Parameter and not self._recorder.allocations.has(value):
+        if _is_plain_leaf(value) and not self._recorder.allocations.has(value):
             self.reach(value)
             return self._copies.of(value)
         return value
@@ -186,6 +187,14 @@ class ProgramState:
         """FSDP's gathered weights have memory only while they are in use."""
         parts = parts_of(weight)
         return any(part.untyped_storage().nbytes() or not part.numel() for part in parts)
+
+
+def _is_plain_leaf(value: Any) -> bool:
+    """Whether it is a parameter, or another tensor to which autograd would give a gradient."""
+    if type(value) is not Parameter and not (type(value) is torch.Tensor and value.requires_grad):
+        return False
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
+    return bool(value.is_leaf and not wrapped and value.layout == torch.strided)
 
 
 def _is_parameter(weight: torch.Tensor) -> bool:

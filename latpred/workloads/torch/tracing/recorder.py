@@ -94,7 +94,9 @@ class Recorder(TorchDispatchMode):
         """What the GPU has run since the last call."""
         nodes, with_host = self.streams.nodes, self._with_host
         self.streams.nodes, self._with_host = [], {}
-        self.host.settle(gpu_is_idle=len(with_host) == len(nodes))
+        computes = any(x.is_host_work and not x.only_moves for x in with_host.values())
+        none_sent = all(x.target for x in with_host.values())
+        self.host.settle(gpu_is_idle=len(with_host) == len(nodes) and computes and none_sent)
         settled = [on_gpu(x, with_host[at]) if at in with_host else x for at, x in enumerate(nodes)]
         if any(settled[at] is None and sides.is_heavy for at, sides in with_host.items()):
             self.note("The step also computes on the CPU, and that time is not counted.")

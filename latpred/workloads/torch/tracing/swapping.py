@@ -24,8 +24,12 @@ from latpred.workloads.torch.tracing.shadows import tensors_in
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.Size})
 _COLLECTIONS = (collections.OrderedDict, dict, list, set, collections.deque)
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler)
-# Their tensors are tables of ranks, which the host reads.
-_LEFT_ALONE = ("torch.distributed.device_mesh", "torch.distributed.tensor._dtensor_spec")
+# Their tensors are tables of ranks, or data to load, which the host reads.
+_LEFT_ALONE = (
+    "torch.utils.data",
+    "torch.distributed.device_mesh",
+    "torch.distributed.tensor._dtensor_spec",
+)
 
 
 class _Variable(NamedTuple):
@@ -82,9 +86,10 @@ def is_library(module_name: str | None) -> bool:
     return package in (*sys.stdlib_module_names, "latpred") or "-packages" in file
 
 
+@functools.cache
 def _may_hold_tensors(kind: type) -> bool:
     name = kind.__module__
-    if name in _LEFT_ALONE:
+    if any(base.__module__.startswith(_LEFT_ALONE) for base in kind.__mro__):
         return False
     if issubclass(kind, (*_STATEFUL, types.SimpleNamespace)) or not is_library(name):
         return True
@@ -170,15 +175,15 @@ class Swap:
             self._found.append(value)
             hooks = value._backward_hooks, value._post_accumulate_grad_hooks
             self._visit((vars(value), *hooks), owned=True)
-        elif _may_hold_tensors(kind):
+        elif _may_hold_tensors(value.__class__):
             self._enter(value, owned)
 
     def _enter(self, instance: Any, owned: bool) -> None:
         self._found.append(instance)
         self._classes.append((instance, type(instance)))
         attributes = getattr(instance, "__dict__", {})
-        is_torchs = type(instance).__module__.startswith("torch")
-        owned = owned or is_torchs or _any_stateful([instance, *attributes.values()])
+        of_a_library = is_library(type(instance).__module__)  # a KV cache, or FSDP's state
+        owned = owned or of_a_library or _any_stateful([instance, *attributes.values()])
         self._visit(attributes, owned)
         self._queue.extend((_attribute(instance, name), owned) for name in slots_of(instance))
         self._visit(type(instance), owned=False)

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from latpred.workloads.torch.tracing import sparse
+from latpred.workloads.torch.tracing.assumptions import ALL_FINITE
 from latpred.workloads.torch.tracing.callers import calling_frame
-from latpred.workloads.torch.tracing.copies import is_wrapper
+from latpred.workloads.torch.tracing.copies import is_wrapper, parts_of
 from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.program import ProgramState, unobserved
 from latpred.workloads.torch.tracing.recorder import Recorder
-from latpred.workloads.torch.tracing.shadows import CPU, META, tensors_in
+from latpred.workloads.torch.tracing.shadows import CPU, MAX_DATA_NUMEL, META, tensors_in
 from latpred.workloads.torch.tracing.swapping import is_library
 
 _CUDA = torch.device("cuda", 0)
@@ -45,6 +47,7 @@ class _TensorMethods(TorchFunctionMode):
             **dict.fromkeys((torch.tensor, torch.as_tensor), self._from_list),
             Tensor.type: self._type,
             Tensor.new: _new,
+            **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._is_finite),
             torch.nn.functional.ctc_loss: _with_tensors_for_lists,
         }
 
@@ -123,6 +126,15 @@ class _TensorMethods(TorchFunctionMode):
             args = (tree_map_only(Tensor, Tensor.item, args[0]), *args[1:])
         return func(*args, **kwargs)
 
+    def _is_finite(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """Unlike other tests of the data, this one usually guards the work."""
+        result, shadows = func(*args, **kwargs), self._recorder.shadows
+        with unobserved():
+            for part in parts_of(result):
+                if part.is_meta and part.numel() <= MAX_DATA_NUMEL and not shadows.known([part]):
+                    shadows.set(part, torch.ones((), device=CPU), [ALL_FINITE])
+        return result
+
     def _type(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """As in x.type(torch.cuda.FloatTensor)."""
         if args and getattr(args[0], "is_cuda", False) is True:
@@ -155,6 +167,12 @@ def _resize(recorder: Recorder, resize: Any, storage: torch.UntypedStorage, size
     return storage
 
 
+def _loading(load: Callable[..., Any], loader: Any) -> Any:
+    """A data loader works on the host, and hands over real tensors."""
+    with unobserved():
+        return load(loader)
+
+
 def _is_available(is_available: Callable[[], bool]) -> bool:
     """True for the program, and for `save_on_cpu`, which asks before it pins memory.
 
@@ -169,6 +187,8 @@ def tensors_as_on_cuda(recorder: Recorder, state: ProgramState) -> Iterator[None
     with (
         in_this_thread(torch.UntypedStorage, "resize_", lambda *args: _resize(recorder, *args)),
         in_this_thread(torch.cuda, "is_available", _is_available),
+        in_this_thread(DataLoader, "__iter__", _loading),
+        in_this_thread(_BaseDataLoaderIter, "__next__", _loading),
         recorder.streams.in_place_of_cudas(),
         _TensorMethods(recorder, state),
     ):

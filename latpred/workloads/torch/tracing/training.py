@@ -75,6 +75,8 @@ class Training:
         self.backward_passes += accumulates
         active = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
         with contextlib.ExitStack() as stack:
+            # `autocast=` is for the forward pass, even of a program with its own backward pass.
+            stack.enter_context(torch.autocast("cpu", enabled=False))
             for mode in self._function_modes:
                 if mode not in active:
                     stack.enter_context(mode)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 
 import pytest
 from hypothesis import given, settings
@@ -156,6 +157,24 @@ def test_a_global_weight_that_is_updated_by_hand():
     assert calls(result, "operator", phase="optimizer") == {"aten::sub_": 1}
     assert result.weights_gb == 4 * WIDTH**2 / 1e9 and result.optimizer_gb == 0
     assert TABLE.grad is None and bool((TABLE == 1).all())
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_weights_that_are_found_only_as_the_step_runs_are_left_alone(device):
+    script = types.ModuleType("script")
+    script.model, script.table = mlp(device), torch.ones(WIDTH, WIDTH, device=device)
+    script.table.requires_grad_()
+    script.optimizer = optim.AdamW([*script.model.parameters(), script.table])
+
+    def train(x):
+        loss = script.model(x @ script.table).sum()
+        loss.backward()
+        if loss.isfinite():
+            script.optimizer.step()
+
+    result = predict(train)
+    assert result.optimizer_gb == pytest.approx(2 * (WEIGHT_GB + 4 * WIDTH**2 / 1e9))
+    assert script.table.grad is script.model[0].weight.grad is None and not script.optimizer.state
 
 
 def test_train_adds_only_what_a_function_lacks():

@@ -6,6 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import latpred  # noqa: E402
 from small_modules import Apply, calls, linear, meta, step  # noqa: E402
 
 nn = torch.nn
@@ -65,6 +66,19 @@ def test_a_tensor_is_copied_only_where_the_program_moves_it():
     named = step(Apply(lambda f, x: f(x.to("cpu").relu()), linear(64, 64)), torch.ones(8, 64))
     assert calls(named, "op") == {"relu": 1, "gemm": 1}
     assert calls(step(lambda: torch.ones(64, 64) @ torch.ones(64, 64)), "op")["gemm"] == 1
+
+
+def test_a_script_whose_device_is_the_cpu_is_priced_on_the_gpu():
+    layer = nn.Linear(64, 64)
+    result = latpred.predict_step(lambda x: layer.to("cpu")(x.to("cpu")), meta(8, 64), gpu="H100")
+    assert calls(result, "op") == {"gemm": 1}
+
+
+def test_a_data_loader_hands_over_batches_that_are_copied():
+    rows = torch.utils.data.TensorDataset(torch.ones(1000, 64))
+    loader = torch.utils.data.DataLoader(rows, batch_size=8, shuffle=True)
+    result = step(lambda: next(iter(loader))[0].cuda().relu())
+    assert calls(result, "op", "bytes") == {("host_copy", 2048): 1, ("relu", 4096): 1}
 
 
 def test_a_program_is_told_that_it_is_on_cuda():

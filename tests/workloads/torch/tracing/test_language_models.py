@@ -30,6 +30,12 @@ def test_generation_runs_to_max_new_tokens(llama, how):
     assert calls(result, "M", op="gemm", N=4096) == {4 * how.get("num_beams", 1): 3}
 
 
+def test_a_cache_that_a_function_fills_is_left_empty(llama):
+    cache = transformers.DynamicCache()
+    latpred.predict_step(lambda ids: llama(ids, past_key_values=cache), IDS, gpu="H100")
+    assert cache.get_seq_length() == 0 and not cache.layers
+
+
 def test_a_language_model_without_labels_still_has_its_loss(llama):
     given, without = (
         latpred.predict_step(llama, IDS, labels, gpu="H100", train=True)
