@@ -40,6 +40,7 @@ class ProgramState:
         # The weights of each module that is no part of another, and each parameter outside them.
         self._groups: list[list[torch.Tensor]] = []
         self._grouped: set[int] = set()
+        self._modules: list[Module] = []
 
     @contextlib.contextmanager
     def swapped(self, program: Any, *others: Any) -> Iterator[None]:
@@ -59,6 +60,7 @@ class ProgramState:
                 if isinstance(each, torch.optim.Optimizer):
                     self._keep_steps_on_host(each)
                 data_parallel.move_to_meta(each, self._recorder.streams)
+            self._modules += modules
             for module in modules:
                 quantised.quantise_as_on_cuda(module)
             inner = {id(child) for module in modules for child in module._modules.values()}
@@ -172,6 +174,13 @@ class ProgramState:
     @property
     def has_lazy_weights(self) -> bool:
         return any(is_lazy(each) for group in self._groups for each in group)
+
+    def has_cached_constants(self) -> bool:
+        """Whether a module has kept a table that it made, such as one of positions."""
+        places = (each for module in self._modules for each in (vars(module), module._buffers))
+        held = [x for place in places for x in place.values() if type(x) is torch.Tensor]
+        new = [x for x in held if x.is_meta and x.numel() > 1 and self._copies.get(x) is None]
+        return any(self._recorder.shadows.known(parts_of(tensor)) for tensor in new)
 
     def used_weights(self) -> list[torch.Tensor]:
         """Parameters and buffers. A module of which any part runs is on the GPU as a whole."""

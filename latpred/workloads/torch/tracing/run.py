@@ -150,8 +150,9 @@ class _Run:
             was_lazy = self.state.has_lazy_weights
             passes = [self._pass(args, kwargs)]
             updates = self._has_own_backward and self._changes_parameters()
-            # The first step alone makes the optimizer's state and lazy weights.
-            if self.training.optimizer_steps or (was_lazy and not self.state.has_lazy_weights):
+            # The first step alone makes the optimizer's state, lazy weights and cached tables.
+            materialised = was_lazy and not self.state.has_lazy_weights
+            if self.training.optimizer_steps or materialised or self.state.has_cached_constants():
                 for parameter in [] if updates else self.state.parameters:
                     parameter.grad = None
                 self._held.clear()

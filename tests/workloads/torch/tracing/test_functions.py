@@ -220,6 +220,20 @@ def test_inference_mode_runs_the_same_kernels():
     assert calls(within, "op") == {"elementwise": 1, "gemm": 2, "gelu": 1}
 
 
+class Positions(nn.Module):
+    table = None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(WIDTH).sin().to(x.device)
+        return x * self.table
+
+
+def test_a_table_that_the_first_call_caches_is_not_made_again():
+    model = Positions()
+    assert calls(predict(model), "operator") == {"aten::mul": 1} and model.table is None
+
+
 def test_lazy_layers_are_traced_once_they_have_weights_and_stay_lazy():
     model = nn.Sequential(nn.LazyLinear(32), nn.LazyBatchNorm1d())
     result = predict(model, train=True)
