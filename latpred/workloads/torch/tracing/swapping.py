@@ -83,7 +83,8 @@ def is_library(module_name: str | None) -> bool:
     """Whether a Python module is installed, and so is not where a user keeps a model."""
     package = (module_name or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package in (*sys.stdlib_module_names, "latpred") or "-packages" in file
+    released = hasattr(sys.modules.get(package), "__version__")  # wherever it is installed
+    return package in (*sys.stdlib_module_names, "latpred") or "-packages" in file or released
 
 
 @functools.cache
@@ -137,7 +138,7 @@ class Swap:
     def restore(self) -> None:
         for holder, before, always in self._before:
             now = _contents(holder)
-            if not _same(before, now) and (always or any(x.is_meta for x in tensors_in(now))):
+            if not _same(before, now) and (always or _hold_meta_tensors(now)):
                 _fill(holder, before)
         for instance, kind in self._classes:
             if type(instance) is not kind:  # a lazy module becomes the usual one when it first runs
@@ -205,6 +206,12 @@ class Swap:
                     functools.partial(namespace.get, name),
                     functools.partial(namespace.__setitem__, name),
                 )
+
+
+def _hold_meta_tensors(values: list[Any]) -> bool:
+    """Directly, or as the attributes of an object such as a cache's new layer."""
+    attributes = [getattr(value, "__dict__", None) for value in values]
+    return any(tensor.is_meta for tensor in tensors_in([values, attributes]))
 
 
 def _any_stateful(values: Iterable[Any]) -> bool:
