@@ -22,7 +22,9 @@ Launches = list[Launch[Kernel] | Wait]
 
 def launches_of(node: Node, kernels: Kernels, host_cost: float = 1.0) -> Launches:
     """One call by the host. `host_cost` is for its first kernel; an eager operator's is 1."""
-    host_cost += _FURTHER_LAUNCH_COST * (sum(kernel.launches for kernel in kernels) - 1)
+    # cuDNN queues a recurrent layer's later steps while its first ones run.
+    queued = sum(1 if kernel.op == "recurrent" else kernel.launches for kernel in kernels)
+    host_cost += _FURTHER_LAUNCH_COST * (queued - 1)
     stream = Stream(node.stream)
     launches: Launches = []
     for at, kernel in enumerate(kernels, start=1):
