@@ -1,9 +1,9 @@
 """Each op's fields and formulas, and the registry of ops.
 
 `base` says what an op declares, and `query` checks a question against it. The pieces that several
-ops' formulas share are in `formula_parts`, `tiling`, `streaming`, `fused` and `masks`. `aten/` is
-the one map from torch's operators to these ops. `triton_matmul` and `triton_block` price a product
-in a configuration that the caller chooses.
+ops' formulas share are in `formula_parts`, `tiling`, `streaming`, `fused`, `masks` and `windows`.
+`aten/` is the one map from torch's operators to these ops. `triton_matmul` and `triton_block` price
+a product in a configuration that the caller chooses.
 """
 
 from __future__ import annotations
@@ -13,16 +13,20 @@ from collections.abc import Iterable
 from latpred.errors import QueryError, suggest
 from latpred.ops.attention import Attention
 from latpred.ops.base import Field, Op
-from latpred.ops.batch_norm import BatchNorm
+from latpred.ops.batch_norm import BatchNorm, InstanceNorm
 from latpred.ops.collectives import COLLECTIVES
-from latpred.ops.conv import Conv2d
+from latpred.ops.conv import Conv, Conv2d
 from latpred.ops.elementwise import ELEMENTWISE_OPS
+from latpred.ops.embedding_bag import EmbeddingBag
+from latpred.ops.group_norm import GroupNorm
 from latpred.ops.linear_attention import LinearAttention
 from latpred.ops.matmul import Bmm, Gemm, GroupedGemm
 from latpred.ops.mla import Mla
 from latpred.ops.moe import Moe
 from latpred.ops.norms import LayerNorm, RmsNorm
 from latpred.ops.optimizer import OptimizerStep
+from latpred.ops.pool import Pool
+from latpred.ops.recurrent import Recurrent
 from latpred.ops.reduction import Reduction
 from latpred.ops.softmax import Softmax
 
@@ -76,5 +80,6 @@ for _op in (
     *ELEMENTWISE_OPS,
     *(Reduction(), OptimizerStep(), Moe()),
     *COLLECTIVES,
+    *(Conv(), Pool(), InstanceNorm(), GroupNorm(), EmbeddingBag(), Recurrent()),
 ):
     register(_op)

@@ -26,7 +26,9 @@ MAX_NUMEL = 2**40
 Shape = Any
 Constants = Any
 
-Kind = Literal["matmul", "attention", "convolution", "elementwise", "moe", "collective"]
+Kind = Literal[
+    "matmul", "attention", "convolution", "recurrent", "elementwise", "moe", "collective"
+]
 
 
 class Field(NamedTuple):

@@ -1,4 +1,4 @@
-"""`batch_norm`, on cuDNN's kernels or, in bf16, on torch's own."""
+"""`batch_norm` and `instance_norm`, on cuDNN's kernels or, in bf16, on torch's own."""
 
 from __future__ import annotations
 
@@ -6,7 +6,18 @@ from typing import Any, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import formula_parts, streaming
-from latpred.ops.base import BACKWARD, Constant, Constants, Cost, Field, Op, Shape, Work
+from latpred.ops.base import (
+    BACKWARD,
+    Constant,
+    Constants,
+    Cost,
+    Field,
+    FitHints,
+    Op,
+    Shape,
+    Work,
+    changed,
+)
 from latpred.ops.streaming import StreamingKernel
 
 _SINGLE_READ_BYTES = 200 * 1024  # cuDNN keeps a channel of up to this size in shared memory
@@ -44,7 +55,7 @@ class BatchNorm(Op):
 
     name = "batch_norm"
     kind = "elementwise"
-    fields = (
+    fields: tuple[Field, ...] = (
         Field("bs"),
         Field("channels"),
         Field("height"),
@@ -87,3 +98,17 @@ class BatchNorm(Op):
             floors=path.floors,
         )
         return streaming.cost(xp, [kernel], hw, k, channel, is_bf16=hw.is_bf16, plane=plane)
+
+
+class InstanceNorm(BatchNorm):
+    """Torch runs it as a training batch norm of one image, with a channel for each plane."""
+
+    name = "instance_norm"
+    fields = (*BatchNorm.fields[:4], BACKWARD)
+    neighbours = ("batch_norm",)
+    fit_hints = FitHints(hidden_from_trees=("bs", "channels"))
+
+    def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
+        run = {"bs": 1.0, "channels": s.bs * s.channels, "channels_last": 0.0, "training": 1.0}
+        cost = super().cost(xp, changed(s, **run), hw, k)
+        return cost._replace(features=cost.features | run)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from latpred.core.hardware import Hardware, Value
-from latpred.ops import formula_parts, fused, streaming
+from latpred.ops import formula_parts, fused, layer_constants, streaming
 from latpred.ops.base import (
     BACKWARD,
     MAX_NUMEL,
@@ -21,7 +22,7 @@ from latpred.ops.base import (
 )
 from latpred.ops.streaming import StreamingKernel
 
-_BLOCK_VALUES = 1024
+BLOCK_VALUES = 1024
 _NUMEL = Field("numel", maximum=MAX_NUMEL)
 _MAX_BYTES = 64 * MAX_NUMEL
 
@@ -39,12 +40,12 @@ def _vectorised(
 ) -> Cost:
     """Torch's kernel for contiguous operands. `cold` of its `moved` bytes are not in L2."""
     latency = k.block_latency + math * k.math_latency + xp.where(cold > 0, k.cold_latency, 0.0)
-    blocks = xp.ceil(numel / _BLOCK_VALUES)
+    blocks = xp.ceil(numel / BLOCK_VALUES)
     kernel = StreamingKernel(
         blocks, latency, k.block_clocks + math * k.math_clocks, moved - cold, cold
     )
     features = {"bytes_per_value": moved / numel, "cold_share": cold / moved, "math": math}
-    return streaming.cost(xp, [kernel], hw, k, float(_BLOCK_VALUES), **features)
+    return streaming.cost(xp, [kernel], hw, k, float(BLOCK_VALUES), **features)
 
 
 class _Pointwise(Op):
@@ -111,8 +112,8 @@ class SiluMul(_Pointwise):
         return Work(5 * s.numel, 3 * s.numel * element_bytes)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        moved, blocks = self.work(xp, s, hw.element_bytes).bytes, xp.ceil(s.numel / _BLOCK_VALUES)
-        return fused.cost(xp, moved, blocks, float(_BLOCK_VALUES), hw, k)
+        moved, blocks = self.work(xp, s, hw.element_bytes).bytes, xp.ceil(s.numel / BLOCK_VALUES)
+        return fused.cost(xp, moved, blocks, float(BLOCK_VALUES), hw, k)
 
 
 class _Pattern(NamedTuple):
@@ -150,7 +151,11 @@ class Indexed(CostModel):
     """Kernels that compute an address for each value, and so are often limited by issue."""
 
     tag = "indexed"
-    constants = streaming.CONSTANTS | formula_parts.constants_by_case(_CASES)
+    constants: Mapping[str, Constant] = {
+        **streaming.CONSTANTS,
+        **formula_parts.constants_by_case(_CASES),
+        **layer_constants.INDEXED,
+    }
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
         narrows = (s.pattern == PATTERNS.index("cast")) & (s.bytes_out < s.bytes_in)
@@ -159,14 +164,21 @@ class Indexed(CostModel):
         own = formula_parts.of_case(xp, _CASES, case, k)
         moved = s.bytes_in + s.bytes_out
         kernel = StreamingKernel(
-            blocks=s.numel / _BLOCK_VALUES,
+            blocks=s.numel / BLOCK_VALUES,
             latency_clocks=1.0,
-            issue_clocks=own.value_clocks * _BLOCK_VALUES,
+            issue_clocks=own.value_clocks * BLOCK_VALUES,
             warm_bytes=own.passes * moved,
             floors=own.floors,
         )
-        features = {"bytes_per_value": moved / s.numel, "read_share": s.bytes_in / moved}
-        return streaming.cost(xp, [kernel], hw, k, float(_BLOCK_VALUES), **features)
+        return indexed_cost(xp, kernel, s, hw, k)
+
+
+def indexed_cost(xp: Any, kernel: StreamingKernel, s: Shape, hw: Hardware, k: Constants) -> Cost:
+    """`s` is the kernel as an `elementwise` one, whose trees other ops may borrow."""
+    moved = s.bytes_in + s.bytes_out
+    features = {"bytes_per_value": moved / s.numel, "read_share": s.bytes_in / moved}
+    features |= {"numel": s.numel, "pattern": s.pattern}
+    return streaming.cost(xp, [kernel], hw, k, float(BLOCK_VALUES), **features)
 
 
 class Elementwise(_Pointwise):

@@ -10,6 +10,8 @@ from latpred.ops.aten import (  # noqa: F401
     indexing,
     matmul,
     optimizers,
+    pooling,
+    recurrent,
     reductions,
     rowwise,
 )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
+from latpred.ops import windows
 from latpred.ops.aten.general import copying, mapping, reducing
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, is_list, rule
 from latpred.ops.query import ShapeValue
+from latpred.ops.windows import Axis
 
 # A transposed convolution is the input's gradient of a plain one, and the other way round.
 _TRANSPOSED_GRAD = {"none": "input", "input": "none", "weight": "weight"}
@@ -28,20 +29,12 @@ class _Geometry(NamedTuple):
     dilation: tuple[int, ...]
 
     @property
-    def shrinkage(self) -> list[int]:
-        """What a dimension loses to the kernel, less what it gains by padding."""
-        sides = zip(self.kernel, self.dilation, self.padding, strict=True)
-        return [dilation * (kernel - 1) + 1 - 2 * padding for kernel, dilation, padding in sides]
-
-    @property
     def output_space(self) -> tuple[int, ...]:
-        sides = zip(self.space, self.shrinkage, self.stride, strict=True)
-        return tuple((size - shrinkage) // stride + 1 for size, shrinkage, stride in sides)
+        return tuple((axis.size - axis.shrinkage) // axis.stride + 1 for axis in self.sides)
 
     def transposed(self) -> _Geometry:
-        """The plain convolution whose output has this one's input size."""
-        sides = zip(self.space, self.shrinkage, self.stride, strict=True)
-        space = tuple(size * stride + shrinkage - 1 for size, shrinkage, stride in sides)
+        """The largest plain convolution whose output has this one's input size."""
+        space = tuple(axis.transposed().size + axis.stride - 1 for axis in self.sides)
         return self._replace(c_in=self.c_out, c_out=self.c_in, space=space)
 
     @property
@@ -49,20 +42,10 @@ class _Geometry(NamedTuple):
         alike = all(len(set(x)) == 1 for x in (self.kernel, self.stride, self.padding))
         return len(self.space) == 2 and alike and set(self.dilation) == {1}
 
-    def as_square(self) -> _Geometry:
-        """A 2-D convolution with the same outputs, and as much arithmetic for each."""
-        area = math.prod(self.kernel)
-        side = (math.isqrt(area) - 1) // 2 * 2 + 1  # odd, so that padding can keep the size
-        *outer, width = self.output_space
-        depth = max(1, round(self.c_in // self.groups * area / side**2))
-        return self._replace(
-            c_in=depth * self.groups,
-            space=(math.prod(outer), width),
-            kernel=(side, side),
-            stride=(1, 1),
-            padding=(side // 2, side // 2),
-            dilation=(1, 1),
-        )
+    @property
+    def sides(self) -> list[Axis]:
+        settings = self.space, self.kernel, self.stride, self.padding, self.dilation
+        return [Axis(*each) for each in zip(*settings, strict=True)]
 
 
 def _is_transposed(call: AtenCall) -> bool:
@@ -72,7 +55,7 @@ def _is_transposed(call: AtenCall) -> bool:
 def _geometry(call: AtenCall) -> _Geometry:
     x, weight = call.tensor("x"), call.tensor("weight")
     dims = len(x.sizes) - 2
-    if dims < 1 or len(weight.sizes) != len(x.sizes):
+    if not 1 <= dims <= 3 or len(weight.sizes) != len(x.sizes):
         raise Unusable("inputs of an unexpected rank")
     stride, padding, dilation = (
         (call.integers(name) * dims)[:dims] for name in ("stride", "padding", "dilation")
@@ -96,34 +79,29 @@ def _is_channels_last(call: AtenCall) -> bool:
     return call.tensor("x").is_channels_last or call.tensor("weight").is_channels_last
 
 
-def _conv2d(call: AtenCall, grad: str) -> Match:
-    exact = _geometry(call)
-    square = exact if exact.is_square else exact.as_square()
-    channels_last = _is_channels_last(call)
-    shape: dict[str, ShapeValue] = {
-        "bs": square.bs,
-        "c_in": square.c_in,
-        "c_out": square.c_out,
-        "height": square.space[0],
-        "width": square.space[1],
-        "kernel_size": square.kernel[0],
-        "stride": square.stride[0],
-        "padding": square.padding[0],
-        "groups": square.groups,
-        "channels_last": channels_last,
-        "grad": _TRANSPOSED_GRAD[grad] if _is_transposed(call) else grad,
-    }
+def _convolution(call: AtenCall, grad: str) -> Match:
+    plain, transposed, channels_last = (
+        _geometry(call),
+        _is_transposed(call),
+        _is_channels_last(call),
+    )
+    shape: dict[str, ShapeValue] = {"bs": plain.bs, "c_in": plain.c_in, "c_out": plain.c_out}
+    if plain.is_square:
+        op, grad = "conv2d", _TRANSPOSED_GRAD[grad] if transposed else grad
+        shape |= {"height": plain.space[0], "width": plain.space[1]}
+        shape |= {"kernel_size": plain.kernel[0], "stride": plain.stride[0]}
+        shape |= {"padding": plain.padding[0]}
+    else:
+        op, (_, c_in, *space) = "conv", call.tensor("x").sizes
+        shape |= {"c_in": c_in, "c_out": plain.c_in if transposed else plain.c_out}
+        shape |= windows.shape_of(plain._replace(space=tuple(space)).sides)
+        shape |= {"transposed": transposed}
+    shape |= {"groups": plain.groups, "channels_last": channels_last, "grad": grad}
     dtype = call.dtype("x", "weight")
     if dtype == "fp32" and call.tf32 is not False:
         dtype = "tf32"
-    converts = not channels_last and dtype != "fp32" and square.groups < square.c_in
-    return Match(
-        "conv2d",
-        dtype,
-        shape,
-        "" if exact.is_square else "a convolution that is dilated, not square or not 2-D",
-        launches=1 + (grad == "weight") + _LAYOUT_CONVERSIONS * converts,
-    )
+    converts = not channels_last and dtype != "fp32" and plain.groups < plain.c_in
+    return Match(op, dtype, shape, launches=1 + (grad == "weight") + _LAYOUT_CONVERSIONS * converts)
 
 
 def _laid_out(like: Tensor, channels_last: bool) -> Tensor:
@@ -151,9 +129,10 @@ def _relayouts(call: AtenCall, *names: str) -> list[Match]:
     "aten::miopen_convolution(x, weight, bias, padding, stride, dilation)",
     "aten::miopen_depthwise_convolution(x, weight, bias, padding, stride, dilation)",
     "aten::_conv_depthwise2d(x, weight, _, _, stride, padding, dilation)",
+    "aten::conv_depthwise3d(x, weight, _, _, stride, padding, dilation)",
 )
 def convolution(call: AtenCall) -> list[Match]:
-    ops = [_conv2d(call, "none"), *_relayouts(call, "x", "weight")]
+    ops = [_convolution(call, "none"), *_relayouts(call, "x", "weight")]
     if not call.has("bias"):
         return ops
     # cuDNN leaves the bias to a second kernel.
@@ -171,7 +150,11 @@ def convolution_backward(call: AtenCall) -> list[Match]:
     wanted = call.args.get("wanted")
     if not is_list(wanted) or len(wanted) != 3 or not any(wanted):
         raise Unusable("a convolution whose gradients are not recorded")
-    ops = [_conv2d(call, name) for name, on in zip(("input", "weight"), wanted, strict=False) if on]
+    ops = [
+        _convolution(call, name)
+        for name, on in zip(("input", "weight"), wanted, strict=False)
+        if on
+    ]
     ops += _relayouts(call, "grad", "x", "weight")
     if wanted[2]:
         grad = call.tensor("grad")

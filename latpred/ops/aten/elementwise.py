@@ -24,7 +24,7 @@ _TESTS = "isinf isnan isneginf isposinf logical_not"
 _COMPARISONS = "eq ge gt le logical_and logical_or logical_xor lt ne"
 
 # Operators that touch only part of their first input, or do not read it at all.
-_GATHERS = {"take", "masked_select", "_embedding_bag", "_embedding_bag_forward_only"}
+_GATHERS = {"take", "masked_select"}
 _SCATTERS = {"put", "masked_scatter", "index_fill"}
 
 

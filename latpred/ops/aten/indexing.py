@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from latpred.ops.aten.general import INDEX_BYTES, copying, filling, moving, reducing
+from latpred.ops.aten.general import INDEX_BYTES, copying, filling, moving, priced_dtype, reducing
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, is_list, rule
 from latpred.ops.aten.tensors import broadcast
 
@@ -35,6 +35,27 @@ def embedding_backward(call: AtenCall) -> Match:
     scatter = moving(call, "scatter", grad, numel=numel, bytes_in=read, bytes_out=written)
     sorts = ids.numel > _UNSORTED_IDS
     return scatter._replace(launches=_SORTED_EMBEDDING_LAUNCHES if sorts else 2)
+
+
+@rule("aten::_embedding_bag(table, ids, offsets)")
+@rule("aten::_embedding_bag_forward_only(table, ids, offsets)")
+def embedding_bag(call: AtenCall) -> Match:
+    """The bags are taken to be equally long."""
+    table, ids, bags = call.tensor("table", 2), call.tensor("ids"), call.tensor("offsets").numel
+    shape = {"bs": bags, "seq": math.ceil(ids.numel / bags)}
+    shape |= {"rows": table.sizes[0], "hidden": table.sizes[1]}
+    return Match("embedding_bag", priced_dtype(table), {**shape})
+
+
+@rule("aten::_embedding_bag_backward(grad, ids, _, _, _, _, rows, _, _, sparse)", wrapper=True)
+@rule("aten::_embedding_bag_dense_backward(grad, ids, _, _, _, rows)")
+def embedding_bag_backward(call: AtenCall) -> list[Match]:
+    """Each id reads its bag's gradient. A dense gradient then sums them as an embedding's does."""
+    grad, ids = call.tensor("grad", 2), call.tensor("ids")
+    each = Tensor((ids.numel, grad.sizes[1]), grad.dtype)
+    if call.args.get("sparse"):
+        return [_gather(call, grad, each.numel, ids.numel)]
+    return [embedding_backward(call._replace(args={**call.args, "grad": each}))]
 
 
 @rule("aten::gather(x, _, index)")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from latpred.ops.aten.copies import result
 from latpred.ops.aten.general import filling, mapping, moving, reducing
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, rule
+from latpred.ops.base import MAX_NUMEL
 
 _SORTED_IN_ONE_BLOCK = 4096
+_SCANS = "cumsum cumprod cummax cummin logcumsumexp _logcumsumexp _cummax_helper _cummin_helper"
+_SCAN_COST = 2  # of a value, over a strided copy's: up a tree and down again; a rule of thumb
 _OVER_DIMS = """all amax amin aminmax any argmax argmin count_nonzero max mean min nansum prod std
     std_mean sum var var_mean"""
 
@@ -22,6 +26,23 @@ def reduction(call: AtenCall) -> Match:
     if not all(-rank <= dim < rank for dim in dims):
         raise Unusable("inputs of an unexpected rank")
     return reducing(call, x, [dim % rank - rank for dim in dims or range(rank)])
+
+
+@rule("aten::logsumexp(x, dim)", wrapper=True)
+def logsumexp(call: AtenCall) -> list[Match]:
+    """The maximum, the exponential of what is left, its sum, and four small kernels around them."""
+    x, total = call.tensor("x"), result(call)
+    whole = [mapping(call, [x, total], x.packed(), "strided"), mapping(call, [x], x.packed())]
+    return [reduction(call), *whole, reduction(call), *[mapping(call, [total], total)] * 5]
+
+
+@rule(*(f"aten::{name}(x)" for name in _SCANS.split()))
+def scan(call: AtenCall) -> Match:
+    x = call.tensor("x")
+    written = sum(each.bytes for each in call.outputs or [x])
+    numel = min(x.numel * _SCAN_COST, MAX_NUMEL)
+    found = moving(call, "strided", x, numel=numel, bytes_in=x.bytes, bytes_out=written)
+    return found._replace(stands_for="a scan")
 
 
 @rule("aten::sort(x)")
@@ -47,6 +68,7 @@ def topk(call: AtenCall) -> list[Match]:
 
 
 @rule("aten::dot(a, b)", "aten::mse_loss(a, b)", "aten::smooth_l1_loss(a, b)")
+@rule("aten::huber_loss(a, b)", "aten::binary_cross_entropy(a, b)", "aten::soft_margin_loss(a, b)")
 def reduced_pair(call: AtenCall) -> list[Match]:
     a, b = call.tensor("a"), call.tensor("b")
     each = Tensor((a.numel,), a.dtype)
