@@ -3,6 +3,7 @@
 Nothing here needs torch, so planning a sweep stays quick. The calls themselves are one folder up.
 """
 
-from latpred.collectors.benchmarks.entries import attention, images, matmul, vector
+from latpred.collectors.benchmarks.entries import attention, images, layers, matmul, vector
 
 BUILT_IN = matmul.COLLECTORS | attention.COLLECTORS | images.COLLECTORS | vector.COLLECTORS
+BUILT_IN |= layers.COLLECTORS
