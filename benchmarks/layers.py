@@ -58,12 +58,11 @@ def family_of(layer):
     return " ".join([type(layer).__name__, *(str(getattr(layer, name, "")) for name in names)])
 
 
-def trace(layer, sizes):
-    def in_training_mode(x):
-        with torch.no_grad():
-            return layer(x)
+class InTrainingMode(torch.nn.Sequential):
+    """The timings' layers were left in training mode, and run without gradients."""
 
-    return latpred.trace_step(in_training_mode, torch.empty(sizes, device="meta"))
+    def train(self, mode=True):
+        return self
 
 
 def load(path, predictor):
@@ -71,7 +70,9 @@ def load(path, predictor):
     rows, found = pd.read_csv(path), {}
     for (text, sizes), own in rows.groupby(["layer", "input"]):
         layer = build(text)
-        traced = trace(layer, json.loads(sizes))
+        traced = latpred.trace_step(
+            InTrainingMode(layer), torch.empty(json.loads(sizes), device="meta")
+        )
         for row in own.itertuples():
             step = traced.predict(row.gpu, predictor=predictor)
             prices = Pricer(resolve_gpu(row.gpu), "torch", predictor).price(step.timeline.schedule)

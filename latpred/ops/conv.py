@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from latpred.core.backends import ANY_TORCH
@@ -15,6 +15,8 @@ from latpred.ops import conv_kernels, windows
 from latpred.ops.base import Constants, Cost, CostModel, Field, FitHints, Op, Shape, Work, changed
 from latpred.ops.conv_kernels import FORWARD, GRADS, INPUT, Layer
 from latpred.ops.windows import Axis
+
+Kernels = Callable[[Any, Layer, Hardware, Constants], Cost]
 
 _CHANNELS = (Field("bs"), Field("c_in", maximum=2**20), Field("c_out", maximum=2**20))
 _USE = (
@@ -74,9 +76,8 @@ class Conv2d(Op):
         sides = [Axis(size, s.kernel_size, s.stride, s.padding) for size in (s.width, s.height)]
         return _layer(xp, s, sides)
 
-    def tree_features(self, layer: Layer, s: Shape) -> dict[str, Value]:
-        """What the trees read besides the cost's features and the fields."""
-        return {}
+    def cost_of(self, kernels: Kernels, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
+        return kernels(xp, self.layer(xp, s), hw, k)
 
     def violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
         yield (
@@ -112,8 +113,7 @@ class Conv2d(Op):
         return self.layer(xp, s).least_work(xp, element_bytes)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        layer = self.layer(xp, s)
-        return conv_kernels.dense(xp, layer, hw, k, self.tree_features(layer, s))
+        return self.cost_of(conv_kernels.dense, xp, s, hw, k)
 
 
 class Depthwise(CostModel):
@@ -126,8 +126,7 @@ class Depthwise(CostModel):
         self._op = op
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        layer = self._op.layer(xp, s)
-        return conv_kernels.depthwise(xp, layer, hw, k, self._op.tree_features(layer, s))
+        return self._op.cost_of(conv_kernels.depthwise, xp, s, hw, k)
 
 
 class Conv(Conv2d):
@@ -160,10 +159,12 @@ class Conv(Conv2d):
             is_oblong=xp.where(width.kernel != height.kernel, 1.0, 0.0),
         )
 
-    def tree_features(self, layer: Layer, s: Shape) -> dict[str, Value]:
-        """The fields of the `conv2d` that is most like it, whose trees it may borrow."""
-        named = {name: getattr(layer, name, None) for name in Conv2d().field_names}
-        return named | {"padding": s.padding}
+    def cost_of(self, kernels: Kernels, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
+        """With the fields of the `conv2d` that is most like it, whose trees it may borrow."""
+        layer = self.layer(xp, s)
+        cost, known = kernels(xp, layer, hw, k), layer._asdict() | {"padding": s.padding}
+        like = {field.name: known[field.name] for field in Conv2d.fields}
+        return cost._replace(features=cost.features | like)
 
     def _window_violations(self, s: Shape) -> Iterator[tuple[Value, str]]:
         return windows.violations(s, s.transposed)

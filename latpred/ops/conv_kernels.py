@@ -13,16 +13,13 @@ from latpred.ops.tiling import Product
 GRADS = ("none", "input", "weight")
 FORWARD, INPUT, WEIGHT = range(len(GRADS))
 _WINOGRAD_SAVING = 4.0  # F(4x4, 3x3) needs this many times fewer multiplications
-_CHANNEL_STEP = 8  # tensor cores take channels in multiples of this
+CHANNEL_STEP = 8  # tensor cores take channels in multiples of this
 _TAP_DEPTH = 32  # of the channels that an implicit GEMM takes from one filter position at a time
 _LARGEST_DIRECT_FILTER = 4  # up to this side, an image's few channels do without tensor cores
 _DIRECT_TILE = 32  # output channels that such a kernel takes at a time
 _WORTH_CONVERTING_FLOPS = 1e9  # from here on, cuDNN leaves NCHW if its planes are unaligned
 _MAX_SPLIT_K = 256  # a weight's gradient is few tiles, and very deep
-_FP32_FLOPS_PER_CLOCK = 256.0  # of the widest SMs. A direct kernel is no slower on a narrower one.
 _VOLUME_TILE = 128  # the side of the 3-D kernels' least tile, though N may be half of it
-
-Features = dict[str, Value]
 
 
 class Layer(NamedTuple):
@@ -100,8 +97,8 @@ def _implicit_gemm(xp: Any, s: Layer, hw: Hardware) -> Product:
 
     def padded(channels: Value) -> Value:
         own = channels / s.groups * sharing
-        step = xp.where(_is_pointwise(s), _CHANNEL_STEP, _TAP_DEPTH)
-        step = xp.where(packs & (own < _CHANNEL_STEP), _CHANNEL_STEP / 2, step)
+        step = xp.where(_is_pointwise(s), CHANNEL_STEP, _TAP_DEPTH)
+        step = xp.where(packs & (own < CHANNEL_STEP), CHANNEL_STEP / 2, step)
         return xp.ceil(own / step) * step
 
     c_in, c_out = padded(s.c_in), padded(s.c_out)
@@ -117,12 +114,14 @@ def _implicit_gemm(xp: Any, s: Layer, hw: Hardware) -> Product:
     return Product(batch, M, N, K, left_row=rows[0], right_row=rows[0], output_row=rows[1])
 
 
-def _volume_gain(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Value:
-    gain = xp.where(s.grad == INPUT, k.volume_input_grad_gain, 1.0)
-    gain = gain * xp.where(s.groups > 1, k.volume_grouped_gain, 1.0)
-    # cuDNN's best kernels for a few channels need the shared memory of the cards with HBM.
-    few_gain = xp.where(hw.hbm > 0, k.volume_few_channels_gain, k.volume_few_channels_gddr_gain)
-    return gain * xp.where(s.c_in < _CHANNEL_STEP, few_gain, 1.0)
+def _direct_us(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Value:
+    """An image's few channels, without tensor cores. It goes by an SM's clock, not its fp32 rate."""
+    products = s.taps * s.c_in / s.groups
+    clocks = formula_parts.blend(xp, k.direct_value_clocks, products * k.direct_product_clocks, 2.0)
+    # cuDNN's best 3-D kernels seem to need the shared memory of the cards with HBM.
+    gain = xp.where(hw.hbm > 0, k.volume_direct_gain, k.volume_direct_gddr_gain)
+    outputs = s.outputs / formula_parts.fill(xp, s.c_out, _DIRECT_TILE)
+    return outputs * clocks * xp.where(s.is_volume > 0, gain, 1.0) / (hw.sms * hw.clock_ghz * 1e3)
 
 
 def _filter_gain(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Value:
@@ -131,9 +130,11 @@ def _filter_gain(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Value:
     gain = gain * xp.where(hw.tensor_cores > 0, k.filter_gain, k.planar_gain)
     few_gain = xp.where(hw.is_bf16 > 0, k.few_channels_bf16_gain, k.few_channels_gain)
     few_gain = xp.where(s.grad > FORWARD, k.few_channels_grad_gain, few_gain)
-    gain = gain * xp.where(s.c_in < _CHANNEL_STEP, few_gain, 1.0)
+    gain = gain * xp.where(s.c_in < CHANNEL_STEP, few_gain, 1.0)
     gain = gain * xp.where(s.groups > 1, k.grouped_gain, 1.0)
-    gain = gain * xp.where(s.is_volume > 0, _volume_gain(xp, s, hw, k), 1.0)
+    volume_gain = xp.where(s.grad == INPUT, k.volume_input_grad_gain, 1.0)
+    volume_gain = volume_gain * xp.where(s.groups > 1, k.volume_grouped_gain, 1.0)
+    gain = gain * xp.where(s.is_volume > 0, volume_gain, 1.0)
     # It lies in feeding the tensor cores, which a card with a capped rate has time to spare for.
     gain = xp.maximum(gain / hw.headroom, xp.minimum(gain, 1.0))
     return xp.where(_is_pointwise(s), 1.0, gain)
@@ -169,7 +170,7 @@ DEPTHWISE_CONSTANTS = {
 }
 
 
-def depthwise(xp: Any, s: Layer, hw: Hardware, k: Constants, features: Features) -> Cost:
+def depthwise(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Cost:
     is_usual = s.is_volume + s.is_dilated + s.is_oblong < 1
     fp16 = (hw.element_bytes < 4) & (hw.is_bf16 < 1) & (s.kernel_size < 6) & (s.stride < 2)
     nhwc = (s.channels_last > 0) & (s.is_volume < 1)
@@ -188,7 +189,7 @@ def depthwise(xp: Any, s: Layer, hw: Hardware, k: Constants, features: Features)
         warm_bytes=(s.inputs + s.outputs) * hw.element_bytes,
         floors=path.floors,
     )
-    return streaming.cost(xp, [kernel], hw, k, s.pixels, library=library, **features)
+    return streaming.cost(xp, [kernel], hw, k, s.pixels, library=library)
 
 
 CONSTANTS = {
@@ -202,7 +203,8 @@ CONSTANTS = {
     "few_channels_bf16_gain": Constant(1.3, 0.2, 10.0, "The same in bf16, once padded"),
     "few_channels_grad_gain": Constant(3.5, 0.2, 30.0, "The same for either gradient"),
     "few_channels_convert": Constant(0.6, 0.02, 5.0, "Their padding, over a change of layout"),
-    "direct_efficiency": Constant(0.22, 0.02, 1.0, "Their small filters' share of fp32's peak"),
+    "direct_value_clocks": Constant.near(0.8, "Their least cost of an output, off tensor cores"),
+    "direct_product_clocks": Constant.near(0.02, "And that of each product in its sum"),
     "grouped_gain": Constant(0.8, 0.1, 10.0, "Cost of groups"),
     "planar_gain": Constant(0.9, 0.2, 10.0, "Cost of a filter without tensor cores"),
     "convert_us": Constant.near(6.0, "Floor of the changes from NCHW and back"),
@@ -218,21 +220,20 @@ CONSTANTS = {
 }
 
 
-def dense(xp: Any, s: Layer, hw: Hardware, k: Constants, features: Features) -> Cost:
+def dense(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Cost:
     """An implicit GEMM, with the changes of layout around it."""
     p = _implicit_gemm(xp, s, hw)
     flops, moved = s.work(hw.element_bytes)
     tiled = tiling.best_tiling(xp, p, xp.where(s.grad == WEIGHT, _MAX_SPLIT_K, 1.0), hw, k)
-    few_channels = s.c_in < _CHANNEL_STEP
+    few_channels = s.c_in < CHANNEL_STEP
     stem = few_channels & (s.grad == FORWARD)
-    direct = stem & (s.kernel_size <= _LARGEST_DIRECT_FILTER) & (hw.tensor_cores > 0)
-    direct_rate = hw.sms * hw.clock_ghz * 1e3 * _FP32_FLOPS_PER_CLOCK * k.direct_efficiency
-    direct_us = flops / formula_parts.fill(xp, s.c_out, _DIRECT_TILE) / direct_rate
+    is_narrow = (s.kernel_size <= _LARGEST_DIRECT_FILTER) & (s.is_volume < 1)
+    direct = stem & (is_narrow | (hw.element_bytes > 2)) & (hw.tensor_cores > 0)
     # The 3-D kernels have no small tile for a small product, such as a few images' patches.
     tile_flops = 2 * _VOLUME_TILE * xp.minimum(p.N, _VOLUME_TILE) * p.K
     lone_tile_us = s.is_volume * (s.grad < WEIGHT) * tile_flops * tiling.flop_us(xp, False, hw, k)
     gemm_us = xp.maximum(tiled.time_us * _filter_gain(xp, s, hw, k), lone_tile_us)
-    busy_us = xp.where(direct, direct_us, gemm_us)
+    busy_us = xp.where(direct, _direct_us(xp, s, hw, k), gemm_us)
     ideal_us = flops / hw.flops_per_us
     compute_us = busy_us * formula_parts.throttle(xp, busy_us, xp.minimum(ideal_us, busy_us), hw, k)
     hits = formula_parts.l2_share(xp, moved, hw, k) * (1 - s.weights * hw.element_bytes / moved)
@@ -251,7 +252,7 @@ def dense(xp: Any, s: Layer, hw: Hardware, k: Constants, features: Features) -> 
         k.floor_us + xp.where(s.kernel_size > 1, k.filter_floor_us, 0.0)
     ) * formula_parts.slowness(hw)
     time_us = floor_us + convert_us + formula_parts.blend(xp, compute_us, memory_us, k.overlap)
-    features = features | {
+    features = {
         "floor_share": floor_us / time_us,
         "convert_share": convert_us / time_us,
         "compute_over_memory": compute_us / memory_us,

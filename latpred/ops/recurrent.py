@@ -33,7 +33,7 @@ class Recurrent(Op):
         Field("cell", "choice", "lstm", choices=tuple(GATES)),
         BACKWARD,
     )
-    family_fields = ("cell", "hidden")
+    family_fields = ("hidden",)
     fit_hints = FitHints(hidden_from_trees=("bs", "seq", "hidden", "cell", "backward"))
     constants = {
         "floor_us": Constant(10.0, 1.0, 200.0, "Fixed cost of a call"),

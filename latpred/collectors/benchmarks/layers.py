@@ -75,6 +75,8 @@ def _conv(query: Query, inputs: RandomInputs) -> Benchmark:
     c_in, c_out, groups, transposed = (shape[x] for x in ("c_in", "c_out", "groups", "transposed"))
     channels = (c_in, c_out // groups) if transposed else (c_out, c_in // groups)
 
+    settings: list[Any] = [*steps, transposed, [0] * len(space), groups]
+
     def operand(*size: int) -> Tensor:
         first, second, *rest = size
         if shape["channels_last"]:
@@ -82,7 +84,7 @@ def _conv(query: Query, inputs: RandomInputs) -> Benchmark:
         return inputs.normal(*size)
 
     def layer(x: Tensor, weight: Tensor) -> Tensor:
-        return torch.convolution(x, weight, None, *steps, transposed, [0] * len(space), groups)
+        return torch.convolution(x, weight, None, *settings)
 
     x, weight = operand(shape["bs"], c_in, *space), operand(*channels, *kernel)
     if shape["grad"] != "weight":

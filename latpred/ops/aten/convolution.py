@@ -7,6 +7,7 @@ from typing import NamedTuple
 from latpred.ops import windows
 from latpred.ops.aten.general import copying, mapping, reducing
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, is_list, rule
+from latpred.ops.conv_kernels import CHANNEL_STEP
 from latpred.ops.query import ShapeValue
 from latpred.ops.windows import Axis
 
@@ -100,7 +101,10 @@ def _convolution(call: AtenCall, grad: str) -> Match:
     dtype = call.dtype("x", "weight")
     if dtype == "fp32" and call.tf32 is not False:
         dtype = "tf32"
-    converts = not channels_last and dtype != "fp32" and plain.groups < plain.c_in
+    is_fp32_stem = (
+        dtype == "tf32" and plain.c_in < CHANNEL_STEP and grad == "none" and not transposed
+    )
+    converts = not (channels_last or is_fp32_stem or dtype == "fp32") and plain.groups < plain.c_in
     return Match(op, dtype, shape, launches=1 + (grad == "weight") + _LAYOUT_CONVERSIONS * converts)
 
 

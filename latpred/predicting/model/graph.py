@@ -90,7 +90,8 @@ class Symbol:
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
     __eq__: Any = _operator("equal")
     __ne__: Any = _operator("not_equal")
-    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
+    __and__ = __rand__ = _operator("logical_and")
+    __or__ = __ror__ = _operator("logical_or")
 
     def __neg__(self) -> Symbol:
         return self.tracer.apply("negative", self)
