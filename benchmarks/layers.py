@@ -58,11 +58,9 @@ def family_of(layer):
     return " ".join([type(layer).__name__, *(str(getattr(layer, name, "")) for name in names)])
 
 
-class InTrainingMode(torch.nn.Sequential):
+def trace(layer, sizes):
     """The timings' layers were left in training mode, and run without gradients."""
-
-    def train(self, mode=True):
-        return self
+    return latpred.trace_step(torch.no_grad()(layer.__call__), torch.empty(sizes, device="meta"))
 
 
 def load(path, predictor):
@@ -70,9 +68,7 @@ def load(path, predictor):
     rows, found = pd.read_csv(path), {}
     for (text, sizes), own in rows.groupby(["layer", "input"]):
         layer = build(text)
-        traced = latpred.trace_step(
-            InTrainingMode(layer), torch.empty(json.loads(sizes), device="meta")
-        )
+        traced = trace(layer, json.loads(sizes))
         for row in own.itertuples():
             step = traced.predict(row.gpu, predictor=predictor)
             prices = Pricer(resolve_gpu(row.gpu), "torch", predictor).price(step.timeline.schedule)

@@ -15,6 +15,7 @@ from unittest import mock
 import pandas as pd
 
 import latpred
+from latpred.core.catalog import resolve_gpu
 
 # A module of timm gives this many models, and one more for each so many that it has.
 LEAST_MODELS, MODELS_FOR_ONE_MORE = 2, 25
@@ -36,8 +37,6 @@ TWINS = {
     "xception": "xception_aligned",
 }
 FAMILY_OF = {twin: family for family, twins in TWINS.items() for twin in twins.split()}
-# Its LSTMs trace as unfused cells, in tens of thousands of calls.
-LEFT_OUT = "sequencer"
 # These modules' models can fold their branches and batch norms for inference. The rows do not say
 # whether they did, but only those of this release of torch are fast enough to have.
 FOLDING = "byobnet efficientvit_msra fastvit ghostnet levit nextvit repghost repvit shvit tiny_vit"
@@ -106,7 +105,7 @@ def sample(runs, cache):
     """The rows of a few models of every module, each model at one image size."""
     runs = runs.assign(module=runs["model"].map(modules_of_models(cache))).dropna()
     chosen = []
-    for _, rows in runs[runs["module"] != LEFT_OUT].groupby("module"):
+    for _, rows in runs.groupby("module"):
         models = sorted(set(rows["model"]), key=lot)
         for model in models[: LEAST_MODELS + len(models) // MODELS_FOR_ONE_MORE]:
             own = rows[rows["model"] == model]
@@ -144,12 +143,12 @@ def traced(step):
 
 
 def graph_of(step, cache):
-    """The step's calls, or else the reason why it does not trace."""
+    """The step's calls, which are the same on both cards, or else the reason why it does not trace."""
     path = step.path(cache)
     if not path.exists():
         try:
             with warnings.catch_warnings(action="ignore"):
-                found = traced(step)._step.graph
+                found = traced(step)._traces.on(resolve_gpu("RTX4090")).graph
         except Exception as error:  # a model's own code may raise anything on meta tensors
             if isinstance(error.__cause__, ImportError):
                 raise

@@ -115,7 +115,7 @@ def _implicit_gemm(xp: Any, s: Layer, hw: Hardware) -> Product:
 
 
 def _direct_us(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Value:
-    """An image's few channels, without tensor cores. It goes by an SM's clock, not its fp32 rate."""
+    """An image's few channels, without tensor cores. Its rate goes by an SM's clock alone."""
     products = s.taps * s.c_in / s.groups
     clocks = formula_parts.blend(xp, k.direct_value_clocks, products * k.direct_product_clocks, 2.0)
     # cuDNN's best 3-D kernels seem to need the shared memory of the cards with HBM.
