@@ -11,7 +11,7 @@ from latpred.ops.norms import ROW_FIELDS
 from latpred.ops.streaming import StreamingKernel
 
 _LONGEST_FOR_A_WARP = 8192  # a longer row gets a whole block of sixteen warps
-_WARPS = 16
+_WARPS, _WARP_THREADS = 16, 32
 _LONGEST_COLUMN_WALK = 256  # blocks share the rows of a taller matrix
 
 
@@ -42,13 +42,15 @@ class Reduction(Op):
         down = s.over > 0
         warps = xp.where(s.hidden < _LONGEST_FOR_A_WARP, xp.maximum(_WARPS / s.rows, 1.0), _WARPS)
         walk = xp.minimum(s.rows, _LONGEST_COLUMN_WALK) * k.column_latency
+        # Rows that are shorter than a warp share one.
+        row_clocks = k.row_clocks * xp.minimum(s.hidden / _WARP_THREADS, 1.0)
         kernel = StreamingKernel(
             blocks=s.rows,
             latency_clocks=xp.where(
                 down, walk + xp.sqrt(s.rows) * k.merge_latency, s.hidden / warps * k.row_latency
             ),
             issue_clocks=xp.where(
-                down, s.hidden * k.column_clocks, k.row_clocks + s.hidden * k.value_clocks
+                down, s.hidden * k.column_clocks, row_clocks + s.hidden * k.value_clocks
             ),
             warm_bytes=self.work(xp, s, hw.element_bytes).bytes,
             floors=xp.where(down, k.column_floors, 1.0),

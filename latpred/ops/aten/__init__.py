@@ -10,6 +10,7 @@ from latpred.ops.aten import (  # noqa: F401
     indexing,
     matmul,
     optimizers,
+    pairs,
     pooling,
     recurrent,
     reductions,

@@ -14,11 +14,15 @@ _STRIDED_KERNEL = re.compile(r"\b(unrolled_)?elementwise_kernel<")
 
 _UNARY = """abs acos asin atan bitwise_not ceil celu cos cosh elu erf erfc erfinv exp exp2 expm1
     floor frac hardsigmoid hardswish hardtanh leaky_relu log log10 log1p log2 logit mish nan_to_num
-    neg reciprocal round rsqrt sgn sigmoid sign sin sinh softplus sqrt tan tanh threshold trunc"""
+    neg reciprocal round rsqrt sgn sigmoid sign sin sinh softplus sqrt tan tanh threshold trunc
+    log_sigmoid_forward rrelu_with_noise"""
 _BINARY = """atan2 bitwise_and bitwise_or bitwise_xor clamp_max clamp_min copysign div floor_divide
     fmod hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward maximum
     minimum mish_backward pow remainder rsub sigmoid_backward softplus_backward sub tanh_backward
-    xlogy _prelu_kernel"""
+    xlogy _prelu_kernel _prelu_kernel_backward hardshrink_backward softshrink_backward
+    log_sigmoid_backward rrelu_with_noise_backward"""
+_LOSSES = """binary_cross_entropy_backward huber_loss_backward mse_loss_backward
+    smooth_l1_loss_backward soft_margin_loss_backward"""
 _TERNARY = "addcdiv addcmul clamp lerp where"
 _TESTS = "isinf isnan isneginf isposinf logical_not"
 _COMPARISONS = "eq ge gt le logical_and logical_or logical_xor lt ne"
@@ -52,7 +56,7 @@ def _result(call: AtenCall, operands: Sequence[Tensor], dtype: str | None = None
 
 @rule(*_signatures(_UNARY, "a"), *_signatures(_BINARY, "a, b"), *_signatures(_TERNARY, "a, b, c"))
 @rule("aten::native_dropout_backward(a, b)", "aten::elu_backward(a, _, _, _, _, b)")
-@rule("aten::mse_loss_backward(_, a, b)", "aten::tril(a)", "aten::triu(a)")
+@rule(*_signatures(_LOSSES, "_, a, b"), "aten::tril(a)", "aten::triu(a)")
 def pointwise(call: AtenCall, dtype: str | None = None) -> Match:
     operands = _operands(call)
     output = _result(call, operands, dtype)

@@ -73,3 +73,18 @@ def reduced_pair(call: AtenCall) -> list[Match]:
     a, b = call.tensor("a"), call.tensor("b")
     each = Tensor((a.numel,), a.dtype)
     return [mapping(call, [a, b], a.packed()), reducing(call, each, [-1])]
+
+
+@rule("aten::binary_cross_entropy_with_logits(a, b)", wrapper=True)
+def loss_of_logits(call: AtenCall) -> list[Match]:
+    """A log-sigmoid and three kernels of arithmetic, before the mean."""
+    a = call.tensor("a")
+    return [*[mapping(call, [a], a.packed())] * 2, reduced_pair(call)[0], *reduced_pair(call)]
+
+
+@rule("aten::_weight_norm_interface(x)", "aten::_weight_norm_interface_backward(x, v)")
+def weight_norm(call: AtenCall) -> Match:
+    """A block scales each filter by its length, as a norm does each row."""
+    x = call.tensor("x")
+    shape = {"rows": x.sizes[0], "hidden": x.numel // x.sizes[0], "backward": call.has("v")}
+    return Match("rms_norm", x.dtype, {**shape}, stands_for="a weight norm")
