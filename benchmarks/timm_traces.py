@@ -143,7 +143,7 @@ def traced(step):
 
 
 def graph_of(step, cache):
-    """The step's calls, which are the same on both cards, or else the reason why it does not trace."""
+    """The step's calls, the same on both cards, or else the reason why it does not trace."""
     path = step.path(cache)
     if not path.exists():
         try:

@@ -26,7 +26,8 @@ _SETTINGS = (
 FIELDS = (
     Field("dims", default=2, maximum=len(_SIDES)),
     Field("width"),
-    *(Field(side, default=1) for side in _SIDES[1:]),
+    Field("height"),
+    Field("depth", default=1),
     *(field for setting in _SETTINGS for field in setting),
 )
 # For each axis, the fields of an `Axis` in order.
@@ -85,4 +86,4 @@ def shape_of(sides: list[Axis]) -> dict[str, Value]:
     """The values of `FIELDS`, from axes in torch's order, the width last."""
     pairs = zip(AXIS_FIELDS, reversed(sides), strict=False)
     named = {name: x for names, axis in pairs for name, x in zip(names, axis, strict=True)}
-    return {"dims": len(sides), **named}
+    return {"dims": len(sides), "height": 1, **named}

@@ -22,6 +22,7 @@ HEADS = {"bs": 2, "n_heads": 4, "kv_heads": 2, "head_dim": 32}
 IMAGES = {"bs": 3, "channels": 5, "height": 6, "width": 4}
 CONV = {"bs": 3, "c_in": 8, "c_out": 12, "height": 9, "width": 12, "kernel_size": 3}
 CONV |= {"stride": 2, "padding": 1, "groups": 2}
+VOLUME = CONV | {"dims": 3, "depth": 5, "kernel_depth": 2, "stride_height": 1}
 SHAPES = [
     ("gemm", {"M": 37, "N": 130, "K": 75, "bias": True}),
     ("bmm", {"bs": 5, "M": 9, "N": 33, "K": 40}),
@@ -42,6 +43,16 @@ SHAPES = [
     ("attention", {**HEADS, "seq": 19, "kv_len": 30, "causal": False, "mask": True}),
     ("attention", {**HEADS, "seq": 1, "kv_len": 30, "mask": True}),
     *(("conv2d", {**CONV, "grad": grad}) for grad in ("none", "input", "weight")),
+    *(("conv", {**VOLUME, "grad": grad}) for grad in ("none", "input", "weight")),
+    ("conv", {**VOLUME, "transposed": True, "channels_last": True, "grad": "weight"}),
+    ("conv", {**CONV, "dims": 1, "height": 1, "dilation": 2, "transposed": True}),
+    ("pool", {**IMAGES, "kernel_size": 3, "kernel_height": 2, "padding": 1, "dilation": 2}),
+    ("pool", {**IMAGES, "kernel_size": 2, "stride": 2, "pooling": "mean", "backward": True}),
+    *(("instance_norm", {**IMAGES, "backward": backward}) for backward in (False, True)),
+    ("group_norm", {**IMAGES, "groups": 5}),
+    ("embedding_bag", {"bs": 9, "seq": 3, "rows": 50, "hidden": 24}),
+    *(("recurrent", {"bs": 3, "seq": 5, "hidden": 16, "cell": x}) for x in ("lstm", "gru", "rnn")),
+    ("recurrent", {"bs": 3, "seq": 5, "hidden": 16, "backward": True}),
     ("batch_norm", IMAGES),
     ("batch_norm", {**IMAGES, "training": True, "channels_last": True}),
     *(("reduction", {"rows": 21, "hidden": 100, "over": over}) for over in ("rows", "hidden")),

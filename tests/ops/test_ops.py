@@ -17,12 +17,29 @@ from latpred.core.dtypes import DTYPES
 from latpred.core.hardware import COLD_COPIES, hardware
 from latpred.errors import QueryError
 from latpred.measurements import features, schema
-from latpred.ops import FIELDS, OPS, resolve_op
+from latpred.ops import FIELDS, OPS, resolve_op, windows
 from latpred.ops.query import as_numbers, check_shape, make_query, query_work
 
 # For each op: its required fields, the defaults of the rest, and the field that batches it.
 FORWARD = {"backward": False}
+WINDOW = {"dims": 2, "depth": 1, "kernel_height": 3, "kernel_depth": 3}
+WINDOW |= {
+    f"{name}{side}": value
+    for name, value in (("stride", 1), ("padding", 0), ("dilation", 1))
+    for side in ("", "_height", "_depth")
+}
+IMAGES = {"bs": 8, "channels": 64, "height": 56, "width": 56}
 EXAMPLES = {
+    "conv": (
+        {"bs": 8, "c_in": 64, "c_out": 128, "height": 56, "width": 56, "kernel_size": 3},
+        WINDOW | {"transposed": False, "groups": 1, "channels_last": False, "grad": "none"},
+        "bs",
+    ),
+    "pool": (IMAGES | {"kernel_size": 3}, WINDOW | {"pooling": "max", **FORWARD}, "bs"),
+    "instance_norm": (IMAGES, FORWARD, "bs"),
+    "group_norm": (IMAGES | {"groups": 8}, FORWARD, "bs"),
+    "embedding_bag": ({"bs": 512, "seq": 20, "rows": 10**6, "hidden": 64}, {}, "bs"),
+    "recurrent": ({"bs": 32, "seq": 50, "hidden": 512}, {"cell": "lstm", **FORWARD}, "bs"),
     "gemm": (
         {"M": 64, "N": 4096, "K": 1024},
         {"bias": False, "layout": "nt", "quantize_input": True},
@@ -113,7 +130,7 @@ def field_values(field):
     if field.kind == "real":
         return st.sampled_from([0.0, 0.5, 1.2, field.maximum])
     lowest, highest = int(field.kind == "size"), int(field.maximum)
-    return st.integers(lowest, 64) | st.integers(lowest, highest) | st.just(highest)
+    return st.integers(lowest, min(64, highest)) | st.integers(lowest, highest) | st.just(highest)
 
 
 @st.composite
@@ -121,12 +138,18 @@ def shapes(draw, op):
     """Valid values from the least to the most that each field allows, as formulas take them."""
     shape = {field.name: draw(field_values(field)) for field in op.fields}
     wholes = [("kv_heads", "n_heads"), ("ep", "experts"), ("groups", "c_in"), ("groups", "c_out")]
-    for divisor, whole in wholes:
+    for divisor, whole in [*wholes, ("groups", "channels")]:
         if {divisor, whole} <= shape.keys():
             shape[divisor] = int(np.gcd(shape[divisor], shape[whole]))
+    for at, (side, *window) in enumerate(windows.AXIS_FIELDS if "dims" in shape else []):
+        kernel, _, padding, dilation = window
+        shape[kernel] = min(shape[kernel], (shape[side] - 1) // shape[dilation] + 1)
+        shape[padding] = min(shape[padding], (shape[kernel] - 1) // 2)
+        if at >= shape["dims"]:
+            shape |= {side: 1} | dict.fromkeys(window)
     limits = [("seq", "kv_len"), ("top_k", "experts"), ("tp", "inter"), ("tensors", "numel")]
     for small, large in [*limits, ("kernel_size", "height"), ("kernel_size", "width")]:
-        if {small, large} <= shape.keys():
+        if {small, large} <= shape.keys() and "dims" not in shape:
             shape[small] = min(shape[small], shape[large])
     assume(shape.get("gpus") != 1 and not (shape.get("residual") and shape["backward"]))
     return as_numbers(op, check_shape(op, shape, "bf16"))
@@ -222,6 +245,12 @@ def test_work_and_analytic_time_scale_with_a_large_batch(op):
         ("moe", {"tp": 1024}, "tp=1024 must be at most inter=768"),
         ("conv2d", {"groups": 3}, "groups=3 must divide c_in=64"),
         ("conv2d", {"kernel_size": 57}, "kernel_size=57 is larger than the padded 56 x 56"),
+        ("conv", {"depth": 4}, "depth=4 needs dims=3 or more"),
+        ("conv", {"stride_depth": 2}, "stride_depth=2 needs dims=3 or more"),
+        ("conv", {"dilation_height": 28}, "The window is longer than height=56"),
+        ("conv", {"transposed": True, "padding": 29}, "The padding crops all of width=56"),
+        ("pool", {"dims": 1}, "height=56 needs dims=2 or more"),
+        ("group_norm", {"groups": 5}, "groups=5 must divide channels=64"),
         ("gemm", {"layout": "tt"}, "layout='tt' must be one of: nt, nn, tn"),
         ("rms_norm", {"residual": True, "backward": True}, "residual has no backward pass"),
         ("all_reduce", {"gpus": 1}, "gpus=1 must be at least 2"),

@@ -53,6 +53,15 @@ def random_queries(op, count, seed, gpus):
         "optimizer": {"numel": numel, "tensors": sizes(1, 300)},
         **dict.fromkeys(["all_gather", "reduce_scatter", "all_to_all"], shapes["all_reduce"]),
     }
+    shapes |= {
+        "conv": shapes["conv2d"]
+        | {"dims": 3, "depth": 8, "transposed": shapes["conv2d"]["bs"] < 9},
+        "pool": shapes["batch_norm"] | {"kernel_size": 3, "stride": 2},
+        "instance_norm": shapes["batch_norm"],
+        "group_norm": shapes["batch_norm"] | {"groups": 8},
+        "embedding_bag": rowwise | {"bs": image["bs"] * 16, "seq": side},
+        "recurrent": {"bs": image["bs"], "seq": side, "hidden": rowwise["hidden"] // 4},
+    }
     shape = shapes.get(op, {"numel": sizes(1e3, 1e9)})
     chosen = [gpus[at] for at in rng.integers(0, len(gpus), count)]
     return pd.DataFrame({"op": op, "gpu": chosen, **shape})

@@ -75,7 +75,7 @@ def _conv(query: Query, inputs: RandomInputs) -> Benchmark:
     c_in, c_out, groups, transposed = (shape[x] for x in ("c_in", "c_out", "groups", "transposed"))
     channels = (c_in, c_out // groups) if transposed else (c_out, c_in // groups)
 
-    settings: list[Any] = [*steps, transposed, [0] * len(space), groups]
+    settings: list[Any] = [*steps, transposed, [0] * len(space)]
 
     def operand(*size: int) -> Tensor:
         first, second, *rest = size
@@ -83,8 +83,8 @@ def _conv(query: Query, inputs: RandomInputs) -> Benchmark:
             return inputs.normal(first, *rest, second).movedim(-1, 1)
         return inputs.normal(*size)
 
-    def layer(x: Tensor, weight: Tensor) -> Tensor:
-        return torch.convolution(x, weight, None, *settings)
+    def layer(x: Tensor, weight: Tensor, groups: int = groups) -> Tensor:
+        return torch.convolution(x, weight, None, *[*settings, groups])
 
     x, weight = operand(shape["bs"], c_in, *space), operand(*channels, *kernel)
     if shape["grad"] != "weight":
@@ -92,11 +92,19 @@ def _conv(query: Query, inputs: RandomInputs) -> Benchmark:
     run = gradients.Backward(inputs, functools.partial(layer, x), [weight])
 
     def check(found: gradients.Gradients) -> None:
-        base.require_finite(found[0])
-        first = functools.partial(layer, exact(x[:1]))
-        [expected] = gradients.reference(first, [weight], run.incoming[:1])
-        [part] = run.run_on_part(0)
-        base.compare(part, part, expected, dtype=query.dtype, slack=_SLACK)
+        # Each tap sums over the whole batch, so only the first and last filter are checked.
+        for at in (0, -1):
+            one = functools.partial(layer, exact(x[:, [at]]), groups=1)
+            [expected] = gradients.reference(
+                one, [weight[at, at][None, None]], run.incoming[:, [at]]
+            )
+            part, typical = (
+                found[0][at, at],
+                min(x[:, at].numel(), run.incoming[:, at].numel()) ** 0.5,
+            )
+            base.compare(
+                found[0], part, expected[0, 0], dtype=query.dtype, slack=_SLACK, typical=typical
+            )
 
     return run.benchmark(check)
 

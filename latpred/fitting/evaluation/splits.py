@@ -303,7 +303,7 @@ SPLITS = {
     ),
     "vendors-shapes": Split(
         "a third of those tables' shape families in turn, on every GPU",
-        _VENDORS_OPS,
+        (*_VENDORS_OPS, "recurrent"),
         vendors_shapes,
     ),
     "fp32": Split(

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from latpred.core.dtypes import DTYPES
-from latpred.ops.aten.registry import AtenCall, Match, Tensor
+from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable
 
 MASK_BYTES = 1  # of a boolean
 INDEX_BYTES = 8  # of an int64
@@ -27,6 +27,13 @@ def priced_dtype(tensor: Tensor) -> str:
 def no_named_op(call: AtenCall) -> str:
     """Why a call that a general op prices cannot be stored as a measurement."""
     return f"{call.operator} is not an op that latpred models"
+
+
+def one_integer(call: AtenCall, name: str) -> int:
+    values = call.integers(name)
+    if len(values) != 1:
+        raise Unusable("inputs of an unexpected rank")
+    return values[0]
 
 
 def moving(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from latpred.ops.aten.copies import result
-from latpred.ops.aten.general import moving
+from latpred.ops.aten.general import moving, one_integer
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, rule
 from latpred.ops.base import MAX_NUMEL
 
@@ -80,10 +80,10 @@ def batch_norm_backward(call: AtenCall) -> Match:
     return _batch_norm(call, training=call.args.get("training") is not False, backward=True)
 
 
-@rule("aten::native_group_norm(x, _, _, _, _, _, groups)")
-@rule("aten::native_group_norm_backward(grad, x, _, _, _, _, _, _, groups)")
+@rule("aten::native_group_norm(x, _, _, _, _, _, group)")
+@rule("aten::native_group_norm_backward(grad, x, _, _, _, _, _, _, group)")
 def group_norm(call: AtenCall) -> Match:
-    (groups,), backward = call.integers("groups"), call.has("grad")
+    groups, backward = one_integer(call, "group"), call.has("grad")
     shape = _image_shape(call.tensor("x")) | {"groups": groups, "backward": backward}
     launches = _GROUP_NORM_BACKWARD_LAUNCHES if backward else _GROUP_NORM_LAUNCHES
     return Match("group_norm", call.tensor("x").dtype, {**shape}, launches=launches)

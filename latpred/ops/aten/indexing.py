@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import math
 
-from latpred.ops.aten.general import INDEX_BYTES, copying, filling, moving, priced_dtype, reducing
+from latpred.ops.aten.general import (
+    INDEX_BYTES,
+    copying,
+    filling,
+    moving,
+    one_integer,
+    priced_dtype,
+    reducing,
+)
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, is_list, rule
 from latpred.ops.aten.tensors import broadcast
 
@@ -28,7 +36,7 @@ def embedding(call: AtenCall) -> Match:
 
 @rule("aten::embedding_dense_backward(grad, ids, rows)")
 def embedding_backward(call: AtenCall) -> Match:
-    grad, ids, (rows,) = call.tensor("grad"), call.tensor("ids"), call.integers("rows")
+    grad, ids, rows = call.tensor("grad"), call.tensor("ids"), one_integer(call, "rows")
     table = rows * (grad.numel // ids.numel)
     read, written = (numel * grad.element_bytes for numel in (grad.numel, table))
     numel = max(grad.numel, table)
@@ -66,7 +74,7 @@ def gather(call: AtenCall) -> Match:
 
 @rule("aten::index_select(x, dim, index)")
 def index_select(call: AtenCall) -> Match:
-    x, index, (dim,) = call.tensor("x"), call.tensor("index"), call.integers("dim")
+    x, index, dim = call.tensor("x"), call.tensor("index"), one_integer(call, "dim")
     if not -len(x.sizes) <= dim < len(x.sizes):
         raise Unusable("inputs of an unexpected rank")
     return _gather(call, x, x.numel // x.sizes[dim] * index.numel, index.numel)

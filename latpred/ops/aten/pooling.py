@@ -38,7 +38,10 @@ def pool(call: AtenCall) -> Match:
 
     def setting(name: str, default: tuple[int, ...]) -> tuple[int, ...]:
         values = () if call.args.get(name) is None else call.integers(name)
-        return ((values or default) * len(space))[: len(space)]
+        values = values or default
+        if len(values) not in (1, len(space)):
+            raise Unusable("inputs of an unexpected rank")
+        return (values * len(space))[: len(space)]
 
     kernel = setting("kernel", call.integers("kernel"))
     settings = (
@@ -47,7 +50,7 @@ def pool(call: AtenCall) -> Match:
         setting("padding", (0,)),
         setting("dilation", (1,)),
     )
-    if not kernel or min(*kernel, *settings[1], *settings[3]) < 1:
+    if min(*kernel, *settings[1], *settings[3]) < 1:
         raise Unusable("inputs of an unexpected rank")
     sides = [Axis(*each) for each in zip(space, *settings, strict=True)]
     # With ceil_mode, a window may hang over the end of a short axis.

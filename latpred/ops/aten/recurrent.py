@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from latpred.ops.aten.copies import result
-from latpred.ops.aten.general import moving, reducing
+from latpred.ops.aten.general import moving, one_integer, reducing
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, rule
 from latpred.ops.recurrent import GATES
 
@@ -30,13 +30,17 @@ class _Layer(NamedTuple):
 def _layers(call: AtenCall, *, backward: bool) -> Iterator[_Layer]:
     x = call.tensor("x")
     mode, hidden, projected, layers = (
-        call.integers(name)[0] for name in ("mode", "hidden", "projected", "layers")
+        one_integer(call, name) for name in ("mode", "hidden", "projected", "layers")
     )
     if not 0 <= mode < len(CELLS) or min(hidden, layers) < 1 or len(x.sizes) not in (2, 3):
         raise Unusable("inputs of an unexpected rank")
     rows, cell, state = x.numel // x.sizes[-1], CELLS[mode], projected or hidden
     is_packed = len(x.sizes) == 2
-    steps = len(call.integers("batch_sizes")) if is_packed else x.sizes[call.args["batch_first"]]
+    steps = (
+        len(call.integers("batch_sizes"))
+        if is_packed
+        else x.sizes[call.args.get("batch_first") is True]
+    )
     # Like a convolution, it takes TF32 unless that is turned off for cuDNN.
     dtype = "tf32" if x.dtype == "fp32" and call.tf32 is not False else x.dtype
     shape = {"bs": round(rows / max(steps, 1)), "seq": max(steps, 1), "hidden": hidden}
@@ -61,7 +65,7 @@ def recurrent_backward(call: AtenCall) -> list[Match]:
     ops, wanted = [], call.integers("wanted")
     for each in _layers(call, backward=True):
         ops += [each.steps, each.product(each.rows, each.inputs, each.gates, "nn")]
-        if wanted[-1]:
+        if any(wanted[-1:]):
             ops += [each.product(each.gates, N, each.rows, "tn") for N in (each.inputs, each.state)]
             ops.append(
                 reducing(call, Tensor((each.rows, each.gates), call.tensor("x").dtype), [-2])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from latpred.ops.aten.copies import result
 from latpred.ops.aten.general import filling, mapping, moving, reducing
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, rule
@@ -86,5 +88,6 @@ def loss_of_logits(call: AtenCall) -> list[Match]:
 def weight_norm(call: AtenCall) -> Match:
     """A block scales each filter by its length, as a norm does each row."""
     x = call.tensor("x")
-    shape = {"rows": x.sizes[0], "hidden": x.numel // x.sizes[0], "backward": call.has("v")}
+    rows = math.prod(x.sizes[:1])
+    shape = {"rows": rows, "hidden": x.numel // rows, "backward": call.has("v")}
     return Match("rms_norm", x.dtype, {**shape}, stands_for="a weight norm")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from latpred.core.dtypes import find_dtype
 from latpred.ops.aten import registry
 from latpred.ops.aten.registry import Tensor, Unusable, lower, match
+from latpred.ops.query import make_query, query_work
 
 torch = pytest.importorskip("torch")
 
@@ -104,13 +105,7 @@ def test_layouts_agree_with_torchs(sizes, random, sliced):
 
 
 def work(found):
-    shape = found.shape
-    sides = [
-        (shape[side] + 2 * shape["padding"] - shape["kernel_size"]) // shape["stride"] + 1
-        for side in ("height", "width")
-    ]
-    taps = shape["c_in"] // shape["groups"] * shape["kernel_size"] ** 2
-    return 2 * shape["bs"] * sides[0] * sides[1] * shape["c_out"] * taps
+    return query_work(make_query(found.op, "H100", found.dtype, **found.shape)).flops
 
 
 @pytest.mark.parametrize(
@@ -122,6 +117,8 @@ def work(found):
         ((2, 80, 300), (64, 80, 3), [2], [1], [1], False, 1),
         ((2, 16, 6, 10, 10), (32, 16, 3, 3, 3), [1, 1, 1], [1, 1, 1], [1, 1, 1], False, 1),
         ((2, 16, 9, 9), (16, 8, 4, 4), [2, 2], [1, 1], [1, 1], True, 1),
+        ((2, 16, 5, 9, 7), (16, 2, 3, 5, 7), [2, 1, 3], [1, 2, 0], [1, 2, 1], True, 4),
+        ((2, 16, 99), (16, 8, 3), [2], [1], [2], True, 1),
     ],
 )
 def test_any_convolution_keeps_torchs_count_of_flops(
@@ -133,8 +130,9 @@ def test_any_convolution_keeps_torchs_count_of_flops(
     with FlopCounterMode(display=False) as counter:
         torch.convolution(torch.empty(x, device="meta"), torch.empty(weight, device="meta"), *rest)
     (found,) = lower("aten::convolution", [Tensor(x, "fp32"), Tensor(weight, "fp32"), *rest])
-    assert work(found) == pytest.approx(counter.get_total_flops(), rel=0.02 if len(x) == 5 else 0)
-    assert (found.dtype, found.shape["grad"]) == ("tf32", "input" if transposed else "none")
+    assert work(found) == counter.get_total_flops()
+    assert (found.dtype, found.stands_for) == ("tf32", "")
+    assert found.shape["grad"] == ("input" if transposed and found.op == "conv2d" else "none")
 
 
 def test_a_convolutions_backward_pass_is_several_ops_and_so_no_measurement():
