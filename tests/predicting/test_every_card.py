@@ -45,10 +45,7 @@ def test_a_better_card_of_a_family_is_seldom_slower_and_never_twice_as_slow():
     ratios = {op: better_over_worse(op) for op in OPS}
     assert {op for op in OPS if ratios[op].max() >= 2} == set()
     shares = {op: (ratios[op] > 1.25).mean() for op in OPS}
-    assert np.mean(list(shares.values())) <= 0.005
-    # Of 1 to 3 us, the floors of `add` and `silu_mul` differ among a family's measured cards.
-    assert {op for op in OPS if shares[op] > 0.005} <= {"add", "silu_mul"}
-    assert max(shares.values()) <= 0.02
+    assert {op: share for op, share in shares.items() if share > 0.005} == {}
 
 
 def test_hardly_any_interval_spans_ten_times():

@@ -71,11 +71,9 @@ def _window(query: Query) -> list[list[int]]:
 
 
 def _conv(query: Query, inputs: RandomInputs) -> Benchmark:
-    shape, (space, kernel, *steps) = query.shape, _window(query)
+    shape, (space, kernel, stride, padding, dilation) = query.shape, _window(query)
     c_in, c_out, groups, transposed = (shape[x] for x in ("c_in", "c_out", "groups", "transposed"))
     channels = (c_in, c_out // groups) if transposed else (c_out, c_in // groups)
-
-    settings: list[Any] = [*steps, transposed, [0] * len(space)]
 
     def operand(*size: int) -> Tensor:
         first, second, *rest = size
@@ -84,7 +82,9 @@ def _conv(query: Query, inputs: RandomInputs) -> Benchmark:
         return inputs.normal(*size)
 
     def layer(x: Tensor, weight: Tensor, groups: int = groups) -> Tensor:
-        return torch.convolution(x, weight, None, *[*settings, groups])
+        return torch.convolution(
+            x, weight, None, stride, padding, dilation, transposed, [0] * len(space), groups
+        )
 
     x, weight = operand(shape["bs"], c_in, *space), operand(*channels, *kernel)
     if shape["grad"] != "weight":

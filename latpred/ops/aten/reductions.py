@@ -24,7 +24,8 @@ def reduction(call: AtenCall) -> Match:
         return mapping(call, [x, call.tensor("dim")], x.packed())
     rank = len(x.sizes)
     # A trace leaves the value out both where there is none and where it records no values.
-    dims = () if call.args.get("dim") is None or not rank else call.integers("dim")
+    # Where the whole is reduced, a dtype may stand in its place.
+    dims = () if isinstance(call.args.get("dim"), str | None) or not rank else call.integers("dim")
     if not all(-rank <= dim < rank for dim in dims):
         raise Unusable("inputs of an unexpected rank")
     return reducing(call, x, [dim % rank - rank for dim in dims or range(rank)])

@@ -109,9 +109,6 @@ def test_a_few_rows_show_no_gap(before):
     ],
     ids=["weights", "8-bit weights", "cache", "experts"],
 )
-def test_a_long_read_is_bound_by_bandwidth_on_amds_cards(gpu, query, request):
-    if (gpu, query["op"]) == ("MI210", "moe"):
-        reason = "52%: the MoE formula's padding counts as arithmetic, of which it has little"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_long_read_is_bound_by_bandwidth_on_amds_cards(gpu, query):
     p = latpred.predict(gpu=gpu, **query)
     assert 0.55 < p.bytes / p.gpu_time_ms / 1e6 / resolve_gpu(gpu).mem_bw_gbs < 1

@@ -213,6 +213,28 @@ def test_deepbench_pads_the_channels_in_fp16_alone(tmp_path):
     assert skipped == {"a convolution that conv2d cannot describe": 3, "no time was recorded": 1}
 
 
+def test_deepbench_gives_a_recurrent_layers_forward_pass_and_its_states_gradient():
+    times = [
+        "Time Forward (msec) ",
+        "Time Backward wrt Inputs (msec) ",
+        "Time Backward wrt Weights",
+    ]
+    sheet = pd.DataFrame(
+        [
+            ["Recurrent Layers - LSTM", "Source", "Hidden Units", "N", "Timesteps", *times],
+            [None, "Speech", 256, 4, 10, None, None, None],
+            ["Recurrent Layers - GRU", "Source", "Hidden units", "N", "Timesteps", *times],
+            [None, "Speech", 512, 8, 20, 0.7, 0.9, 0.2],
+            [None] * 8,
+        ]
+    )
+    [(rows, _)] = deepbench.read_recurrent(sheet, "V100-SXM2", "fp16")
+    assert sorted(cells(rows, "gpu_time_ms", "backward", "cell", "hidden", "bs", "seq")) == [
+        (0.7, 0, "gru", 512, 8, 20),
+        (0.9, 1, "gru", 512, 8, 20),
+    ]
+
+
 @pytest.mark.parametrize(
     "read",
     [

@@ -72,7 +72,7 @@ def test_each_direction_of_each_layer_does_its_products():
     ops = step(lambda: nn.LSTM(512, 256, 2, bidirectional=True), SEQUENCES).ops
     weights = 2 * 2 * 4 * 256 * (512 + 256)
     products = ops[ops["op"].isin(["gemm", "recurrent"])]
-    assert (products["flops"] * products["count"]).sum() == 2 * 50 * 32 * weights
+    assert products["flops"].sum() == 2 * 50 * 32 * weights
 
 
 @pytest.mark.parametrize("dtype", ["tf32", "fp16"])
