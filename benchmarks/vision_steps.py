@@ -152,7 +152,7 @@ class Card:
         pricer, columns, cells, other_ms = Pricer(self.gpu, "torch", predictor), {}, Counter(), []
         for at, schedule in enumerate(rows["schedule"]):
             prices = pricer.price(schedule)
-            modelled = [row for row in prices.rows if row.kernel.pricing != "bandwidth"]
+            modelled = [row for row in prices.rows if row.kernel.op in OPS]
             for kernel, calls, _ in modelled:
                 query = kernel.op, kernel.dtype, kernel.shape
                 cells[at, columns.setdefault(query, len(columns))] += calls

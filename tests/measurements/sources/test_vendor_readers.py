@@ -278,6 +278,7 @@ def test_the_real_files():
         ("hipkittens", "attention"): 50,
         ("cudnn-frontend", "attention"): 85,
         ("deepbench", "conv2d"): 1008,
+        ("deepbench", "recurrent"): 212,
     }
     assert sorted(public.set_aside.values()) == [5, 10, 27] and not public.notes
 
