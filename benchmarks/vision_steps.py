@@ -39,6 +39,7 @@ from latpred.workloads.torch.step import Choices, TorchStep
 ROOT = Path(__file__).resolve().parents[1]
 FACTORS = ROOT / "data" / "step_factors.csv"
 HELD_OUT_EVERY = 3  # of the families
+ALWAYS_HELD_OUT = ("sequencer",)  # the only check of recurrent layers from Ampere on
 TYPICAL_LOG_ERROR = 0.05  # larger ones count linearly, so that odd models do not steer the fit
 OWN_SHARE = 0.4  # of a prior's width, by which one card may differ from the other
 ROUNDS, PROBE = 3, 0.15  # of linearising, and the step in a log factor that finds each slope
@@ -113,7 +114,7 @@ MECHANISMS = [
 def load_steps(runs, cache):
     """The sample's rows that trace, each with its schedule, and the models that do not."""
     rows = timm_traces.sample(pd.read_csv(runs), cache)
-    families = sorted(set(rows["family"]), key=timm_traces.lot)
+    families = sorted(set(rows["family"]) - {*ALWAYS_HELD_OUT}, key=timm_traces.lot)
     found, failures = {}, {}
     for _, own in rows.groupby(list(Trace._fields)):
         trace = Trace.of(next(own.itertuples()))
@@ -131,7 +132,7 @@ def load_steps(runs, cache):
                 "schedule": step.schedule(resolve_gpu(row.gpu), choices),
                 "doubtful": older_attention or fast_norm,
             }
-    rows["held_out"] = rows["family"].isin(families[::HELD_OUT_EVERY])
+    rows["held_out"] = rows["family"].isin([*families[::HELD_OUT_EVERY], *ALWAYS_HELD_OUT])
     return rows.join(pd.DataFrame.from_dict(found, orient="index"), how="inner"), failures
 
 
