@@ -40,7 +40,6 @@ def register(app: typer.Typer) -> None:
 
 
 def step(
-    context: typer.Context,
     config: Annotated[
         str,
         typer.Argument(
@@ -59,12 +58,9 @@ def step(
         ),
     ] = None,
     dtype: Annotated[
-        str,
-        typer.Option(
-            help="The weights': fp32, bf16 or fp16. Default: the config's, or else fp32.",
-            show_default=False,
-        ),
-    ] = "fp32",
+        str | None,
+        typer.Option(help="The weights': fp32, bf16 or fp16. Default: the config's, or else fp32."),
+    ] = None,
     autocast: Annotated[str | None, typer.Option(help="bf16 or fp16.")] = None,
     tf32: Annotated[bool, typer.Option("--tf32", help="Let fp32 matmuls use TF32.")] = False,
     optimizer: Annotated[
@@ -133,9 +129,8 @@ def step(
         from latpred.workloads.torch.predict import trace_step, with_stored_weights
 
         source = read_source(config)
-        origin = context.get_parameter_source("dtype")
-        as_stated = source.dtype is not None and (origin is None or origin.name == "DEFAULT")
-        wanted = str(source.dtype) if as_stated else dtype
+        as_stated = dtype is None and source.dtype is not None
+        wanted = str(source.dtype or "fp32") if dtype is None else dtype
 
         def dtype_on(spec: GpuSpec) -> str:
             return spec.default_dtype if as_stated and not spec.supports(wanted) else wanted

@@ -6,12 +6,15 @@ import typer
 from release_answers import RELEASES
 from release_surface import breaks, of_command, of_function, of_json, surface
 
+# Each has its upgrade step in CHANGELOG.md.
+ON_PURPOSE = {"1ba9456": ["gone: $ latpred step defaults --dtype to 'fp32'"]}
+
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 def test_nothing_that_the_release_offered_is_gone(home, release):
     recorded = (release / "surface.txt").read_text().splitlines()
     assert "latpred.predict" in recorded
-    assert breaks(recorded, surface(release, home.parent)) == []
+    assert breaks(recorded, surface(release, home.parent)) == ON_PURPOSE.get(release.name, [])
 
 
 @pytest.mark.parametrize(
