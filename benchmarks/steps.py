@@ -1,7 +1,7 @@
 """Compare predicted torch steps with measured ones, and print the tables of docs/step-accuracy.md.
 
 The steps in benchmarks/measured/ ran on one H100 SXM. No model is trained on them.
-Usage: python benchmarks/steps.py [--model DIR] [--files DIR] [--update docs/step-accuracy.md] [--speed]
+Usage: python benchmarks/steps.py [--model DIR] [--files DIR] [--update PAGE] [--speed]
 """
 
 import argparse

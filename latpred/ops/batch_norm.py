@@ -86,8 +86,9 @@ class BatchNorm(Op):
         channel_bytes = channel * hw.element_bytes
         by_channel = (s.channels_last < 1) & (stage > 0) & (hw.is_bf16 < 1)
         single_read = by_channel & (channel_bytes * (1 + s.backward) <= _SINGLE_READ_BYTES)
-        by_plane = (s.channels_last < 1) & (stage < 1)
-        least_issue = xp.where(by_plane, s.bs * k.plane_clocks, 0.0)
+        # In NCHW a block takes one image's channel, or in training the whole of a channel.
+        blocks = xp.where(s.channels_last > 0, 0.0, xp.where(stage < 1, s.bs, 1.0))
+        least_issue = blocks * k.plane_clocks
         latency = channel * path.channel_latency * xp.where(single_read, k.single_read_gain, 1.0)
         passes = path.passes * xp.where(single_read, k.single_read_passes, 1.0)
         kernel = StreamingKernel(

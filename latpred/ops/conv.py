@@ -157,6 +157,7 @@ class Conv(Conv2d):
             is_volume=xp.where(s.dims > 2, 1.0, 0.0),
             is_dilated=xp.where(dilated, 1.0, 0.0),
             is_oblong=xp.where(width.kernel != height.kernel, 1.0, 0.0),
+            is_transposed=s.transposed,
         )
 
     def cost_of(self, kernels: Kernels, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:

@@ -42,6 +42,7 @@ class Layer(NamedTuple):
     is_volume: Value = 0.0
     is_dilated: Value = 0.0
     is_oblong: Value = 0.0  # whether the filter's height and width differ
+    is_transposed: Value = 0.0  # whether the layer that it stands for is
 
     @property
     def pixels(self) -> Value:
@@ -171,12 +172,18 @@ DEPTHWISE_CONSTANTS = {
 
 
 def depthwise(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Cost:
-    is_usual = s.is_volume + s.is_dilated + s.is_oblong < 1
-    fp16 = (hw.element_bytes < 4) & (hw.is_bf16 < 1) & (s.kernel_size < 6) & (s.stride < 2)
+    # What torch leaves to cuDNN: small square filters, and any along one axis.
+    is_usual = ((s.is_oblong < 1) & (s.kernel_size < 6)) | (s.height < 2)
+    is_usual = is_usual & (s.is_volume + s.is_dilated < 1) & (s.stride < 2)
+    fp16 = (hw.element_bytes < 4) & (hw.is_bf16 < 1)
     nhwc = (s.channels_last > 0) & (s.is_volume < 1)
     library = xp.where(nhwc, 2.0, xp.where(fp16 & is_usual, 1.0, 0.0))
     path = formula_parts.of_case(xp, _DEPTHWISE_PATHS, 3 * s.grad + library, k)
-    value_clocks = path.value_clocks + s.taps * path.tap_clocks
+    # An input's gradient sums over each of its filters. Torch's own kernel tries all their taps,
+    # and cuDNN's, which runs a transposed layer, only those that the stride lets it meet.
+    met = xp.where(s.is_transposed > 0, xp.maximum(s.taps / s.phases, 1.0), s.taps)
+    taps = xp.where(s.grad == INPUT, met * s.c_out / s.c_in, s.taps)
+    value_clocks = path.value_clocks + taps * path.tap_clocks
     # Torch unrolls its loops only for the usual filters.
     looped_clocks = k.looped_value_clocks + s.taps * k.looped_tap_clocks
     looped = (s.is_oblong > 0) & (library < 1) & (s.grad == FORWARD)
@@ -184,7 +191,7 @@ def depthwise(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Cost:
     value_clocks = value_clocks * xp.where(s.is_volume > 0, k.volume_gain, 1.0)
     kernel = StreamingKernel(
         blocks=s.c_in,
-        latency_clocks=s.taps * k.tap_latency,
+        latency_clocks=taps * k.tap_latency,
         issue_clocks=xp.where(s.grad == INPUT, s.inputs, s.outputs) / s.c_in * value_clocks,
         warm_bytes=(s.inputs + s.outputs) * hw.element_bytes,
         floors=path.floors,

@@ -39,7 +39,7 @@ class GroupNorm(Indexed, Op):
         kernel = StreamingKernel(
             blocks=numel / BLOCK_VALUES,
             latency_clocks=block_values * k.group_latency,
-            issue_clocks=value_clocks * BLOCK_VALUES,
+            issue_clocks=xp.maximum(value_clocks, k.group_clocks / block_values) * BLOCK_VALUES,
             warm_bytes=xp.where(backward, k.group_norm_backward_passes, k.group_norm_passes)
             * moved,
             floors=xp.where(backward, k.group_norm_backward_floors, k.group_norm_floors),

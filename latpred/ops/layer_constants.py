@@ -27,6 +27,7 @@ INDEXED = {
     "volume_window_clocks": Constant.near(0.664, "Further cost of an output in 3-D"),
     "window_passes": Constant.near(0.977, "A pool's traffic, over the least"),
     "group_latency": Constant.near(2.47, "Clocks for each value of a lone group's norm"),
+    "group_clocks": Constant.near(130.0, "Least issue cost of a group; a rule of thumb"),
     "tap_latency": Constant.near(40.0, "Clocks of a lone window's each place; a rule of thumb"),
     "id_latency": Constant.near(400.0, "Clocks of each id of a lone bag; a rule of thumb"),
 }

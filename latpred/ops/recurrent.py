@@ -1,8 +1,8 @@
 """`recurrent`: the steps of one direction of one of cuDNN's recurrent layers.
 
-Each step is a product of the last state and the weights, and then a kernel for the gates. The time
-includes the gaps between them, since no step can start before the last has ended. The input's
-projection and the weights' gradients are one `gemm` each over all the steps, and are not included.
+Each step is a product of the last state and the weights, and then a kernel for the gates. The
+input's projection and the weights' gradients are one `gemm` each over all the steps, and are not
+included.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from latpred.ops import formula_parts
 from latpred.ops.base import BACKWARD, Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+_AMPERES_AGE = 2  # in generations
 _LEAST_TILE_ROWS = 32
 _GATE_PASSES = 3  # over a step's gates: the projection's, the product's, and what is kept
 
@@ -34,21 +35,19 @@ class Recurrent(Op):
         BACKWARD,
     )
     family_fields = ("hidden",)
+    pools_dtypes = True
     fit_hints = FitHints(hidden_from_trees=("bs", "seq", "hidden", "cell", "backward"))
     constants = {
         "floor_us": Constant(10.0, 1.0, 200.0, "Fixed cost of a call"),
         "step_us": Constant.near(15.0, "Fixed cost of a step, before Ampere"),
         "depth_clocks": Constant.near(30.0, "Latency of each step along K, before Ampere"),
         # No row shows these two. They give what our H100 rows give for the step's two kernels.
-        "pipelined_step_us": Constant.near(7.0, "Fixed cost of a step, from Ampere on"),
+        "pipelined_step_us": Constant.near(4.0, "Fixed cost of a step, from Ampere on"),
         "pipelined_depth_clocks": Constant.near(3.0, "Its latency along K, with deep pipelines"),
         "mma_efficiency": Constant(0.7, 0.1, 1.0, "Share of the peak rate in the main loop"),
         "overlap": Constant(2.0, 1.0, 12.0, "Sharpness of max(compute, memory, latency)"),
         **formula_parts.MEMORY_CONSTANTS,
     }
-
-    def dtype_group(self, dtype: str, backend: object) -> str:
-        return "16bit" if DTYPES[dtype].tensor_cores else DTYPES[dtype].group
 
     def work(self, xp: Any, s: Shape, element_bytes: Value) -> Work:
         gates, states = _gates(xp, s), s.seq * s.bs
@@ -56,7 +55,7 @@ class Recurrent(Op):
         return Work(2 * states * gates * s.hidden, moved)
 
     def cost(self, xp: Any, s: Shape, hw: Hardware, k: Constants) -> Cost:
-        gates, pipelined = _gates(xp, s), hw.async_copy > 0
+        gates, pipelined = _gates(xp, s), hw.generations_old <= _AMPERES_AGE
         # Every step reads the same weights, so L2 keeps those that fit.
         weights = gates * s.hidden * hw.element_bytes
         moved = weights + _GATE_PASSES * s.bs * gates * hw.element_bytes

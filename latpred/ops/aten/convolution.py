@@ -87,7 +87,8 @@ def _convolution(call: AtenCall, grad: str) -> Match:
         _is_channels_last(call),
     )
     shape: dict[str, ShapeValue] = {"bs": plain.bs, "c_in": plain.c_in, "c_out": plain.c_out}
-    if plain.is_square:
+    # A depthwise layer's kernels are torch's own, but cuDNN's if it is transposed.
+    if plain.is_square and not (transposed and 1 < plain.groups == plain.c_in):
         op, grad = "conv2d", _TRANSPOSED_GRAD[grad] if transposed else grad
         shape |= {"height": plain.space[0], "width": plain.space[1]}
         shape |= {"kernel_size": plain.kernel[0], "stride": plain.stride[0]}

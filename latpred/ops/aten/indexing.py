@@ -45,11 +45,12 @@ def embedding_backward(call: AtenCall) -> Match:
     return scatter._replace(launches=_SORTED_EMBEDDING_LAUNCHES if sorts else 2)
 
 
-@rule("aten::_embedding_bag(table, ids, offsets)")
-@rule("aten::_embedding_bag_forward_only(table, ids, offsets)")
+@rule("aten::_embedding_bag(table, ids, offsets, _, _, _, _, ends_too)")
+@rule("aten::_embedding_bag_forward_only(table, ids, offsets, _, _, _, _, ends_too)")
 def embedding_bag(call: AtenCall) -> Match:
     """The bags are taken to be equally long."""
     table, ids, bags = call.tensor("table", 2), call.tensor("ids"), call.tensor("offsets").numel
+    bags = max(bags - (call.args.get("ends_too") is True), 1)
     shape = {"bs": bags, "seq": math.ceil(ids.numel / bags)}
     shape |= {"rows": table.sizes[0], "hidden": table.sizes[1]}
     return Match("embedding_bag", priced_dtype(table), {**shape})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,7 +33,11 @@ def _layers(call: AtenCall, *, backward: bool) -> Iterator[_Layer]:
     mode, hidden, projected, layers = (
         one_integer(call, name) for name in ("mode", "hidden", "projected", "layers")
     )
-    if not 0 <= mode < len(CELLS) or min(hidden, layers) < 1 or len(x.sizes) not in (2, 3):
+    if (
+        not 0 <= mode < len(CELLS)
+        or min(hidden, layers, projected + 1) < 1
+        or len(x.sizes) not in (2, 3)
+    ):
         raise Unusable("inputs of an unexpected rank")
     rows, cell, state = x.numel // x.sizes[-1], CELLS[mode], projected or hidden
     is_packed = len(x.sizes) == 2
@@ -43,9 +48,16 @@ def _layers(call: AtenCall, *, backward: bool) -> Iterator[_Layer]:
     )
     # Like a convolution, it takes TF32 unless that is turned off for cuDNN.
     dtype = "tf32" if x.dtype == "fp32" and call.tf32 is not False else x.dtype
-    shape = {"bs": round(rows / max(steps, 1)), "seq": max(steps, 1), "hidden": hidden}
-    found = Match("recurrent", dtype, {**shape, "cell": cell, "backward": backward})
-    found = found._replace(stands_for="an LSTM with a projection" if projected else "")
+    # A projection makes the state narrow. The plain layer with as many weights stands for it.
+    like = round(math.sqrt(hidden * projected * (1 + 1 / GATES[cell]))) or hidden
+    shape = {"bs": round(rows / max(steps, 1)), "seq": max(steps, 1), "hidden": like}
+    found = Match(
+        "recurrent",
+        dtype,
+        {**shape, "cell": cell, "backward": backward},
+        "an LSTM with a projection" if projected else "",
+        launches=shape["seq"] * (3 if projected else 2),
+    )
     directions = 2 if call.args.get("bidirectional") else 1
     for width in [x.sizes[-1]] + [directions * state] * (layers - 1):
         yield from [_Layer(found, rows, width, GATES[cell] * hidden, state)] * directions

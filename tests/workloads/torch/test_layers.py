@@ -85,8 +85,7 @@ def test_an_h100s_recurrent_step_takes_about_its_two_kernels(dtype, bs, hidden):
         "elementwise", gpu="H100", numel=values, bytes_in=36 * values, bytes_out=8 * values
     )
     steps = latpred.predict("recurrent", bs=bs, seq=1000, hidden=hidden, **asked)
-    two_gaps_ms = 0.003
-    each_ms = product.gpu_time_ms + gates.gpu_time_ms + two_gaps_ms
+    each_ms = product.gpu_time_ms + gates.gpu_time_ms
     assert steps.gpu_time_ms / 1000 == pytest.approx(each_ms, rel=0.3)
 
 
@@ -130,3 +129,35 @@ def test_bags_of_random_ids_read_every_row_from_dram(gpu):
     ids = torch.empty(16384, 100, dtype=torch.long, device="meta")
     at_peak_ms = 16384 * 100 * 512 / resolve_gpu(gpu).mem_bw_gbs / 1e6
     assert at_peak_ms <= latpred.predict_step(bags, ids, gpu=gpu).gpu_time_ms < 2 * at_peak_ms
+
+
+def test_a_depthwise_upsampler_takes_no_longer_than_a_few_dense_ones():
+    depthwise, dense = (
+        step(lambda n=n: nn.ConvTranspose2d(64, 64, 16, 8, 4, groups=n), (16, 64, 32, 32))
+        for n in (64, 1)
+    )
+    assert depthwise.gpu_time_ms < 3 * dense.gpu_time_ms
+
+
+def test_a_depthwise_inputs_gradient_sums_over_each_channels_filters():
+    shape = {"bs": 32, "c_in": 32, "groups": 32, "height": 56, "width": 56, "kernel_size": 3}
+    one, many = (
+        latpred.predict("conv2d", gpu="H100", grad="input", c_out=n, **shape) for n in (32, 1024)
+    )
+    assert many.gpu_time_ms > 5 * one.gpu_time_ms
+
+
+def test_a_projection_makes_an_lstms_steps_cheaper():
+    plain, projected = (
+        step(lambda n=n: nn.LSTM(512, 8192, proj_size=n), (50, 128, 512)) for n in (0, 512)
+    )
+    assert projected.gpu_time_ms < plain.gpu_time_ms / 6
+
+
+@pytest.mark.parametrize("gpu", ["H100", "MI300X"])
+def test_a_short_recurrent_step_takes_microseconds_in_any_dtype(gpu):
+    wide, narrow = (
+        latpred.predict("recurrent", gpu=gpu, dtype=dtype, bs=1, seq=1000, hidden=128).gpu_time_ms
+        for dtype in ("fp32", "bf16")
+    )
+    assert narrow <= 1.1 * wide < 10
