@@ -12,7 +12,7 @@ from latpred.ops.base import Constant
 CONVOLUTION = {
     "volume_input_grad_gain": Constant.near(1.53, "Cost of a 3-D input's gradient, over a 2-D one"),
     "volume_grouped_gain": Constant.near(4.2, "Further cost of groups in 3-D"),
-    "volume_direct_gain": Constant.near(0.84, "Cost of under 8 input channels in 3-D, over 2-D"),
+    "volume_direct_gain": Constant.near(0.839, "Cost of under 8 input channels in 3-D, over 2-D"),
     "volume_direct_gddr_gain": Constant.near(2.98, "The same, on a card with GDDR"),
 }
 DEPTHWISE = {
@@ -21,10 +21,10 @@ DEPTHWISE = {
     "volume_gain": Constant.near(1.6, "Issue cost in 3-D, over 2-D; a rule of thumb"),
 }
 INDEXED = {
-    "window_clocks": Constant.near(1.8, "Issue cost of an output of a pool"),
+    "window_clocks": Constant.near(1.79, "Issue cost of an output of a pool"),
     "max_tap_clocks": Constant.near(0.235, "And of each place in a maximum's window"),
     "mean_tap_clocks": Constant.near(0.232, "The same for a mean"),
-    "volume_window_clocks": Constant.near(0.664, "Further cost of an output in 3-D"),
+    "volume_window_clocks": Constant.near(0.663, "Further cost of an output in 3-D"),
     "window_passes": Constant.near(0.977, "A pool's traffic, over the least"),
     "group_latency": Constant.near(2.47, "Clocks for each value of a lone group's norm"),
     "group_clocks": Constant.near(130.0, "Least issue cost of a group; a rule of thumb"),

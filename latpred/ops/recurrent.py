@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from latpred.core.dtypes import DTYPES
 from latpred.core.hardware import Hardware, Value
 from latpred.ops import formula_parts
 from latpred.ops.base import BACKWARD, Constant, Constants, Cost, Field, FitHints, Op, Shape, Work
