@@ -133,12 +133,11 @@ def _filter_gain(xp: Any, s: Layer, hw: Hardware, k: Constants) -> Value:
     few_gain = xp.where(s.grad > FORWARD, k.few_channels_grad_gain, few_gain)
     gain = gain * xp.where(s.c_in < CHANNEL_STEP, few_gain, 1.0)
     gain = gain * xp.where(s.groups > 1, k.grouped_gain, 1.0)
-    volume_gain = xp.where(s.grad == INPUT, k.volume_input_grad_gain, 1.0)
-    volume_gain = volume_gain * xp.where(s.groups > 1, k.volume_grouped_gain, 1.0)
-    gain = gain * xp.where(s.is_volume > 0, volume_gain, 1.0)
     # It lies in feeding the tensor cores, which a card with a capped rate has time to spare for.
     gain = xp.maximum(gain / hw.headroom, xp.minimum(gain, 1.0))
-    return xp.where(_is_pointwise(s), 1.0, gain)
+    volume_gain = xp.where(s.grad == INPUT, k.volume_input_grad_gain, 1.0)
+    volume_gain = volume_gain * xp.where(s.groups > 1, k.volume_grouped_gain, 1.0)
+    return xp.where(_is_pointwise(s), 1.0, gain * xp.where(s.is_volume > 0, volume_gain, 1.0))
 
 
 class _DepthwisePath(NamedTuple):

@@ -55,8 +55,10 @@ def scaled(spec, names, factor):
 def test_doubling_a_size_cuts_the_time_by_a_tile_effect_at_most(op):
     rows = random_queries(op, 1500, seed=3, gpus=GPUS)
     before = times_ms(rows)
-    # More KV heads, experts or tensors share out the same work.
-    for name in rows.columns.difference(["op", "gpu", "kv_heads", "experts", "tensors"]):
+    # More KV heads, experts, tensors or groups of a norm share out the same work.
+    shared_out = ["kv_heads", "experts", "tensors", *["groups"] * (op == "group_norm")]
+    no_sizes = ["op", "gpu", "dims", "transposed", "stride"]
+    for name in rows.columns.difference([*no_sizes, *shared_out]):
         grown = [name, *(n for n in rows if name == "numel" and n.startswith("bytes_"))]
         doubled = rows.assign(**{each: 2 * rows[each] for each in grown})
         if name == "seq" and "kv_len" in rows:

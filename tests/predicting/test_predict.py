@@ -68,6 +68,8 @@ def test_any_valid_query_gets_an_ordered_finite_answer(op, data, gpu):
     for small, large in [*limits, ("kernel_size", "height"), ("kernel_size", "width")]:
         if small in sizes:
             sizes[small] = min(sizes[small], sizes[large])
+    if {"groups", "channels"} <= sizes.keys():
+        sizes["groups"] = int(np.gcd(sizes["groups"], sizes["channels"]))
     p = latpred.predict(op.name, gpu=gpu, **sizes)
     assert 0 < p.low_ms <= p.gpu_time_ms <= p.high_ms < np.inf
     assert p.notes or (p.in_range and p.support == "seen")

@@ -119,7 +119,7 @@ def test_stored_measurements_answer_their_own_rows():
         (GEMM | {"M": 1e18}, "M=1000000000000000000"),
         (GEMM | {"M": np.nan}, "needs M"),
         (GEMM | {"M": "many"}, "M='many'"),
-        (GEMM | {"op": "conv"}, "Unknown op 'conv'"),
+        (GEMM | {"op": "wavelet"}, "Unknown op 'wavelet'"),
         (GEMM | {"gpu": "H1000"}, "Unknown GPU 'H1000'"),
         (GEMM | {"dtype": "int3"}, "Unknown dtype 'int3'"),
         (GEMM | {"gpu": "A100", "dtype": "fp8"}, "no fp8 units"),

@@ -43,8 +43,17 @@ def logsumexp(call: AtenCall) -> list[Match]:
 def scan(call: AtenCall) -> Match:
     x = call.tensor("x")
     written = sum(each.bytes for each in call.outputs or [x])
-    numel = min(x.numel * _SCAN_COST, MAX_NUMEL)
-    found = moving(call, "strided", x, numel=numel, bytes_in=x.bytes, bytes_out=written)
+    # A vector gets one pass of CUB's, and anything else a kernel that takes each row in turn.
+    is_vector = len(x.axes) < 2
+    numel = x.numel if is_vector else min(x.numel * _SCAN_COST, MAX_NUMEL)
+    found = moving(
+        call,
+        "contiguous" if is_vector else "strided",
+        x,
+        numel=numel,
+        bytes_in=x.bytes,
+        bytes_out=written,
+    )
     return found._replace(stands_for="a scan")
 
 
