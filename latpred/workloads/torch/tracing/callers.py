@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from pathlib import Path
 from types import CodeType, FrameType
 
 # Whose frames lie between a program's call and the trace's handler.
 _PLUMBING = ("latpred.", "torch._", "torch.overrides", "torch.utils._")
 _COMPILE_WRAPPER, _DYNAMO = "compile_wrapper", "torch._dynamo.eval_frame"
 
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "latpred", "torch", "transformers"})
+
 Line = tuple[CodeType, int]
+
+
+@functools.cache
+def is_library(module_name: str | None) -> bool:
+    """Whether a Python module is installed, and so is not where a user keeps a model."""
+    package = (module_name or "").partition(".")[0]
+    if package in _LIBRARIES:
+        return True
+    file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
+    beside = file.parent.parent.glob("*.dist-info") if file.stem == "__init__" else ()
+    return "-packages" in str(file) or any(beside)
 
 
 def calling_frame() -> FrameType:

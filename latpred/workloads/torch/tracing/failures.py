@@ -10,9 +10,8 @@ from pathlib import Path
 
 from latpred.errors import QueryError
 from latpred.workloads.torch.tracing.assumptions import UnknownValue
-from latpred.workloads.torch.tracing.callers import Line
+from latpred.workloads.torch.tracing.callers import Line, is_library
 from latpred.workloads.torch.tracing.recorder import Recorder
-from latpred.workloads.torch.tracing.swapping import is_library
 
 _NEEDS_A_GPU = re.compile(r"meta|cuda|nvidia|device|data pointer|storage|fake", re.IGNORECASE)
 _CHECK_LINES = 8  # from a test to the `raise` that it guards

@@ -47,7 +47,11 @@ class ProgramState:
         """Within it `program`, and what else is reached, holds meta tensors."""
         try:
             self.reach((program, *others), main=program if isinstance(program, Module) else None)
-            with in_this_thread(Module, "__call__", self._call_module):
+            with (
+                in_this_thread(Module, "__call__", self._call_module),
+                in_this_thread(Module, "_apply", self._change_module),
+                in_this_thread(Module, "train", self._change_module),
+            ):
                 yield
         finally:
             self._swap.restore()
@@ -119,13 +123,27 @@ class ProgramState:
         for part in stored_parts(weights):
             self._recorder.allocations.of(part).unused = False
 
+    def has_reached(self, instance: object) -> bool:
+        return self._swap.has(instance)
+
+    def _reach_module(self, module: Module) -> None:
+        """For one that is found only as it is used. It may also be the step's own."""
+        if self._swap.has(module):
+            return
+        if not self._are_ours([*module.parameters(), *module.buffers()]):
+            self.reach(module)
+
+    def _change_module(
+        self, change: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`.cuda()` and `.half()` replace its weights, which must not be the user's by then."""
+        self._reach_module(module)
+        return change(module, *args, **kwargs)
+
     def _call_module(
         self, call: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._swap.has(module) and not self._are_ours(
-            [*module.parameters(), *module.buffers()]
-        ):
-            self.reach(module)
+        self._reach_module(module)
         if not (place := self._places.get(id(module))):
             return call(module, *args, **kwargs)
         self._recorder.places.enter(place)

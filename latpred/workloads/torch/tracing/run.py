@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import random
 import threading
 import types
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch._dynamo  # a dispatch mode would import it while torch's functions are replaced
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -85,6 +87,16 @@ def meta_output(module: Any, kwargs: dict[str, Any]) -> Any:
             return module(**inputs)
 
 
+@contextlib.contextmanager
+def _forked_generators() -> Iterator[None]:
+    """So the user's random numbers stay theirs, and each trace of a program takes one path."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        yield
+
+
 def _torch_dtype(name: str | None) -> Any:
     return getattr(torch, str(DTYPES[name].torch_name)) if name else None
 
@@ -123,7 +135,7 @@ class _Run:
             unset_fake_temporarily(),
             torch.inference_mode(False),
             torch.set_grad_enabled(train or self.as_written),
-            torch.random.fork_rng(devices=[]),
+            _forked_generators(),
             self.state.swapped(self.program, self.settings.loss),
         ):
             if not self.as_written:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from latpred.workloads.torch.tracing.callers import is_library
 from latpred.workloads.torch.tracing.copies import slots_of
 from latpred.workloads.torch.tracing.shadows import tensors_in
 
@@ -43,6 +44,14 @@ def _attribute(owner: object, name: str) -> _Variable:
     return _Variable(
         lambda: getattr(owner, name, None), functools.partial(object.__setattr__, owner, name)
     )
+
+
+def _class_attribute(kind: type, name: str) -> _Variable:
+    return _Variable(lambda: vars(kind).get(name), functools.partial(type.__setattr__, kind, name))
+
+
+def _global(namespace: dict[str, Any], name: str) -> _Variable:
+    return _Variable(lambda: namespace.get(name), functools.partial(namespace.__setitem__, name))
 
 
 @functools.cache
@@ -79,15 +88,6 @@ def _same(these: list[Any], those: list[Any]) -> bool:
 
 
 @functools.cache
-def is_library(module_name: str | None) -> bool:
-    """Whether a Python module is installed, and so is not where a user keeps a model."""
-    package = (module_name or "").partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    released = hasattr(sys.modules.get(package), "__version__")  # wherever it is installed
-    return package in (*sys.stdlib_module_names, "latpred") or "-packages" in file or released
-
-
-@functools.cache
 def _may_hold_tensors(kind: type) -> bool:
     name = kind.__module__
     if any(base.__module__.startswith(_LEFT_ALONE) for base in kind.__mro__):
@@ -115,6 +115,7 @@ class Swap:
         self._seen: dict[object, Any] = {}
         self._before: list[tuple[Any, list[Any], bool]] = []
         self._classes: list[tuple[Any, type]] = []
+        self._empty_caches: list[Any] = []  # of `functools.cache`, which cannot drop one entry
         self._queue: collections.deque[tuple[Any, bool]] = collections.deque()
         self._found: list[Any] = []
 
@@ -136,13 +137,26 @@ class Swap:
         return self._found
 
     def restore(self) -> None:
+        """Ctrl-C waits for it, as the user's weights are held nowhere else."""
+        try:
+            self._put_back()
+        except KeyboardInterrupt:
+            self.restore()
+            raise
+
+    def _put_back(self) -> None:
         for holder, before, always in self._before:
-            now = _contents(holder)
-            if not _same(before, now) and (always or _hold_meta_tensors(now)):
+            if always and not _same(before, _contents(holder)):
                 _fill(holder, before)
         for instance, kind in self._classes:
             if type(instance) is not kind:  # a lazy module becomes the usual one when it first runs
                 instance.__class__ = kind
+        for function in self._empty_caches:
+            function.cache_clear()
+        for holder, before, _ in self._before:
+            now = _contents(holder)
+            if not _same(before, now) and _hold_meta_tensors(now):
+                _fill(holder, before)
 
     def _visit(self, value: Any, owned: bool) -> Any:
         """What takes the value's place. It is `owned` if it is a part of some object's state."""
@@ -169,9 +183,17 @@ class Swap:
             self._visit((value.__self__, value.__func__), owned=False)
         elif issubclass(kind, functools.partial):
             self._visit((value.func, value.args, value.keywords), owned=False)
+        elif kind in (staticmethod, classmethod):
+            self._visit(value.__func__, owned=False)
+        elif kind is property:
+            self._visit(value.fget, owned=False)
+        elif kind is functools._lru_cache_wrapper:
+            self._empty_caches += [] if value.cache_info().currsize else [value]
+            self._visit(value.__wrapped__, owned=False)
         elif issubclass(kind, type):
             if not is_library(value.__module__):
-                self._visit((*vars(value).values(), *value.__bases__), owned=False)
+                self._queue.extend((_class_attribute(value, name), False) for name in vars(value))
+                self._visit(value.__bases__, owned=False)
         elif issubclass(kind, torch.Tensor):
             self._found.append(value)
             hooks = value._backward_hooks, value._post_accumulate_grad_hooks
@@ -199,18 +221,28 @@ class Swap:
         if is_library(namespace.get("__name__")):
             return
         yield from (_attribute(function, name) for name in ("__defaults__", "__kwdefaults__"))
-        for name in sorted(namespace.keys() & _names_in(function.__code__)):
-            if (id(namespace), name) not in self._seen:
+        yield from self._globals(namespace, frozenset(_names_in(function.__code__)), set())
+
+    def _globals(
+        self, namespace: dict[str, Any], names: frozenset[str], entered: set[int]
+    ) -> Iterator[_Variable]:
+        """Those of these names, here and in the user's other files, as in `config.model`."""
+        entered.add(id(namespace))
+        for name in sorted(namespace.keys() & names):
+            value = namespace[name]
+            if type(value) is types.ModuleType:
+                if not is_library(value.__name__) and id(vars(value)) not in entered:
+                    yield from self._globals(vars(value), names, entered)
+            elif (id(namespace), name) not in self._seen:
                 self._seen[id(namespace), name] = namespace
-                yield _Variable(
-                    functools.partial(namespace.get, name),
-                    functools.partial(namespace.__setitem__, name),
-                )
+                yield _global(namespace, name)
 
 
 def _hold_meta_tensors(values: list[Any]) -> bool:
-    """Directly, or as the attributes of an object such as a cache's new layer."""
-    attributes = [getattr(value, "__dict__", None) for value in values]
+    """Directly, or as the attributes of an object such as a cache's new layer or a new model."""
+    modules = [each for each in values if isinstance(each, torch.nn.Module)]
+    layers = [layer for module in modules for layer in module.modules()]
+    attributes = [getattr(value, "__dict__", None) for value in (*values, *layers)]
     return any(tensor.is_meta for tensor in tensors_in([values, attributes]))
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,15 +16,15 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from latpred.workloads.torch.tracing import sparse
 from latpred.workloads.torch.tracing.assumptions import ALL_FINITE
-from latpred.workloads.torch.tracing.callers import calling_frame
+from latpred.workloads.torch.tracing.callers import calling_frame, is_library
 from latpred.workloads.torch.tracing.copies import is_wrapper, parts_of
-from latpred.workloads.torch.tracing.patches import in_this_thread
+from latpred.workloads.torch.tracing.patches import in_this_thread, replaced
 from latpred.workloads.torch.tracing.program import ProgramState, unobserved
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.shadows import CPU, MAX_DATA_NUMEL, META, tensors_in
-from latpred.workloads.torch.tracing.swapping import is_library
 
 _CUDA = torch.device("cuda", 0)
+_NOT_SAVED = "The program calls torch.save. The trace wrote nothing, and does not count its time."
 
 
 def _getter(name: str) -> Any:
@@ -173,6 +175,21 @@ def _loading(load: Callable[..., Any], loader: Any) -> Any:
         return load(loader)
 
 
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+def _generator_class() -> type:
+    """In place of `torch.Generator`, which only makes them for devices that are there."""
+    thread = threading.get_ident()
+
+    def new(_: type, device: Any = CPU) -> torch.Generator:
+        return torch._C.Generator(CPU if threading.get_ident() == thread else device)
+
+    return _AnyGenerator("Generator", (), {"__new__": new})
+
+
 def _is_available(is_available: Callable[[], bool]) -> bool:
     """True for the program, and for `save_on_cpu`, which asks before it pins memory.
 
@@ -187,6 +204,9 @@ def tensors_as_on_cuda(recorder: Recorder, state: ProgramState) -> Iterator[None
     with (
         in_this_thread(torch.UntypedStorage, "resize_", lambda *args: _resize(recorder, *args)),
         in_this_thread(torch.cuda, "is_available", _is_available),
+        mock.patch.object(torch, "Generator", _generator_class()),
+        # It would overwrite the user's checkpoint with tensors that have no data.
+        replaced(torch, "save", lambda *_, **__: recorder.note(_NOT_SAVED)),
         in_this_thread(DataLoader, "__iter__", _loading),
         in_this_thread(_BaseDataLoaderIter, "__next__", _loading),
         recorder.streams.in_place_of_cudas(),

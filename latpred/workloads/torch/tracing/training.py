@@ -120,8 +120,9 @@ class Training:
                 self._mark(list(optimizer.state.values()), Role.STATE)
 
     def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        """Whether its maker asked for it to be on is lost, but only fp16 needs one."""
-        if not scaler.is_enabled() and scaler._device == "cuda" and not self._has_cuda:
+        """One made before the trace keeps no record of being asked for, but only fp16 needs it."""
+        made_without_cuda = self._state.has_reached(scaler) and not self._has_cuda
+        if made_without_cuda and not scaler.is_enabled() and scaler._device == "cuda":
             nodes = self._recorder.streams.nodes
             needed = any(write.view.dtype == "fp16" for node in nodes for write in node.writes)
             self._recorder.note(_SCALER_NOTE.format(*(("on", "some") if needed else ("off", "no"))))

@@ -245,7 +245,7 @@ def test_lazy_layers_are_traced_once_they_have_weights_and_stay_lazy():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: torch.Generator(x.device), "latpred cannot trace"),
+        (lambda x: torch.utils.dlpack.to_dlpack(x), "latpred cannot trace"),
         (
             lambda x: {}[x.dim()],
             r"latpred could not trace .* KeyError: 2, at test_functions.py:\d+",
