@@ -259,7 +259,7 @@ def test_the_chosen_shapes_span_each_op_and_can_be_timed():
     )
     assert not any(map(why_not, chosen)) and len(set(chosen)) == len(chosen)
     rows = latpred.featurize(pd.DataFrame([query.to_row() for query in chosen]))
-    assert rows["op"].nunique() == 19 and (rows["op"] == "gemm").sum() == 64
+    assert rows["op"].nunique() == 25 and (rows["op"] == "gemm").sum() == 64
     spans = rows.groupby("op")["analytic_ms"].agg(lambda ms: ms.max() / ms.min())
     assert (spans > 100).all()
 

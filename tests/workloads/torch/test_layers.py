@@ -75,6 +75,17 @@ def test_each_direction_of_each_layer_does_its_products():
     assert products["flops"].sum() == 2 * 50 * 32 * weights
 
 
+def test_packed_sequences_take_as_many_steps_as_the_longest():
+    lstm, lengths = nn.LSTM(64, 128, device="meta"), [40, 30, 20, 10]
+
+    def run(x):
+        return lstm(nn.utils.rnn.pack_padded_sequence(x, lengths))[0].data
+
+    ops = latpred.predict_step(run, torch.empty(50, 4, 64, device="meta"), gpu="H100").ops
+    assert ops.loc[ops["op"] == "recurrent", "seq"].tolist() == [40]
+    assert ops.loc[ops["op"] == "gemm", "M"].tolist() == [sum(lengths)]
+
+
 @pytest.mark.parametrize("dtype", ["tf32", "fp16"])
 @pytest.mark.parametrize(("bs", "hidden"), [(10, 256), (32, 1024), (128, 4096)])
 def test_an_h100s_recurrent_step_takes_about_its_two_kernels(dtype, bs, hidden):

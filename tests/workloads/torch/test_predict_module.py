@@ -133,12 +133,12 @@ def test_views_cost_nothing_and_a_copy_does():
 
 
 def test_an_unmodelled_op_gets_a_bandwidth_estimate_and_its_share():
-    result = traced(lambda x: x.cumsum(0).relu(), meta(2**28))
+    result = traced(lambda x: x.renorm(2, 0, 1.0).relu(), meta(2**14, 2**14))
     rough = result.ops.iloc[0]
-    assert (rough["op"], rough["pricing"], rough["bytes"]) == ("aten::cumsum", "bandwidth", 2**30)
+    assert (rough["op"], rough["pricing"], rough["bytes"]) == ("aten::renorm", "bandwidth", 2**30)
     assert 1 < rough["gpu_time_ms"] / (2**30 / 3352e6) < 1.5
     assert result.bandwidth_share == pytest.approx(rough["gpu_time_ms"] / result.gpu_time_ms)
-    assert any("aten::cumsum" in note for note in result.notes)
+    assert any("aten::renorm" in note for note in result.notes)
 
 
 def test_estimates_count_what_is_read_and_what_is_computed():

@@ -88,11 +88,6 @@ def test_a_pointwise_operator_without_a_rule_is_priced_like_the_others():
     assert (row["op"], row["bytes_in"], row["bytes_out"]) == ("elementwise", 8192, 4096)
 
 
-def test_a_recurrent_layer_says_how_it_is_priced():
-    result = step(torch.nn.LSTM(16, 32, device="meta"), meta(3, 2, 16), train=True)
-    assert noted(result, "unfused cells") and calls(result, "op")["gemm"] >= 3 * 3
-
-
 def test_constants_keep_their_values_however_they_are_made():
     def forward(x, ids):
         assert f"expert_{ids[0, 1]}" == "expert_7" and 7 in ids[:, [-1, 1]]
