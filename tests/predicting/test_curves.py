@@ -63,6 +63,9 @@ def test_doubling_a_size_cuts_the_time_by_a_tile_effect_at_most(op):
         doubled = rows.assign(**{each: 2 * rows[each] for each in grown})
         if name == "seq" and "kv_len" in rows:
             doubled["kv_len"] = doubled[["seq", "kv_len"]].max(axis=1)
+        if name == "kernel_size" and op == "pool":
+            # Without padding, a wider window would have fewer places to go.
+            doubled[["height", "width"]] = rows[["height", "width"]].add(rows[name], axis=0)
         if name == "n_heads" and "kv_heads" in rows:
             # Leaving multi-head attention is no tile effect. vLLM on an A100 splits the keys only
             # for grouped heads: 8 heads on 32,768 keys measure 764 us, and 16 heads 105 us.

@@ -102,7 +102,7 @@ def _draw_embedding_bag(rng: SizeRandom) -> Drawn:
     if max(rows, bs * seq) * hidden > MAX_TENSOR_VALUES:
         return None
     shape = {"bs": bs, "seq": seq, "rows": rows, "hidden": hidden}
-    return {"dtype": rng.one_of(fp16=30, fp32=70), **shape}
+    return {"dtype": rng.one_of(bf16=25, fp16=15, fp32=60), **shape}
 
 
 def _draw_recurrent(rng: SizeRandom) -> Drawn:
