@@ -97,18 +97,19 @@ def _draw_group_norm(rng: SizeRandom) -> Drawn:
 
 
 def _draw_embedding_bag(rng: SizeRandom) -> Drawn:
-    bs, seq = rng.count(65536), rng.log_uniform(1, 200)
+    bs, seq = rng.log_uniform(32, 65536), rng.log_uniform(1, 200)
     rows, hidden = rng.log_uniform(1e3, 1e7), rng.choice([16, 32, 64, 128, 256])
-    if max(rows, bs * seq) * hidden > MAX_TENSOR_VALUES:
+    # What is looked up is summed at once and takes no memory, so it may be many times the table.
+    if max(rows, bs, bs * seq / 10) * hidden > MAX_TENSOR_VALUES:
         return None
     shape = {"bs": bs, "seq": seq, "rows": rows, "hidden": hidden}
     return {"dtype": rng.one_of(bf16=25, fp16=15, fp32=60), **shape}
 
 
 def _draw_recurrent(rng: SizeRandom) -> Drawn:
-    shape = {"bs": rng.count(256), "seq": rng.log_uniform(8, 256)}
+    shape = {"bs": rng.count(256), "seq": rng.log_uniform(1, 1024)}
     hidden, cell = rng.log_uniform(64, 2048, 64), rng.one_of(lstm=50, gru=35, rnn=15)
-    dtype = rng.one_of(bf16=15, fp16=30, tf32=45, fp32=10)
+    dtype = rng.one_of(bf16=30, fp16=25, tf32=35, fp32=10)
     if 2 * math.prod(shape.values()) * GATES[cell] * hidden**2 > MAX_FLOPS[dtype] / 10:
         return None
     return {"dtype": dtype, **shape, "hidden": hidden, "cell": cell, "backward": rng.chance(0.4)}
