@@ -1,6 +1,6 @@
 """Which backend torch gives a call of scaled_dot_product_attention, on each class of card.
 
-The rules are those of ATen's sdp_utils.cpp in torch 2.11 to 2.13, with the cuDNN of their wheels.
+The rules are those of ATen's sdp_utils.cpp in torch 2.11, with the cuDNN of its wheels.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ PADDED_TO = 8  # elements: a head for flash, and a mask's rows for the efficient
 _HALVES = ("fp16", "bf16")
 _ALIGNMENT_BYTES = 16
 _WIDEST_HEAD, _WIDEST_ROCM_HEAD = 256, 512
-_WIDEST_CUDNN_HEAD = 128  # but on the cards that prefer cuDNN
+_WIDEST_CUDNN_HEAD = 128  # but on Hopper
+_DEEPSEEK_WIDTHS = (192, 128)  # of keys and of values, which Blackwell's cuDNN takes too
 # With less shared memory, flash has no backward kernel between these two, nor dropout beyond.
 _SMALL_SM_GAP = (192, 224)
 
@@ -135,7 +136,8 @@ def _efficient(call: AttentionCall, card: Card) -> str | None:
 
 def _cudnn(call: AttentionCall, card: Card) -> str | None:
     widths = call.q.sizes[-1], call.v.sizes[-1]
-    widest = _WIDEST_HEAD if card.prefers_cudnn else _WIDEST_CUDNN_HEAD
+    is_wide = card.hopper or (card.prefers_cudnn and widths == _DEEPSEEK_WIDTHS)
+    widest = _WIDEST_HEAD if is_wide else _WIDEST_CUDNN_HEAD
     if card.rocm or not card.has_flash:
         return "needs an NVIDIA card of compute capability 8.0"
     if call.q.dtype not in _HALVES:

@@ -23,6 +23,7 @@ class Card(NamedTuple):
     tensor_cores: bool
     has_flash: bool  # and bf16: Ampere or later
     prefers_cudnn: bool  # for attention
+    hopper: bool
     small_sm: bool  # with about 100 kB of shared memory
     rocm: bool
     fuses_attention: bool
@@ -36,6 +37,7 @@ def card_of(gpu: GpuSpec) -> Card:
         tensor_cores=not family.startswith(("5.", "6.")),
         has_flash=not family.startswith(("5.", "6.", "7.", *_BEFORE_AOTRITON)),
         prefers_cudnn=family in ("9.0", "10.0"),
+        hopper=family == "9.0",
         small_sm=family in ("8.6", "8.7", "8.9", "12.0"),
         rocm=gpu.vendor == "amd",
         fuses_attention=family not in _BEFORE_AOTRITON,

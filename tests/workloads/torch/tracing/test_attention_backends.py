@@ -65,6 +65,12 @@ def test_each_card_gets_the_backend_of_torchs_rules(options, expected):
     assert " ".join(backends(traced.predict(gpu)) for gpu in CARDS) == expected
 
 
+def test_blackwells_cudnn_takes_no_wide_heads_but_deepseeks():
+    for widths, expected in (((256, 256), "flash"), ((192, 128), "cudnn"), ((128, 128), "cudnn")):
+        traced = latpred.trace_step(*call(width=widths[0], v_width=widths[1]), gpus=["H100"])
+        assert [backends(traced.predict(gpu)) for gpu in ("H100", "B200")] == ["cudnn", expected]
+
+
 def test_masked_grouped_queries_hold_their_scores_but_on_hopper():
     q, k = meta(1, 32, 16384, 128, dtype=BF16), meta(1, 8, 16384, 128, dtype=BF16)
     mask = meta(1, 1, 16384, 16384, dtype=BF16)
