@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-import re
 
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
@@ -15,10 +13,9 @@ from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, find_ru
 from latpred.ops.query import Query, check_shape, query_work
 from latpred.schedule.kernel import Kernel, as_op
 from latpred.workloads.torch.graph import Graph, Invocation, Node
+from latpred.workloads.torch.most_flops import most_flops
 
 _UNKNOWN_WIDTH_BYTES = 1  # of the dtypes that have no entry: torch's 8-bit and packed ones
-# They go a column at a time, and may last so many products of their size. Rules of thumb.
-_FACTORISATIONS = {re.compile("svd|eig"): 500, re.compile("linalg|cholesky|solve|qr"): 20}
 _FROM_BYTES = "Not modelled: a bandwidth estimate."
 _FROM_FLOPS = "Not modelled: an estimate from its bytes, and its FLOPs in torch's registry."
 
@@ -112,7 +109,7 @@ def bytes_of(tensor: Tensor) -> int:
 def estimate(call: Invocation) -> Kernel:
     """A kernel for the roofline, from the call's bytes and any count of its FLOPs."""
     inputs, name = tensors_of(call.args), call.operator.removesuffix("_")
-    first = (*call.outputs, *inputs)[0]
+    first = (*call.outputs, *inputs, Tensor((), "fp32"))[0]
     moved = elementwise.moved_bytes(
         name.rpartition("::")[2],
         [bytes_of(tensor) for tensor in inputs],
@@ -129,16 +126,5 @@ def estimate(call: Invocation) -> Kernel:
         remark=_FROM_FLOPS if call.flops else _FROM_BYTES,
         flops=call.flops,
         bytes=float(moved),
-        most_flops=0.0 if call.flops else _most_flops(call, inputs),
+        most_flops=0.0 if call.flops else most_flops(call.operator, inputs, call.outputs),
     )
-
-
-def _most_flops(call: Invocation, inputs: list[Tensor]) -> float:
-    """Those of a factorisation of its first matrix, or of a product of its largest ones."""
-    matrices = [x for x in inputs if len(x.sizes) > 1]
-    for kind, products in _FACTORISATIONS.items():
-        if matrices and kind.search(call.operator):
-            return products * 2.0 * matrices[0].numel * min(matrices[0].sizes[-2:])
-    sizes = sorted((x.numel for x in (*matrices, *call.outputs) if len(x.sizes) > 1), reverse=True)
-    # Matrices of MK, KN and MN values take 2MNK, whichever of them is which.
-    return 2 * math.sqrt(math.prod(sizes[:3])) if len(matrices) > 1 and len(sizes) > 2 else 0.0

@@ -102,3 +102,15 @@ def test_mamba2_spends_far_less_than_its_fallback_and_still_runs_afterwards():
     assert slow.gpu_time_ms > 2 * fast.gpu_time_ms and not names(slow, "mamba_ssm")
     real = transformers.Mamba2ForCausalLM(model.config)
     assert real(torch.ones(1, 4, dtype=torch.long)).logits.isfinite().all()
+
+
+def test_a_stand_in_replaces_an_installed_kernel_as_the_note_advises():
+    model, scan = model_of("mamba", num_hidden_layers=1), "mamba_ssm::selective_scan_fn"
+    assert step(model).notes[0].startswith(scan)
+
+    def as_gelu(x, *_):
+        return {"op": "gelu", "numel": x.numel()}
+
+    result = step(model, stand_ins={scan: as_gelu, f"{scan}_backward": as_gelu})
+    assert result.ops.query("op == 'gelu'")["numel"].tolist() == [2048 * 512] * 2
+    assert result.bandwidth_share == 0 and "stand_ins" not in " ".join(result.notes)

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
@@ -31,6 +32,10 @@ _NO_FAKE = re.compile(r"no fake impl|data-dependent shape|from the 'Meta' backen
 _ON_ZEROS = (
     "{} has no fake implementation that gives its shapes, so it ran on the CPU, with zeros for "
     "unknown data."
+)
+_UNUSED_ATEN = (
+    "stand_ins has {}, which is unused. Either the program does not call it, or torch runs it as "
+    "other operators, as it does aten::linear, aten::matmul and attention."
 )
 
 _function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
@@ -62,7 +67,11 @@ class CustomOps:
             _current.reset(token)
         custom = [name for name in self._called if not name.startswith("aten::")]
         for name in self._functions:
-            if name not in self._called:
+            if name in self._called:
+                continue
+            if name.startswith("aten::"):
+                self.recorder.note(_UNUSED_ATEN.format(name))
+            else:
                 hint = f" {suggest(name, custom)}" if custom else ""
                 self.recorder.note(f"stand_ins has {name}, which the program never called.{hint}")
 
@@ -226,3 +235,10 @@ def custom_result(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What an operator outside aten returns for these meta tensors."""
     current = _current.get()
     return current.result(func, args, kwargs) if current else func(*args, **kwargs)
+
+
+def custom_kernels(name: str, tensors: Sequence[torch.Tensor]) -> tuple[Kernel, ...] | None:
+    """What a stand-in or a learned op says of a call that does not go through the dispatcher."""
+    current, named = _current.get(), {f"tensor{at}": x for at, x in enumerate(tensors)}
+    with _disable_current_modes():
+        return current.kernels(custom_call(name, tensors, named)) if current else None

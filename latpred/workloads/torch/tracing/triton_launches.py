@@ -22,6 +22,9 @@ from latpred.workloads.torch.tracing.live_calls import describe
 from latpred.workloads.torch.tracing.patches import in_this_thread
 
 _CONFIGS = "latpred_configs"  # a keyword that passes through any heuristics to the launch
+_NO_TENSORS = (
+    "{} is given no tensors, so only its launch is priced, and the interval does not hold its work."
+)
 
 
 @contextlib.contextmanager
@@ -65,23 +68,30 @@ def _launch(
     bound.apply_defaults()
     if 0 in (grid(bound.arguments) if callable(grid) else grid):
         return
-    # A descriptor for Hopper's bulk copies stands for its tensor.
-    bases = {key: getattr(value, "base", value) for key, value in bound.arguments.items()}
-    tensors = {key: x for key, x in bases.items() if isinstance(x, torch.Tensor)}
+    tensors = {key: found for key, value in bound.arguments.items() if (found := _tensors(value))}
     stored = _stored_arguments(kernel.fn) & tensors.keys() or tensors.keys()
-    writes = [x for key, x in tensors.items() if key in stored]
-    reads = [x for key, x in tensors.items() if key not in stored]
+    writes = [x for key, found in tensors.items() if key in stored for x in found]
+    reads = [x for key, found in tensors.items() if key not in stored for x in found]
     with torch.utils._python_dispatch._disable_current_modes():
         configs = kwargs.pop(_CONFIGS, ())
         call = custom_call(name, args, bound.arguments | kwargs)
         kernels = custom.kernels(call._replace(configs=configs))
         flops = _flops(kernel, args, own) if kernels is None else 0.0
-    if kernels is None and tensors:
+    if kernels is None:
         label = f"{name} in {custom.within}" if custom.within else name
+        if not tensors and not flops:
+            custom.recorder.note(_NO_TENSORS.format(label))
         inputs, outputs = (tuple(map(describe, each)) for each in (reads, writes))
         kernels = (estimate(Invocation(label, inputs, outputs, flops))._replace(op=label),)
     if kernels:
         custom.recorder.record_launch(name, reads, writes, kernels)
+
+
+def _tensors(argument: Any) -> list[torch.Tensor]:
+    if isinstance(argument, tuple):
+        return [tensor for item in argument for tensor in _tensors(item)]
+    base = getattr(argument, "base", argument)  # of a descriptor for Hopper's bulk copies
+    return [base] if isinstance(base, torch.Tensor) else []
 
 
 def _flops(kernel: Any, args: Any, kwargs: dict[str, Any]) -> float:

@@ -158,3 +158,37 @@ def test_a_table_without_a_dtype_holds_whatever_the_tensors_are():
 def test_predict_module_takes_stand_ins_too():
     result = latpred.predict_module(Apply(opaque), A, B, gpu="H100", stand_ins={opaque: as_gemm})
     assert result.gpu_time_ms == pytest.approx(gemm_ms())
+
+
+@torch.library.custom_op("stand_ins::like_first", mutates_args=())
+def like_first(tensors: list[Tensor]) -> Tensor:
+    return tensors[0].clone()
+
+
+like_first.register_fake(lambda tensors: torch.empty_like(tensors[0]))
+LONG_ATTENTION = {"op": "attention", "bs": 1, "seq": 65536, "n_heads": 16, "head_dim": 128}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "query"),
+    [
+        ([meta(1, 16, 65536, 128, dtype=BF16)] * 3, LONG_ATTENTION),
+        ([meta(65536, 16, 128, dtype=BF16)] * 3, LONG_ATTENTION),
+        (
+            [meta(16384, 16384, dtype=BF16), meta(2048, 16384, dtype=torch.int32)],
+            {"op": "gemm", "M": 16384, "N": 16384, "K": 16384, "dtype": "int4"},
+        ),
+        (
+            [meta(64, 512, 56, 56, dtype=BF16), meta(512, 512, 7, 7, dtype=BF16)],
+            {"op": "gemm", "M": 64 * 56**2, "N": 512, "K": 512 * 7**2},
+        ),
+    ],
+)
+def test_an_unknown_operators_interval_holds_the_kernel_that_its_shapes_suggest(inputs, query):
+    result = step(lambda *x: like_first(list(x)), *inputs)
+    assert result.low_ms < latpred.predict(gpu="H100", **query).gpu_time_ms < result.high_ms
+
+
+def test_a_stand_in_for_an_operator_that_torch_splits_is_told_why_it_is_unused():
+    result = step(torch.matmul, A, B, stand_ins={"aten::matmul": as_gemm})
+    assert "other operators" in result.notes[0] and "never called" not in result.notes[0]

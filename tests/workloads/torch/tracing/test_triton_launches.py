@@ -114,3 +114,10 @@ def test_a_launcher_may_ask_about_its_card():
     traced = latpred.trace_step(by_card, X)
     sizes = [traced.predict(gpu).ops["numel"].item() for gpu in ("H100", "A100-80GB", "L4")]
     assert sizes == [2 * 132, 108, 2 * 58]
+
+
+def test_tensors_in_a_tuple_count_and_a_launch_on_addresses_is_named():
+    paired = step(lambda x: double_kernel[(1,)]((x, x.relu()), x.new_empty(1), 1, BLOCK=1), X)
+    assert paired.ops["bytes"].tolist()[-1] == 2 * 4 * 2**24 + 4
+    blind = step(lambda x: double_kernel[(1,)](x.data_ptr(), x.data_ptr(), 1, BLOCK=1), X)
+    assert blind.notes[0].startswith("double_kernel") and "no tensors" in " ".join(blind.notes)

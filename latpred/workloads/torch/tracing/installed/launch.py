@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from latpred.schedule.kernel import Kernel
+from latpred.workloads.torch.tracing.custom_ops import custom_kernels
 from latpred.workloads.torch.tracing.recorder import Recorder
 
 
@@ -42,6 +43,11 @@ def _empty(*sizes: int, dtype: torch.dtype = torch.uint8) -> Tensor:
     return torch.empty(sizes, dtype=dtype, device="meta")
 
 
+def _kernels(operator: str, inputs: Sequence[Tensor], ours: Sequence[Kernel]) -> tuple[Kernel, ...]:
+    users = custom_kernels(operator, inputs)
+    return tuple(ours) if users is None else users
+
+
 class _Launch(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -50,7 +56,8 @@ class _Launch(torch.autograd.Function):
         outputs = [_empty(*like.sizes, dtype=like.dtype) for like in results]
         saved, scratch = _empty(call.saved_bytes), _empty(call.scratch_bytes)
         writes = [*outputs, saved, scratch]
-        recorder.record_launch(call.operator, list(inputs), writes, tuple(call.forward))
+        kernels = _kernels(call.operator, inputs, call.forward)
+        recorder.record_launch(call.operator, list(inputs), writes, kernels)
         context.save_for_backward(*inputs, saved, *outputs[: call.saves_output])
         context.mark_non_differentiable(*outputs[1:])
         context.set_materialize_grads(False)
@@ -64,5 +71,6 @@ class _Launch(torch.autograd.Function):
         reads = [x for x in (grad, *saved) if x is not None]
         writes = [*(x for x in grads if x is not None), _empty(call.backward_scratch_bytes)]
         operator = f"{call.operator}_backward"
-        context.recorder.record_launch(operator, reads, writes, tuple(call.backward))
+        kernels = _kernels(operator, saved[: len(needed)], call.backward)
+        context.recorder.record_launch(operator, reads, writes, kernels)
         return None, None, None, *grads
