@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from latpred.core.catalog import listed_gpus
 from latpred.core.memory import TORCH_RESERVE, usable_bytes
 from latpred.schedule.pricing import Pricer
 from latpred.schedule.simulate import simulate
@@ -22,6 +23,7 @@ from latpred.workloads.torch.variants import MAX_MICRO_BATCHES, Variant, Variant
 # The nearest to AdamW first.
 _LIGHTER_OPTIMIZERS = {"adamw_8bit": "8-bit AdamW", "adafactor": "Adafactor"}
 _RETRACED_CALLS = 20_000  # after about so many, only all the changes together are tried
+_FOUR_BIT_BYTES = 0.6  # for each parameter, with scales and what stays unquantised
 TIGHT_SHARE = 0.95  # of the usable memory, above which the peak's own error may decide
 _AUTOCAST, _CAST, _CHECKPOINTING, _BATCH, _OPTIMIZER = range(5)  # the kinds of change
 
@@ -49,13 +51,15 @@ def advise_to_fit(
         schedule = trial.step.schedule(pricer.gpu, trial.choices)
         prices = pricer.price(schedule)
         played = simulate(schedule, prices.time_ms, choices.launch_us / 1e3)
-        # Without micro-batches, the same samples take several steps.
-        steps = variants.bs / trial.variant.bs if trial.variant.bs and not search.adds_up else 1
+        # Without enough micro-batches, the same samples take several steps.
+        samples = (trial.variant.bs or variants.bs) * trial.step.micro_batches
+        steps = variants.bs * step.micro_batches / samples
         changes = search.changes(trial.variant, trial.choices)
+        text = f"It fits, in {trial.peak_bytes / 1e9:,.1f} GB, with {_words(changes)}."
         found.append(
             Advice(
                 code="fit",
-                text=f"It fits, in {trial.peak_bytes / 1e9:,.1f} GB, with {_words(changes)}.",
+                text=text if search.leaves_room(trial) else f"{text} It is a tight fit.",
                 saves_ms=time_ms - steps * prices.total_ms,
                 saves_wall_ms=wall_ms - steps * played.wall_ms,
                 changes=changes,
@@ -76,8 +80,12 @@ def _words(changes: dict[str, Any]) -> str:
         "bs": batch,
         "optimizer": f"{_LIGHTER_OPTIMIZERS.get(changes.get('optimizer', ''))} as the optimizer",
     }
-    *others, last = (text for name, text in words.items() if name in changes)
-    return f"{', '.join(others)} and {last}" if others else last
+    return _listed([text for name, text in words.items() if name in changes], " and ")
+
+
+def _listed(items: list[str], before_last: str) -> str:
+    *others, last = items
+    return f"{', '.join(others)}{before_last}{last}" if others else last
 
 
 class _Search:
@@ -86,7 +94,7 @@ class _Search:
         self._usable_bytes = usable_bytes(pricer.gpu, TORCH_RESERVE) or 0.0
         self._half, self._bs = half_dtype(pricer.gpu), variants.bs
         self._tables = optimizers.tables_of(step.graph)
-        self.adds_up = step.graph.adds_optimizer  # whether latpred can add micro-batches
+        self._adds_up = step.graph.adds_optimizer  # whether latpred can add micro-batches
         self._traced: dict[Variant, TorchStep | None] = {Variant(): step}
         self._calls_left = _RETRACED_CALLS
         self._least: _Trial | None = None  # of those that were traced, and left no room
@@ -108,6 +116,9 @@ class _Search:
         just_fits = self._least and self._least.peak_bytes <= self._usable_bytes
         return [self._least] if self._least and just_fits else []
 
+    def leaves_room(self, trial: _Trial) -> bool:
+        return trial.peak_bytes <= TIGHT_SHARE * self._usable_bytes
+
     def changes(self, variant: Variant, choices: Choices) -> dict[str, Any]:
         changes = {name: value for name, value in variant._asdict().items() if value}
         if choices.optimizer != self._choices.optimizer:
@@ -121,21 +132,18 @@ class _Search:
         choices = self._with_optimizers(_OPTIMIZER in kinds)[-1]
         peak_bytes = sum(self._lasting_bytes(variant, choices))
         what = "its weights, gradients and optimizer state" if graph.trained else "its weights"
-        takes = f"{what} alone take"
+        takes, remedies = f"{what} alone take", []
         if peak_bytes <= self._usable_bytes:
             own_bytes = sum(self._step.peak(self._choices))
             least = self._least or _Trial(Variant(), self._choices, self._step, own_bytes)
             variant, choices, _, peak_bytes = least
-            takes = "it takes"
+            takes, remedies = "it takes", ["use shorter inputs"]
         changes = self.changes(variant, choices)
-        shorter = "shorter inputs, " if takes == "it takes" else ""
-        others = "shard it over several GPUs (FSDP), or train adapters on frozen weights"
-        if not graph.trained:
-            others = "split it over several GPUs, or quantise it"
+        remedy = _listed([*remedies, *self._remedies(variant, peak_bytes)], ", or ")
         text = (
             f"No change makes it fit on one {self._gpu.id}: "
             f"{f'even with {_words(changes)}, ' if changes else ''}{takes} "
-            f"{peak_bytes / 1e9:,.1f} GB. Use {shorter}a GPU with more memory, {others}."
+            f"{peak_bytes / 1e9:,.1f} GB. {remedy[0].upper()}{remedy[1:]}."
         )
         return Advice(
             code="cannot_fit",
@@ -145,11 +153,23 @@ class _Search:
             peak_memory_gb=peak_bytes / 1e9,
         )
 
+    def _remedies(self, variant: Variant, peak_bytes: float) -> Iterator[str]:
+        """Those that no prediction checks, less any that the sizes alone rule out."""
+        graph = self._step.graph
+        if any(peak_bytes <= (usable_bytes(x, TORCH_RESERVE) or 0) for x in listed_gpus().values()):
+            yield "use a GPU with more memory"
+        yield "shard it over several GPUs (FSDP)" if graph.trained else "split it over several GPUs"
+        weight_bytes, _ = self._lasting_bytes(variant, self._choices._replace(optimizer=None))
+        if graph.trained and weight_bytes <= self._usable_bytes:
+            yield "train adapters on frozen weights"
+        elif _FOUR_BIT_BYTES * graph.parameter_count <= self._usable_bytes < weight_bytes:
+            yield "train adapters on 4-bit weights" if graph.trained else "quantise it to 4 bits"
+
     def _kinds(self) -> list[int]:
         graph = self._step.graph
         in_fp32 = graph.dtype == "fp32" and self._half is not None
         applies = {
-            _AUTOCAST: in_fp32 and self.adds_up and not graph.autocast,
+            _AUTOCAST: in_fp32 and self._adds_up and not graph.autocast,
             # Weights in fp16 lose small updates, so a card without bf16 trains under autocast.
             _CAST: in_fp32 and (self._half == "bf16" or not graph.trained),
             _CHECKPOINTING: self._variants.can_checkpoint,
@@ -189,7 +209,7 @@ class _Search:
                 self._traced[variant] = self._variants.step(variant, self._gpu)
             if step := self._traced[variant]:
                 trial = _Trial(variant, choices, step, sum(step.peak(choices)))
-                if trial.peak_bytes <= TIGHT_SHARE * self._usable_bytes:
+                if self.leaves_room(trial):
                     return trial
                 if self._least is None or trial.peak_bytes < self._least.peak_bytes:
                     self._least = trial
@@ -201,7 +221,7 @@ class _Search:
         while bs > 1:
             bs = next(size for size in range(bs // 2, 0, -1) if self._bs % size == 0)
             passes = min(self._step.micro_batches * self._bs // bs, MAX_MICRO_BATCHES)
-            yield whole._replace(bs=bs, micro_batches=passes if self.adds_up else None)
+            yield whole._replace(bs=bs, micro_batches=passes if self._adds_up else None)
 
     def _lasting_bytes(self, variant: Variant, choices: Choices) -> tuple[float, float]:
         """The weights with the optimizer's state, and the gradients. No batch changes them."""

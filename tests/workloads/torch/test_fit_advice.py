@@ -107,3 +107,28 @@ def test_the_memory_adds_up_and_mfu_counts_no_recomputation():
         rate = 6 * parameters * 8192 / (result.wall_ms / 1e3)
         assert result.mfu == pytest.approx(rate / 989e12, rel=0.05)
     assert again.memory["activations"] < plain.memory["activations"] and again.mfu < plain.mfu
+
+
+@pytest.mark.parametrize(
+    ("depth", "train", "offered"),
+    [
+        (4, True, {"more memory", "frozen"}),  # 17 GB of bf16 weights, on a card of 24
+        (8, True, {"more memory", "4-bit"}),
+        (8, False, {"more memory", "quantise"}),
+        (100, True, set()),
+        (100, False, set()),
+    ],
+)
+def test_where_nothing_fits_it_offers_only_what_could(depth, train, offered):
+    text = step(16384, depth, 16, dtype="bf16", train=train).advice[0].text
+    assert {x for x in ("more memory", "frozen", "4-bit", "quantise") if x in text} == offered
+    assert "several GPUs" in text
+
+
+def test_savings_are_for_the_same_samples_where_micro_batches_run_out():
+    result = step(128, 1, 2**20, dtype="bf16", bs=2048)
+    (way,) = ways(result)
+    followed = step(128, 1, 2**20, dtype="bf16", **way.changes)
+    steps = 2048 / (way.changes["bs"] * way.changes["micro_batches"])
+    assert steps > 1
+    assert way.saves_ms == pytest.approx(result.gpu_time_ms - steps * followed.gpu_time_ms)
