@@ -24,6 +24,7 @@ from latpred.cli.output import (
     say,
 )
 from latpred.core.catalog import resolve_gpu
+from latpred.core.dtypes import find_dtype
 from latpred.errors import LatpredError, QueryError
 
 if TYPE_CHECKING:
@@ -119,10 +120,14 @@ def step(
     check_groupings(by := by or ["phase", "op"])
     if as_json and plot:
         raise QueryError("Give --json or --plot, not both.")
+    if micro_batches > 1 and mode != "train":
+        raise QueryError("--micro-batches adds up gradients, so it needs --mode train.")
+    for spec in specs:
+        _check_card_has(spec, dtype=dtype, autocast=autocast)
     results = []
     with _quiet_libraries():
         try:
-            from latpred.workloads.torch.hugging_face import build, offline
+            from latpred.workloads.torch.hugging_face import build, naming_our_choices, offline
             from latpred.workloads.torch.hugging_face.configs import read_source
         except ModuleNotFoundError as error:
             raise LatpredError(f"{error}. Run: pip install 'latpred[step]'") from error
@@ -146,15 +151,16 @@ def step(
                 checkpointing=checkpointing,
                 channels_last=channels_last,
             )
-            traced = trace_step(
-                built.model,
-                kwargs=built.inputs,
-                train=mode == "train",
-                autocast=autocast,
-                micro_batches=micro_batches,
-                installed_kernels=installed_kernels,
-                gpus=[spec for spec in specs if dtype_on(spec) == dtype],
-            )
+            with naming_our_choices(source, built):
+                traced = trace_step(
+                    built.model,
+                    kwargs=built.inputs,
+                    train=mode == "train",
+                    autocast=autocast,
+                    micro_batches=micro_batches,
+                    installed_kernels=installed_kernels,
+                    gpus=[spec for spec in specs if dtype_on(spec) == dtype],
+                )
             stored_bytes = built.stored_bytes
             return built, with_stored_weights(traced, stored_bytes) if stored_bytes else traced
 
@@ -185,6 +191,14 @@ def step(
 
         save(plot_step(results), plot)
         say(f"Wrote {plot}")
+
+
+def _check_card_has(spec: GpuSpec, **flags: str | None) -> None:
+    """Before the trace, and with the dtype that a step could have instead."""
+    for flag, given in flags.items():
+        if (name := find_dtype(given)) in ("bf16", "fp16") and not spec.supports(name):
+            instead = f"Use --{flag} fp16." if spec.supports("fp16") else f"Leave out --{flag}."
+            raise QueryError(f"{spec.id} has no {name} units. {instead}")
 
 
 def _as_built(result: StepPrediction, built: Built, mode: str, bs: int) -> StepPrediction:

@@ -246,3 +246,38 @@ def test_a_searched_llama_has_each_layers_own_sizes(step):
     served = latpred.predict_model(config, "H100", dtype="bf16")
     assert result["weights_gb"] == pytest.approx(served.weights_gb, rel=0.01)
     assert [x["count"] for x in result["ops"] if x["op"] == "attention"] == [1]
+
+
+def test_parameters_from_legacy_constructors_take_the_dtype_too(step):
+    config = {"model_type": "xlnet", "n_layer": 1, "d_model": 64, "n_head": 2, "d_inner": 64}
+    result = json.loads(step(config, "--dtype", "bf16", "--seq", "8", "--json"))
+    assert result["weights_gb"] == pytest.approx(2e-9 * result["parameters"])
+
+
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [("git", "latpred made its inputs (input_ids [1, 1024]"), ("qwen2_5_omni", "architectures")],
+)
+def test_a_refusal_says_what_was_latpreds_choice(cli, family, words):
+    code, _, error = cli("step", family, "--gpu", "H100")
+    assert code != 0 and words in " ".join(error.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["gpt2", "--gpu", "T4", "--dtype", "bf16"], "Use --dtype fp16."),
+        (["gpt2", "--gpu", "H100", "--mode", "forward", "--micro-batches", "2"], "--mode train"),
+        (["owner/some-model", "--gpu", "H100"], "downloads nothing"),
+    ],
+)
+def test_a_mistake_is_answered_in_the_commands_own_terms(cli, arguments, words):
+    code, _, error = cli("step", *arguments)
+    assert code != 0 and words in " ".join(error.split())
+
+
+def test_more_tokens_than_the_learned_positions_get_a_note(step):
+    config = {"model_type": "gpt2", "n_layer": 1, "n_positions": 16}
+    flags = ["--mode", "forward", "--seq"]
+    assert "learned only 16 positions" in step(config, *flags, "17")
+    assert "learned only" not in step(config, *flags, "16") + step(LLAMA, *flags, "8192")

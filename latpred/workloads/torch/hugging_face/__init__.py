@@ -21,7 +21,12 @@ from latpred.workloads.torch.hugging_face.configs import (
     backbones,
     read_source,
 )
-from latpred.workloads.torch.hugging_face.inputs import cache_bytes, inputs_for, usual_size
+from latpred.workloads.torch.hugging_face.inputs import (
+    cache_bytes,
+    inputs_for,
+    learned_positions,
+    usual_size,
+)
 from latpred.workloads.torch.hugging_face.pruned import prune
 
 MODES = ("train", "forward", "decode")
@@ -91,6 +96,10 @@ def build(
     if min(bs, seq) < 1 or bs * seq > _MAX_TOKENS:
         raise QueryError(f"bs and seq must be positive, and bs x seq at most {_MAX_TOKENS:,}.")
     inputs = inputs_for(model, mode, bs, seq)
+    if model.main_input_name == "input_ids" and (limit := learned_positions(model)) and seq > limit:
+        notes.append(
+            f"The model has learned only {limit:,} positions, so it would fail on {seq:,} tokens."
+        )
     encoders = {"vision_config", "audio_config"} & model.config.sub_configs.keys()
     if encoders and not any(name.startswith(_MEDIA) for name in inputs):
         notes.append("Its inputs are text alone, so its vision or audio encoder only takes memory.")
@@ -100,6 +109,28 @@ def build(
         model.to(memory_format=torch.channels_last)
         inputs["pixel_values"] = inputs["pixel_values"].to(memory_format=torch.channels_last)
     return Built(model, inputs, seq, notes, stored_bytes, cache_bytes(inputs))
+
+
+@contextlib.contextmanager
+def naming_our_choices(source: Source, built: Built) -> Iterator[None]:
+    """Around a trace: if the model raises, say what of it was latpred's choice."""
+    try:
+        yield
+    except QueryError as error:
+        if error.__cause__ is None or isinstance(error.__cause__, QueryError):
+            raise
+        tensors = {name: x for name, x in built.inputs.items() if isinstance(x, torch.Tensor)}
+        made = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items())
+        raise QueryError(
+            f"{error} latpred made its inputs ({made}); latpred.predict_step takes any others."
+            f"{_if_bare(source)}"
+        ) from error
+
+
+def _if_bare(source: Source) -> str:
+    if source.values.keys() != {"model_type"}:
+        return ""
+    return " Some families' defaults make no working model, so try a checkpoint's config.json."
 
 
 def _model(source: Source, dtype: torch.dtype) -> Any:
@@ -115,6 +146,7 @@ def _model(source: Source, dtype: torch.dtype) -> Any:
             model = kind._from_config(config, dtype=dtype, **attention)
             if source.own_layers:
                 prune(model, source.own_layers)
+        _move_strays(model, dtype)
         return model
     except OfflineModeIsEnabled as error:
         named = ", ".join(map(repr, backbones(source.values))) or "a repository"
@@ -122,11 +154,22 @@ def _model(source: Source, dtype: torch.dtype) -> Any:
             f"The config names {named:.200} on the Hub, and latpred downloads nothing. Put that "
             "model's own config in its place: a backbone's goes under backbone_config."
         ) from error
+    except QueryError:
+        raise
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise QueryError(
-            f"transformers cannot build a model from the config ({reason})."
+            f"transformers cannot build a model from the config ({reason}).{_if_bare(source)}"
         ) from error
+
+
+def _move_strays(model: Any, dtype: torch.dtype) -> None:
+    """A parameter that `torch.FloatTensor` made, as XLNet's are, ignored the device and dtype."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.is_meta and parameter.is_floating_point():
+                moved = torch.empty_like(parameter, dtype=dtype, device="meta")
+                setattr(module, name, torch.nn.Parameter(moved, parameter.requires_grad))
 
 
 def _class_of(config: Any) -> Any:
@@ -135,7 +178,11 @@ def _class_of(config: Any) -> Any:
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return named
     mappings = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in _HEADS]
-    found = next((x for x in mappings if type(config) in x), transformers.MODEL_MAPPING)[
-        type(config)
-    ]
+    mapping = next((x for x in (*mappings, transformers.MODEL_MAPPING) if type(config) in x), None)
+    if mapping is None:
+        raise QueryError(
+            f"transformers has no usual model for {config.model_type}. Give a config.json whose "
+            "architectures names one of its classes."
+        )
+    found = mapping[type(config)]
     return found[0] if isinstance(found, list | tuple) else found

@@ -84,6 +84,11 @@ def _values(source: str) -> dict[str, Any]:
     if not os.path.exists(file) and not source.lower().endswith(".json"):  # noqa: PTH110
         if builtin := find_builtin(source):
             return _builtin_values(builtin, source)
+        if not is_folder and "/" in source:
+            raise QueryError(
+                f"{source!r:.100} is neither a file nor a built-in model, and latpred downloads "
+                "nothing from the Hub. Give the path of its config.json."
+            )
         if not is_folder or source in transformers.CONFIG_MAPPING:
             return {"model_type": source}
     values = read_json(file)

@@ -21,6 +21,7 @@ _CACHE_KEYS = ("cache", "past_key_values", "cache_params")
 _LABEL_FOR_EACH_SAMPLE = re.compile("(Sequence|Image|Audio|Video)Classification$")
 _LABEL_FOR_EACH_TOKEN = re.compile("LM|ConditionalGeneration|TokenClassification")
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions")
+_POSITION_TABLE = re.compile(r"(wpe|position_embeddings?|embed_positions)$")
 _MEL_BINS = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel")
 
 
@@ -47,6 +48,15 @@ def _usual_tokens(config: Any) -> int:
     most = min([_USUAL_SEQ, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
     # RoBERTa and its kin number their positions from after the padding's.
     return most - 2 if most > 2 and (most - 2).bit_count() == 1 else most
+
+
+def learned_positions(model: Any) -> int | None:
+    """The most tokens that a model with a table of positions takes. A trace checks no index."""
+    limit = _setting(model.config.get_text_config(), _POSITION_LIMITS)
+    tables = (x for name, x in model.named_modules() if _POSITION_TABLE.search(name))
+    rows = {x.num_embeddings for x in tables if isinstance(x, torch.nn.Embedding)}
+    # OPT and its kin keep two more rows.
+    return limit if isinstance(limit, int) and rows & {limit, limit + 2} else None
 
 
 def _usual_side(config: Any) -> int:
