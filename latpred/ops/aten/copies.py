@@ -61,6 +61,7 @@ def make(call: AtenCall) -> Match:
 
 @rule("aten::constant_pad_nd(x)", "aten::slice_backward(x)", wrapper=True)
 @rule("aten::select_backward(x)", "aten::diagonal_backward(x)", wrapper=True)
+@rule("aten::diag_embed(x)", wrapper=True)
 def pad(call: AtenCall) -> list[Match]:
     """Fills the result, and then copies the input into a part of it."""
     x, padded = call.tensor("x"), result(call)

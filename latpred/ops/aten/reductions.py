@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from latpred.ops.aten.copies import result
-from latpred.ops.aten.general import filling, mapping, moving, reducing
+from latpred.ops.aten.general import filling, mapping, moving, one_integer, reducing
 from latpred.ops.aten.registry import AtenCall, Match, Tensor, Unusable, rule
 from latpred.ops.base import MAX_NUMEL
 
@@ -13,7 +13,7 @@ _SORTED_IN_ONE_BLOCK = 4096
 _SCANS = "cumsum cumprod cummax cummin logcumsumexp _logcumsumexp _cummax_helper _cummin_helper"
 _SCAN_COST = 2  # of a value, over a strided copy's: up a tree and down again; a rule of thumb
 _OVER_DIMS = """all amax amin aminmax any argmax argmin count_nonzero max mean min nansum prod std
-    std_mean sum var var_mean"""
+    std_mean sum var var_mean _is_all_true _is_any_true"""
 
 
 @rule(*(f"aten::{name}(x, dim)" for name in _OVER_DIMS.split()))
@@ -77,6 +77,26 @@ def topk(call: AtenCall) -> list[Match]:
     x = call.tensor("x")
     one_pass = reducing(call, x, [-1] if x.sizes else [])._replace(stands_for="a pass of a top-k")
     return [one_pass] * x.element_bytes
+
+
+@rule("aten::multinomial(x, count)", wrapper=True)
+def multinomial(call: AtenCall) -> list[Match]:
+    """For one sample torch checks the weights, divides them by noise and takes the largest."""
+    if one_integer(call, "count") != 1:
+        raise Unusable("a draw of several samples")
+    x = call.tensor("x").packed()
+    whole, each_row = reducing(call, x, range(-len(x.sizes), 0)), reducing(call, x, [-1])
+    return [whole, whole, each_row, filling(call, x), mapping(call, [x, x], x), each_row]
+
+
+@rule("aten::isin(x, candidates)", wrapper=True)
+def isin(call: AtenCall) -> list[Match]:
+    """With few candidates, such as stop tokens, torch compares every pair. Else it sorts."""
+    x, candidates = call.tensor("x"), call.tensor("candidates")
+    if candidates.numel >= int(10 * x.numel**0.145):  # torch's own limit
+        raise Unusable("a search among many values")
+    pairs = Tensor((x.numel, candidates.numel), "bool")
+    return [mapping(call, [x, candidates], pairs, "strided"), reducing(call, pairs, [-1])]
 
 
 @rule("aten::dot(a, b)", "aten::mse_loss(a, b)", "aten::smooth_l1_loss(a, b)")
