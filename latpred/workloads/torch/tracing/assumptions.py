@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +38,31 @@ _JOINS = ("aten::bitwise_and", "aten::bitwise_or", "aten::logical_and", "aten::l
 
 class UnknownValue(Exception):
     """An op needs the contents of a tensor, and no assumption would be safe."""
+
+
+def _staying_unknown(operation: Callable[[float, Any], Any]) -> Callable[[float, Any], Any]:
+    def method(number: float, other: Any) -> Any:
+        result = operation(number, other)
+        return result if result is NotImplemented else UnknownInteger(result)
+
+    return method
+
+
+class UnknownInteger(float):
+    """An integer of the data. It may be added up and printed, but may not become a size."""
+
+    def __index__(self) -> int:
+        raise UnknownValue("an integer that is read back")
+
+    __int__ = __index__
+    __add__ = __radd__ = _staying_unknown(float.__add__)
+    __mul__ = __rmul__ = _staying_unknown(float.__mul__)
+    __sub__, __rsub__ = _staying_unknown(float.__sub__), _staying_unknown(float.__rsub__)
+    __truediv__ = _staying_unknown(float.__truediv__)
+    __floordiv__ = _staying_unknown(float.__floordiv__)
+
+    def __format__(self, spec: str) -> str:
+        return format(round(self) if spec.endswith("d") else self.real, spec)
 
 
 def complete(shadows: Shadows, func: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -83,7 +109,9 @@ def _choose_evenly(shadows: Shadows, func: Any, args: Any, kwargs: Any, indices:
     dim = named.get("dim", -1)
     if args[0].dim():
         choices = args[0].shape[dim] if isinstance(dim, int) else args[0].numel()
-        turns = torch.arange(indices.numel(), device=CPU) % choices
+        # A few picks come from the middle, as a vocabulary has its stop tokens at either end.
+        first = max(choices - indices.numel(), 0) // 2
+        turns = first + torch.arange(indices.numel(), device=CPU) % choices
         shadows.set(indices, turns.view(indices.shape), [EVEN_CHOICES])
 
 

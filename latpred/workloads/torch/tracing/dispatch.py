@@ -67,7 +67,7 @@ def _register() -> list[torch.library.Library]:
     return [others, ours]
 
 
-def _is_gpu(value: object) -> bool:
+def is_gpu(value: object) -> bool:
     return isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda"
 
 
@@ -82,12 +82,12 @@ class _OnMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if _is_gpu(kwargs.get("device")):
+        if is_gpu(kwargs.get("device")):
             kwargs["device"] = _META
         if func is torch.Tensor.cuda:
             return args[0].to(_META)
         if func is torch.Tensor.to:
-            args = [_META if _is_gpu(arg) else arg for arg in args]
+            args = [_META if is_gpu(arg) else arg for arg in args]
         if func in (torch.tensor, torch.as_tensor) and not isinstance(args[0], torch.Tensor):
             # Made on the meta device, it would lose its values.
             device = kwargs.pop("device", None)

@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import random
 import threading
 import types
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import torch._dynamo  # a dispatch mode would import it while torch's functions are replaced
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -22,7 +20,7 @@ from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
 from latpred.workloads.torch.graph import Graph, Node
 from latpred.workloads.torch.settings import TraceSettings
-from latpred.workloads.torch.tracing import losses, quantised
+from latpred.workloads.torch.tracing import losses, process, quantised
 from latpred.workloads.torch.tracing.allocations import Role
 from latpred.workloads.torch.tracing.autocast import Autocast
 from latpred.workloads.torch.tracing.callers import Line
@@ -87,14 +85,13 @@ def meta_output(module: Any, kwargs: dict[str, Any]) -> Any:
             return module(**inputs)
 
 
-@contextlib.contextmanager
-def _forked_generators() -> Iterator[None]:
-    """So the user's random numbers stay theirs, and each trace of a program takes one path."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        yield
+def _finished(output: Any) -> Any:
+    """A generator, as one that streams tokens, does its work only as it is read."""
+    if isinstance(output, types.CoroutineType):
+        output.close()
+    if isinstance(output, types.CoroutineType | types.AsyncGeneratorType):
+        raise QueryError("it is asynchronous. Give a function that runs it, as with asyncio.run")
+    return list(output) if isinstance(output, types.GeneratorType) else output
 
 
 def _torch_dtype(name: str | None) -> Any:
@@ -135,7 +132,7 @@ class _Run:
             unset_fake_temporarily(),
             torch.inference_mode(False),
             torch.set_grad_enabled(train or self.as_written),
-            _forked_generators(),
+            process.forked(),
             self.state.swapped(self.program, self.settings.loss),
         ):
             if not self.as_written:
@@ -146,6 +143,7 @@ class _Run:
     @contextlib.contextmanager
     def recording(self) -> Iterator[Autocast]:
         with (
+            process.watched(self.recorder.note),
             tensors_as_on_cuda(self.recorder, self.state),
             as_on_cuda(self.settings, self.recorder) as autocast,
             self._data_parallel.traceable(),
@@ -195,7 +193,7 @@ class _Run:
         args, kwargs = inputs
         settings, before = self.settings, self.training.backward_passes
         with autocast.region(_torch_dtype(settings.autocast)):
-            output = self.program(*args, **kwargs)
+            output = _finished(self.program(*args, **kwargs))
             self._has_own_backward = self.training.backward_passes > before
             if self._has_own_backward:
                 if settings.loss:

@@ -89,10 +89,11 @@ class Streams:
                 stack.enter_context(replaced(owner, name, function))
             for owner, names in (
                 (torch.cuda.nvtx, ("range_push", "range_pop", "mark")),
+                (torch.cuda, ("set_device", "reset_peak_memory_stats")),
                 (torch.cuda.device, ("__init__", "__enter__", "__exit__")),
             ):
                 for name in names:
-                    stack.enter_context(replaced(owner, name, lambda *_: None))
+                    stack.enter_context(replaced(owner, name, lambda *_, **__: None))
             yield
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,16 +13,15 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from latpred.workloads.torch.tracing import sparse
-from latpred.workloads.torch.tracing.assumptions import ALL_FINITE
+from latpred.workloads.torch.tracing.assumptions import ALL_FINITE, UnknownInteger, UnknownValue
 from latpred.workloads.torch.tracing.callers import calling_frame, is_library
 from latpred.workloads.torch.tracing.copies import is_wrapper, parts_of
-from latpred.workloads.torch.tracing.patches import in_this_thread, replaced
+from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.program import ProgramState, unobserved
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.shadows import CPU, MAX_DATA_NUMEL, META, tensors_in
 
 _CUDA = torch.device("cuda", 0)
-_NOT_SAVED = "The program calls torch.save. The trace wrote nothing, and does not count its time."
 
 
 def _getter(name: str) -> Any:
@@ -47,6 +44,7 @@ class _TensorMethods(TorchFunctionMode):
             **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.tolist), self._read),
             **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), self._split),
             **dict.fromkeys((torch.tensor, torch.as_tensor), self._from_list),
+            Tensor.item: self._item,
             Tensor.type: self._type,
             Tensor.new: _new,
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._is_finite),
@@ -138,10 +136,26 @@ class _TensorMethods(TorchFunctionMode):
         return result
 
     def _type(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """As in x.type(torch.cuda.FloatTensor)."""
-        if args and getattr(args[0], "is_cuda", False) is True:
-            return self._to(Tensor.to, x, META, args[0].dtype)
+        """As in x.type(torch.cuda.FloatTensor), and x.type(y.type())."""
+        if not (args or kwargs):
+            return func(x).replace(".meta.", "." if self._on_host(x) else ".cuda.")
+        kind: Any = args[0] if args else None
+        if isinstance(kind, str) and kind.startswith("torch.cuda."):
+            kind = getattr(torch.cuda, kind.removeprefix("torch.cuda."))
+        if getattr(kind, "is_cuda", False) is True:
+            return self._to(Tensor.to, x, META, kind.dtype)
         return func(x, *args, **kwargs)
+
+    def _item(self, func: Any, x: Tensor) -> Any:
+        """Most integers that are read back are counts for a log, such as of right answers."""
+        try:
+            return func(x)
+        except UnknownValue:
+            if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+                raise
+        with unobserved():
+            as_float = torch.empty((), device=META)
+        return UnknownInteger(func(as_float))
 
     def _split(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """C++ reads the positions by their address."""
@@ -175,21 +189,6 @@ def _loading(load: Callable[..., Any], loader: Any) -> Any:
         return load(loader)
 
 
-class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, torch._C.Generator)
-
-
-def _generator_class() -> type:
-    """In place of `torch.Generator`, which only makes them for devices that are there."""
-    thread = threading.get_ident()
-
-    def new(_: type, device: Any = CPU) -> torch.Generator:
-        return torch._C.Generator(CPU if threading.get_ident() == thread else device)
-
-    return _AnyGenerator("Generator", (), {"__new__": new})
-
-
 def _is_available(is_available: Callable[[], bool]) -> bool:
     """True for the program, and for `save_on_cpu`, which asks before it pins memory.
 
@@ -204,9 +203,6 @@ def tensors_as_on_cuda(recorder: Recorder, state: ProgramState) -> Iterator[None
     with (
         in_this_thread(torch.UntypedStorage, "resize_", lambda *args: _resize(recorder, *args)),
         in_this_thread(torch.cuda, "is_available", _is_available),
-        mock.patch.object(torch, "Generator", _generator_class()),
-        # It would overwrite the user's checkpoint with tensors that have no data.
-        replaced(torch, "save", lambda *_, **__: recorder.note(_NOT_SAVED)),
         in_this_thread(DataLoader, "__iter__", _loading),
         in_this_thread(_BaseDataLoaderIter, "__next__", _loading),
         recorder.streams.in_place_of_cudas(),

@@ -3,6 +3,7 @@
 import copy
 import functools
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -258,3 +259,73 @@ def test_an_error_blames_the_inputs_only_where_torch_would(function, words):
     with pytest.raises(LatpredError, match=words) as caught:
         predict(function)
     assert ("these inputs" in str(caught.value)) == ("these inputs" in words)
+
+
+def test_a_generator_is_read_to_its_end_and_a_coroutine_refused():
+    model = mlp()
+
+    def stream(x):
+        for _ in range(3):
+            yield model(x)
+
+    async def serve(x):
+        return model(x)
+
+    assert calls(predict(stream), "op")["gemm"] == 6
+    with pytest.raises(LatpredError, match="asynchronous"):
+        predict(serve)
+
+
+def test_work_on_another_thread_is_pointed_out():
+    def program(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.relu, x).result() * 2
+
+    assert any("another thread" in note for note in predict(program).notes)
+
+
+def test_torchs_switch_for_tf32_is_pointed_out():
+    assert not any("TF32 is switched" in note for note in predict(mlp()).notes)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        assert any("TF32 is switched" in note for note in predict(mlp()).notes)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_a_program_that_times_itself_and_asks_for_types_by_name():
+    def program(x):
+        torch.cuda.set_device(0)
+        torch.cuda.reset_peak_memory_stats()
+        assert x.type() == "torch.cuda.FloatTensor"
+        return x + x.half().type(x.type()), torch.cuda.max_memory_allocated()
+
+    assert calls(predict(program), "operator") == {"aten::_to_copy": 2, "aten::add": 1}
+
+
+def test_a_count_may_be_logged_but_not_be_a_size():
+    def accuracy(x):
+        right = (x > 0).sum().item()
+        return f"{right:d} right, {100 * right / len(x):.1f}%"
+
+    result = predict(accuracy)
+    assert calls(result, "operator")["aten::_local_scalar_dense"] == 1
+    assert any("taken to be 1" in note for note in result.notes)
+    for size in (int, range, lambda n: range(2 * n + 1), lambda n: int(n / 2), torch.ones):
+        with pytest.raises(LatpredError, match=r"the values|assume"):
+            predict(lambda x, size=size: size((x > 0).sum().item()))
+
+
+@pytest.mark.parametrize("stop_token", [0, 2, WIDTH - 1])
+def test_a_handwritten_sampler_runs_to_its_greatest_length(stop_token):
+    model = mlp()
+
+    def sample(x):
+        for _ in range(3):
+            token = torch.multinomial(model(x).softmax(-1), 1)
+            if token.item() == stop_token or torch.isin(token, token.new_tensor([stop_token])):
+                break
+
+    result = predict(sample, meta(1, WIDTH))
+    assert calls(result, "op")["gemm"] == 6
+    assert not any("not modelled" in note for note in result.notes)

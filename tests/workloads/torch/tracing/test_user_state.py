@@ -180,3 +180,28 @@ def test_a_scaler_that_the_step_makes_is_as_it_was_asked_for(enabled):
 
     unscales = "aten::_amp_foreach_non_finite_check_and_unscale_"
     assert (unscales in calls(predict(train), "operator")) == enabled
+
+
+def test_the_defaults_that_a_program_sets_hold_for_it_alone():
+    def program(x):
+        torch.set_default_device("cuda")
+        torch.set_default_dtype(torch.bfloat16)
+        return torch.ones(64, 64) @ torch.ones(64, 64)
+
+    result = predict(program)
+    assert calls(result, "dtype", op="gemm") == {"bf16": 1}
+    assert (torch.ones(1).device.type, torch.ones(1).dtype) == ("cpu", torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+@pytest.mark.parametrize("location", [None, "cuda"])
+def test_a_checkpoint_is_loaded_for_the_trace_alone(tmp_path, location):
+    model, path = network(), tmp_path / "model.pt"
+    torch.save(network().state_dict(), path)
+
+    def program(x):
+        model.load_state_dict(torch.load(path, map_location=location))
+        return model(x)
+
+    before = held_by(model)
+    assert calls(predict(program), "op")["gemm"] == 2 and held_by(model) == before
