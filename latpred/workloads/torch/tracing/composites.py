@@ -13,7 +13,6 @@ from torch import Tensor
 
 from latpred.workloads.torch.cards import Target
 from latpred.workloads.torch.tracing import layers
-from latpred.workloads.torch.tracing.attention import FUSED_ATTENTION as FUSED_ATTENTION
 from latpred.workloads.torch.tracing.attention import attention
 
 aten = torch.ops.aten

@@ -27,12 +27,12 @@ from latpred.workloads.torch.tracing.custom_ops import CustomOps
 from latpred.workloads.torch.tracing.higher_order import higher_order_operators
 from latpred.workloads.torch.tracing.installed import installed_kernels
 from latpred.workloads.torch.tracing.recorder import Recorder
+from latpred.workloads.torch.tracing.shadows import META
 from latpred.workloads.torch.tracing.triton_launches import triton_launches
 
 # It ranks with the other autocast keys, and torch itself registers nothing for it.
 _KEY_NAME = "AutocastIPU"
 _KEY = getattr(torch._C.DispatchKey, _KEY_NAME)
-_META = torch.device("meta")
 
 
 class _Session(NamedTuple):
@@ -83,11 +83,11 @@ class _OnMeta(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if is_gpu(kwargs.get("device")):
-            kwargs["device"] = _META
+            kwargs["device"] = META
         if func is torch.Tensor.cuda:
-            return args[0].to(_META)
+            return args[0].to(META)
         if func is torch.Tensor.to:
-            args = [_META if is_gpu(arg) else arg for arg in args]
+            args = [META if is_gpu(arg) else arg for arg in args]
         if func in (torch.tensor, torch.as_tensor) and not isinstance(args[0], torch.Tensor):
             # Made on the meta device, it would lose its values.
             device = kwargs.pop("device", None)

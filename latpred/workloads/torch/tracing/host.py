@@ -17,9 +17,7 @@ from latpred.workloads.torch.tracing.shadows import CPU, Shadows, has_data, tens
 
 aten = torch.ops.aten
 
-_SMALL_BYTES = (
-    1 << 15
-)  # up to this size a tensor on the CPU is bookkeeping, and not the step's work
+_SMALL_BYTES = 1 << 15  # up to this size a tensor on the CPU is bookkeeping, not the step's work
 _HEAVY_BYTES = 1 << 20  # from this size on, the CPU's work on it takes longer than a few launches
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 

@@ -87,6 +87,8 @@ class Streams:
                     (theirs, "__new__") if isinstance(theirs, type) else (torch.cuda, name)
                 )
                 stack.enter_context(replaced(owner, name, function))
+            if hasattr(torch, "accelerator"):  # from torch 2.6
+                stack.enter_context(replaced(torch.accelerator, "synchronize", ours.synchronize))
             for owner, names in (
                 (torch.cuda.nvtx, ("range_push", "range_pop", "mark")),
                 (torch.cuda, ("set_device", "reset_peak_memory_stats")),

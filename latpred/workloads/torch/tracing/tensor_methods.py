@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,10 +42,12 @@ class _TensorMethods(TorchFunctionMode):
             Tensor.pin_memory: self._pin,
             Tensor.is_pinned: lambda func, x: x.is_meta and recorder.allocations.of(x).pinned,
             Tensor.record_stream: lambda *_: None,
-            **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.tolist), self._read),
+            **dict.fromkeys((Tensor.numpy, Tensor.__array__), self._read),
+            Tensor.tolist: self._to_list,
             **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), self._split),
             **dict.fromkeys((torch.tensor, torch.as_tensor), self._from_list),
             Tensor.item: self._item,
+            Tensor.__float__: lambda _, x: float(self._item(Tensor.item, x)),
             Tensor.type: self._type,
             Tensor.new: _new,
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._is_finite),
@@ -151,17 +154,27 @@ class _TensorMethods(TorchFunctionMode):
         try:
             return func(x)
         except UnknownValue:
-            if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
-                raise
-        with unobserved():
-            as_float = torch.empty((), device=META)
-        return UnknownInteger(func(as_float))
+            with unobserved():
+                as_float = torch.empty((), device=META)
+            return UnknownInteger(func(as_float))
+
+    def _to_list(self, func: Any, x: Tensor) -> Any:
+        try:
+            return self._read(func, x)
+        except UnknownValue:
+            with unobserved():
+                one = self._recorder.assumed_values(torch.empty((), device=META)).item()
+            return _nested(UnknownInteger(one), x.shape)
 
     def _split(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """C++ reads the positions by their address."""
         if len(args) > 1 and isinstance(args[1], Tensor) and args[1].is_meta:
             args = (args[0], self._real(args[1]), *args[2:])
         return func(*args, **kwargs)
+
+
+def _nested(value: object, sizes: Sequence[int]) -> Any:
+    return [_nested(value, sizes[1:]) for _ in range(sizes[0])] if sizes else value
 
 
 def _new(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -189,20 +202,21 @@ def _loading(load: Callable[..., Any], loader: Any) -> Any:
         return load(loader)
 
 
-def _is_available(is_available: Callable[[], bool]) -> bool:
-    """True for the program, and for `save_on_cpu`, which asks before it pins memory.
+def _one_gpu(answer: bool | int, truth: Callable[[], Any]) -> Any:
+    """The `answer` for the program, and for `save_on_cpu`, which asks before it pins memory.
 
     Libraries get the truth, as they go on to use the driver, and remember the answer.
     """
     caller = calling_frame().f_globals.get("__name__")
-    return caller == "torch.autograd.graph" or not is_library(caller) or is_available()
+    return answer if caller == "torch.autograd.graph" or not is_library(caller) else truth()
 
 
 @contextlib.contextmanager
 def tensors_as_on_cuda(recorder: Recorder, state: ProgramState) -> Iterator[None]:
     with (
         in_this_thread(torch.UntypedStorage, "resize_", lambda *args: _resize(recorder, *args)),
-        in_this_thread(torch.cuda, "is_available", _is_available),
+        in_this_thread(torch.cuda, "is_available", functools.partial(_one_gpu, True)),
+        in_this_thread(torch.cuda, "device_count", functools.partial(_one_gpu, 1)),
         in_this_thread(DataLoader, "__iter__", _loading),
         in_this_thread(_BaseDataLoaderIter, "__next__", _loading),
         recorder.streams.in_place_of_cudas(),

@@ -295,7 +295,9 @@ def test_torchs_switch_for_tf32_is_pointed_out():
 
 def test_a_program_that_times_itself_and_asks_for_types_by_name():
     def program(x):
+        assert torch.cuda.device_count() == 1
         torch.cuda.set_device(0)
+        torch.accelerator.synchronize()
         torch.cuda.reset_peak_memory_stats()
         assert x.type() == "torch.cuda.FloatTensor"
         return x + x.half().type(x.type()), torch.cuda.max_memory_allocated()
@@ -314,6 +316,16 @@ def test_a_count_may_be_logged_but_not_be_a_size():
     for size in (int, range, lambda n: range(2 * n + 1), lambda n: int(n / 2), torch.ones):
         with pytest.raises(LatpredError, match=r"the values|assume"):
             predict(lambda x, size=size: size((x > 0).sum().item()))
+
+
+def test_counts_may_be_read_as_a_float_or_a_list_but_not_split_a_tensor():
+    def log(x):
+        counts = (x > 0).sum(1)
+        assert float(counts[0]) == 1 and counts.view(32, 2).tolist() == [[1, 1]] * 32
+
+    assert any("taken to be 1" in note for note in predict(log).notes)
+    with pytest.raises(LatpredError, match=r"the values|assume"):
+        predict(lambda x: x.split((x > 0).sum(1).tolist()))
 
 
 @pytest.mark.parametrize("stop_token", [0, 2, WIDTH - 1])
