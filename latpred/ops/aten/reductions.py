@@ -13,11 +13,12 @@ _SORTED_IN_ONE_BLOCK = 4096
 _SCANS = "cumsum cumprod cummax cummin logcumsumexp _logcumsumexp _cummax_helper _cummin_helper"
 _SCAN_COST = 2  # of a value, over a strided copy's: up a tree and down again; a rule of thumb
 _OVER_DIMS = """all amax amin aminmax any argmax argmin count_nonzero max mean min nansum prod std
-    std_mean sum var var_mean _is_all_true _is_any_true"""
+    std_mean sum var var_mean"""
 
 
 @rule(*(f"aten::{name}(x, dim)" for name in _OVER_DIMS.split()))
 @rule("aten::linalg_vector_norm(x, _, dim)", "aten::norm(x, _, dim)")
+@rule("aten::_is_all_true(x)", "aten::_is_any_true(x)", wrapper=True)
 def reduction(call: AtenCall) -> Match:
     x = call.tensor("x")
     if call.has("dim"):  # max and min of two tensors

@@ -121,3 +121,17 @@ def test_equal_calls_that_promote_differently_are_told_apart():
         assert dtypes == [torch.int64, torch.float32] * 2
 
     assert step(forward, torch.arange(8)).launches == 4
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes", "passes"),
+    [
+        # Three checks, the noise, a division with two inputs and an output, and the argmax.
+        (lambda x: torch.multinomial(x, 1), (16384, 16384), 8),
+        (torch.diag, (16384,), 1),
+    ],
+)
+def test_a_draw_and_a_diagonal_take_as_long_as_their_passes_over_memory(function, sizes, passes):
+    result, h100_bytes_per_ms = step(function, meta(*sizes)), 3.35e9
+    least_ms = passes * 4 * 16384**2 / h100_bytes_per_ms
+    assert 0.95 < result.gpu_time_ms / least_ms < 1.3 and not noted(result, "not modelled")
