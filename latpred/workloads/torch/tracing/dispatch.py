@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -42,7 +41,6 @@ class _Session(NamedTuple):
     target: Target
 
 
-_ONE_AT_A_TIME = threading.RLock()
 _sessions: list[_Session] = []
 
 
@@ -104,29 +102,28 @@ class _OnMeta(TorchFunctionMode):
 
 @contextlib.contextmanager
 def as_on_cuda(settings: TraceSettings, recorder: Recorder) -> Iterator[Autocast]:
-    """Within it this thread's calls choose CUDA's operators."""
+    """Within it this thread's calls choose CUDA's operators. One thread may enter at a time."""
     autocast, target = Autocast(), settings.target or Target()
     settings, custom = settings._replace(target=target), CustomOps(settings.stand_ins, recorder)
-    with _ONE_AT_A_TIME:
-        _register()
-        included = torch._C._dispatch_tls_local_include_set().add(_KEY)
-        excluded = torch._C._dispatch_tls_local_exclude_set().remove(_KEY)
-        _sessions.append(_Session(autocast, settings.tuned_attention, recorder.note, target))
-        try:
-            with (
-                torch._C._ForceDispatchKeyGuard(included, excluded),
-                autocast.in_place_of_torchs(),
-                switched(settings.switches) as target.switches,
-                causal_biases(target),
-                checkpoint_policies(target),
-                card_queries(target),
-                triton_launches(custom),
-                without_the_compiler(),
-                higher_order_operators(recorder, target),
-                installed_kernels(settings, recorder),
-                _OnMeta(),
-                custom.installed(),
-            ):
-                yield autocast
-        finally:
-            _sessions.pop()
+    _register()
+    included = torch._C._dispatch_tls_local_include_set().add(_KEY)
+    excluded = torch._C._dispatch_tls_local_exclude_set().remove(_KEY)
+    _sessions.append(_Session(autocast, settings.tuned_attention, recorder.note, target))
+    try:
+        with (
+            torch._C._ForceDispatchKeyGuard(included, excluded),
+            autocast.in_place_of_torchs(),
+            switched(settings.switches) as target.switches,
+            causal_biases(target),
+            checkpoint_policies(target),
+            card_queries(target),
+            triton_launches(custom),
+            without_the_compiler(),
+            higher_order_operators(recorder, target),
+            installed_kernels(settings, recorder),
+            _OnMeta(),
+            custom.installed(),
+        ):
+            yield autocast
+    finally:
+        _sessions.pop()
