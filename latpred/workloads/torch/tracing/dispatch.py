@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,12 +26,12 @@ from latpred.workloads.torch.tracing.custom_ops import CustomOps
 from latpred.workloads.torch.tracing.higher_order import higher_order_operators
 from latpred.workloads.torch.tracing.installed import installed_kernels
 from latpred.workloads.torch.tracing.recorder import Recorder
+from latpred.workloads.torch.tracing.shadows import META
 from latpred.workloads.torch.tracing.triton_launches import triton_launches
 
 # It ranks with the other autocast keys, and torch itself registers nothing for it.
 _KEY_NAME = "AutocastIPU"
 _KEY = getattr(torch._C.DispatchKey, _KEY_NAME)
-_META = torch.device("meta")
 
 
 class _Session(NamedTuple):
@@ -42,7 +41,6 @@ class _Session(NamedTuple):
     target: Target
 
 
-_ONE_AT_A_TIME = threading.RLock()
 _sessions: list[_Session] = []
 
 
@@ -67,7 +65,7 @@ def _register() -> list[torch.library.Library]:
     return [others, ours]
 
 
-def _is_gpu(value: object) -> bool:
+def is_gpu(value: object) -> bool:
     return isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda"
 
 
@@ -82,12 +80,12 @@ class _OnMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if _is_gpu(kwargs.get("device")):
-            kwargs["device"] = _META
+        if is_gpu(kwargs.get("device")):
+            kwargs["device"] = META
         if func is torch.Tensor.cuda:
-            return args[0].to(_META)
+            return args[0].to(META)
         if func is torch.Tensor.to:
-            args = [_META if _is_gpu(arg) else arg for arg in args]
+            args = [META if is_gpu(arg) else arg for arg in args]
         if func in (torch.tensor, torch.as_tensor) and not isinstance(args[0], torch.Tensor):
             # Made on the meta device, it would lose its values.
             device = kwargs.pop("device", None)
@@ -104,29 +102,28 @@ class _OnMeta(TorchFunctionMode):
 
 @contextlib.contextmanager
 def as_on_cuda(settings: TraceSettings, recorder: Recorder) -> Iterator[Autocast]:
-    """Within it this thread's calls choose CUDA's operators."""
+    """Within it this thread's calls choose CUDA's operators. One thread may enter at a time."""
     autocast, target = Autocast(), settings.target or Target()
     settings, custom = settings._replace(target=target), CustomOps(settings.stand_ins, recorder)
-    with _ONE_AT_A_TIME:
-        _register()
-        included = torch._C._dispatch_tls_local_include_set().add(_KEY)
-        excluded = torch._C._dispatch_tls_local_exclude_set().remove(_KEY)
-        _sessions.append(_Session(autocast, settings.tuned_attention, recorder.note, target))
-        try:
-            with (
-                torch._C._ForceDispatchKeyGuard(included, excluded),
-                autocast.in_place_of_torchs(),
-                switched(settings.switches) as target.switches,
-                causal_biases(target),
-                checkpoint_policies(target),
-                card_queries(target),
-                triton_launches(custom),
-                without_the_compiler(),
-                higher_order_operators(recorder, target),
-                installed_kernels(settings, recorder),
-                _OnMeta(),
-                custom.installed(),
-            ):
-                yield autocast
-        finally:
-            _sessions.pop()
+    _register()
+    included = torch._C._dispatch_tls_local_include_set().add(_KEY)
+    excluded = torch._C._dispatch_tls_local_exclude_set().remove(_KEY)
+    _sessions.append(_Session(autocast, settings.tuned_attention, recorder.note, target))
+    try:
+        with (
+            torch._C._ForceDispatchKeyGuard(included, excluded),
+            autocast.in_place_of_torchs(),
+            switched(settings.switches) as target.switches,
+            causal_biases(target),
+            checkpoint_policies(target),
+            card_queries(target),
+            triton_launches(custom),
+            without_the_compiler(),
+            higher_order_operators(recorder, target),
+            installed_kernels(settings, recorder),
+            _OnMeta(),
+            custom.installed(),
+        ):
+            yield autocast
+    finally:
+        _sessions.pop()

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,16 +14,15 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from latpred.workloads.torch.tracing import sparse
-from latpred.workloads.torch.tracing.assumptions import ALL_FINITE
+from latpred.workloads.torch.tracing.assumptions import ALL_FINITE, UnknownInteger, UnknownValue
 from latpred.workloads.torch.tracing.callers import calling_frame, is_library
 from latpred.workloads.torch.tracing.copies import is_wrapper, parts_of
-from latpred.workloads.torch.tracing.patches import in_this_thread, replaced
+from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.program import ProgramState, unobserved
 from latpred.workloads.torch.tracing.recorder import Recorder
 from latpred.workloads.torch.tracing.shadows import CPU, MAX_DATA_NUMEL, META, tensors_in
 
 _CUDA = torch.device("cuda", 0)
-_NOT_SAVED = "The program calls torch.save. The trace wrote nothing, and does not count its time."
 
 
 def _getter(name: str) -> Any:
@@ -44,9 +42,12 @@ class _TensorMethods(TorchFunctionMode):
             Tensor.pin_memory: self._pin,
             Tensor.is_pinned: lambda func, x: x.is_meta and recorder.allocations.of(x).pinned,
             Tensor.record_stream: lambda *_: None,
-            **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.tolist), self._read),
+            **dict.fromkeys((Tensor.numpy, Tensor.__array__), self._read),
+            Tensor.tolist: self._to_list,
             **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), self._split),
             **dict.fromkeys((torch.tensor, torch.as_tensor), self._from_list),
+            Tensor.item: self._item,
+            Tensor.__float__: lambda _, x: float(self._item(Tensor.item, x)),
             Tensor.type: self._type,
             Tensor.new: _new,
             **dict.fromkeys((torch.isfinite, Tensor.isfinite), self._is_finite),
@@ -138,16 +139,42 @@ class _TensorMethods(TorchFunctionMode):
         return result
 
     def _type(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """As in x.type(torch.cuda.FloatTensor)."""
-        if args and getattr(args[0], "is_cuda", False) is True:
-            return self._to(Tensor.to, x, META, args[0].dtype)
+        """As in x.type(torch.cuda.FloatTensor), and x.type(y.type())."""
+        if not (args or kwargs):
+            return func(x).replace(".meta.", "." if self._on_host(x) else ".cuda.")
+        kind: Any = args[0] if args else None
+        if isinstance(kind, str) and kind.startswith("torch.cuda."):
+            kind = getattr(torch.cuda, kind.removeprefix("torch.cuda."))
+        if getattr(kind, "is_cuda", False) is True:
+            return self._to(Tensor.to, x, META, kind.dtype)
         return func(x, *args, **kwargs)
+
+    def _item(self, func: Any, x: Tensor) -> Any:
+        """Most integers that are read back are counts for a log, such as of right answers."""
+        try:
+            return func(x)
+        except UnknownValue:
+            with unobserved():
+                as_float = torch.empty((), device=META)
+            return UnknownInteger(func(as_float))
+
+    def _to_list(self, func: Any, x: Tensor) -> Any:
+        try:
+            return self._read(func, x)
+        except UnknownValue:
+            with unobserved():
+                one = self._recorder.assumed_values(torch.empty((), device=META)).item()
+            return _nested(UnknownInteger(one), x.shape)
 
     def _split(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         """C++ reads the positions by their address."""
         if len(args) > 1 and isinstance(args[1], Tensor) and args[1].is_meta:
             args = (args[0], self._real(args[1]), *args[2:])
         return func(*args, **kwargs)
+
+
+def _nested(value: object, sizes: Sequence[int]) -> Any:
+    return [_nested(value, sizes[1:]) for _ in range(sizes[0])] if sizes else value
 
 
 def _new(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -175,38 +202,21 @@ def _loading(load: Callable[..., Any], loader: Any) -> Any:
         return load(loader)
 
 
-class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, torch._C.Generator)
-
-
-def _generator_class() -> type:
-    """In place of `torch.Generator`, which only makes them for devices that are there."""
-    thread = threading.get_ident()
-
-    def new(_: type, device: Any = CPU) -> torch.Generator:
-        return torch._C.Generator(CPU if threading.get_ident() == thread else device)
-
-    return _AnyGenerator("Generator", (), {"__new__": new})
-
-
-def _is_available(is_available: Callable[[], bool]) -> bool:
-    """True for the program, and for `save_on_cpu`, which asks before it pins memory.
+def _one_gpu(answer: bool | int, truth: Callable[[], Any]) -> Any:
+    """The `answer` for the program, and for `save_on_cpu`, which asks before it pins memory.
 
     Libraries get the truth, as they go on to use the driver, and remember the answer.
     """
     caller = calling_frame().f_globals.get("__name__")
-    return caller == "torch.autograd.graph" or not is_library(caller) or is_available()
+    return answer if caller == "torch.autograd.graph" or not is_library(caller) else truth()
 
 
 @contextlib.contextmanager
 def tensors_as_on_cuda(recorder: Recorder, state: ProgramState) -> Iterator[None]:
     with (
         in_this_thread(torch.UntypedStorage, "resize_", lambda *args: _resize(recorder, *args)),
-        in_this_thread(torch.cuda, "is_available", _is_available),
-        mock.patch.object(torch, "Generator", _generator_class()),
-        # It would overwrite the user's checkpoint with tensors that have no data.
-        replaced(torch, "save", lambda *_, **__: recorder.note(_NOT_SAVED)),
+        in_this_thread(torch.cuda, "is_available", functools.partial(_one_gpu, True)),
+        in_this_thread(torch.cuda, "device_count", functools.partial(_one_gpu, 1)),
         in_this_thread(DataLoader, "__iter__", _loading),
         in_this_thread(_BaseDataLoaderIter, "__next__", _loading),
         recorder.streams.in_place_of_cudas(),
