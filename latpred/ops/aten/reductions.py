@@ -58,6 +58,14 @@ def scan(call: AtenCall) -> Match:
     return found._replace(stands_for="a scan")
 
 
+@rule("aten::histc(x)", wrapper=True)
+def histogram(call: AtenCall) -> list[Match]:
+    """The bins are zeroed, and one pass over the values adds to them."""
+    x, bins = call.tensor("x"), result(call)
+    counting = moving(call, "strided", x, numel=x.numel, bytes_in=x.bytes, bytes_out=bins.bytes)
+    return [filling(call, bins), counting._replace(stands_for="a histogram")]
+
+
 @rule("aten::sort(x)")
 def sort(call: AtenCall) -> list[Match]:
     """A radix sort passes over the keys and indices in two launches for each byte of a key."""

@@ -29,6 +29,7 @@ class Invocation(NamedTuple):
     flops: float = 0.0  # as torch counts them, for an operator with no rule
     pointwise: bool = False  # as torch tags it, for the same
     stand_in: tuple[Kernel, ...] | None = None  # its kernels, where no rule gives them
+    tf32: bool | None = None  # torch's switch for it, where that was not at its default
 
 
 class Node(NamedTuple):

@@ -23,7 +23,7 @@ Kernels = tuple[Kernel, ...]
 
 
 def tf32_choice(gpu: GpuSpec, *, asked: bool) -> bool | None:
-    """What to tell the rules: True if asked for, else torch's default; False without TF32."""
+    """What to tell the rules: True if asked for, None as traced, False without TF32."""
     return (asked or None) if gpu.supports("tf32") else False
 
 
@@ -81,6 +81,7 @@ def _matches(call: Invocation, tf32: bool | None) -> list[Match]:
     if call.pointwise and not find_rule(call.operator):
         named = {str(at): value for at, value in enumerate(call.args)}
         return [elementwise.pointwise(AtenCall(call.operator, named, (), call.outputs))]
+    tf32 = call.tf32 if tf32 is None else tf32
     return lower(call.operator, call.args, outputs=call.outputs, tf32=tf32)
 
 

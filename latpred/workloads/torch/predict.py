@@ -31,8 +31,8 @@ from latpred.workloads.torch.variants import MAX_MICRO_BATCHES, Program, Variant
 
 _AUTOCAST_DTYPES = ("bf16", "fp16")
 _IN_FP32 = (
-    "The module is in fp32, priced with TF32 off but for convolutions; dtype='bf16' prices it as "
-    "cast."
+    "The module is in fp32, which by default uses TF32 only for convolutions; dtype='bf16' prices "
+    "it as cast."
 )
 
 
@@ -233,7 +233,7 @@ def predict_step(
         train: True is the forward pass in training mode, the loss, the backward pass and the
             optimizer. False is the forward pass in eval mode, without gradients.
         autocast: "bf16", "fp16" or torch's dtype, to run under `torch.autocast`.
-        tf32: Lets fp32 matmuls use TF32. Convolutions do so anyway, as in torch.
+        tf32: Lets all fp32 matmuls use TF32. Otherwise each call follows torch's own switches.
         optimizer: "adamw_fused", "adamw" (foreach, torch's default), "adamw_loop" (one tensor at
             a time, which `fused=False` selects), "sgd" (with momentum), "sgd_fused", "adamw_8bit"
             (bitsandbytes'), "adafactor", "muon" (with AdamW for embeddings, the head and vectors)

@@ -18,6 +18,7 @@ from latpred.workloads.doubts import doubts
 from latpred.workloads.result import fields_of
 from latpred.workloads.torch.advice import advise
 from latpred.workloads.torch.fit_advice import TIGHT_SHARE, advise_to_fit
+from latpred.workloads.torch.garbage import without_full_collections
 from latpred.workloads.torch.graph import FORWARD, OPTIMIZER
 from latpred.workloads.torch.prediction import StepPrediction
 from latpred.workloads.torch.step import Choices, TorchStep
@@ -27,6 +28,7 @@ _NO_PRODUCTS = ("elementwise", "collective")
 _LEAST_DTYPE_SHARE = 0.01
 
 
+@without_full_collections()
 def summarise(
     step: TorchStep, choices: Choices, pricer: Pricer, variants: Variants | None = None
 ) -> StepPrediction:

@@ -25,7 +25,7 @@ def explained(name: str, what: str, recorder: Recorder) -> Iterator[None]:
     except UnknownValue as error:
         raise QueryError(
             f"{name} depends on the values in its tensors ({error}{_where(error)}), which a trace "
-            "without weights lacks. Trace its parts, or use predict_model."
+            "without weights lacks. Trace its parts, or for a language model use predict_model."
         ) from error
     except QueryError as error:
         raise QueryError(f"{name} cannot be traced: {str(error).rstrip('.')}.") from error

@@ -131,3 +131,20 @@ def plain(value: Any, describe_tensor: Callable[[torch.Tensor], Tensor]) -> Any:
     if isinstance(value, list | tuple):
         return tuple(plain(item, describe_tensor) for item in value)
     return value if isinstance(value, int | float | None) else str(value)
+
+
+def tf32_switch(operator: str, inputs: list[torch.Tensor]) -> bool | None:
+    """True if torch lets fp32 matmuls use TF32 just now, and False if it forbids it to cuDNN."""
+    if not inputs or inputs[0].dtype is not torch.float32:
+        return None
+    cudnn = torch.backends.cudnn
+    for kind in ("conv", "rnn"):
+        if kind in operator:
+            return None if _allows_tf32(getattr(cudnn, kind, cudnn), cudnn) else False
+    return _allows_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul) or None
+
+
+def _allows_tf32(newer: Any, older: Any) -> bool:
+    """From torch 2.9 there is a newer switch. Once that is set, reading the older one raises."""
+    precision = getattr(newer, "fp32_precision", None)
+    return bool(older.allow_tf32 if precision is None else precision == "tf32")

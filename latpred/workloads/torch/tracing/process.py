@@ -22,7 +22,6 @@ from latpred.workloads.torch.tracing.shadows import CPU, META
 
 _NOT_SAVED = "The program calls torch.save. The trace wrote nothing, and does not count its time."
 _OTHER_THREAD = "The program gives work to another thread, which is not traced or counted."
-_TF32_IS_ON = "TF32 is switched on in torch, but matmuls are priced in it only if tf32=True."
 
 
 @contextlib.contextmanager
@@ -82,13 +81,6 @@ def _generator_class() -> type:
     return _AnyGenerator("Generator", (), {"__new__": new})
 
 
-def _allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    # Once the newer switch has been set, reading the older one raises.
-    precision = getattr(matmul, "fp32_precision", None)
-    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
-
-
 @contextlib.contextmanager
 def watched(note: Callable[[str], None]) -> Iterator[None]:
     hand_over = functools.partial(_hand_over, note)
@@ -102,5 +94,3 @@ def watched(note: Callable[[str], None]) -> Iterator[None]:
         in_this_thread(ThreadPoolExecutor, "submit", hand_over),
     ):
         yield
-    if _allows_tf32():
-        note(_TF32_IS_ON)

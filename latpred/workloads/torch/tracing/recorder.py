@@ -173,6 +173,7 @@ class Recorder(TorchDispatchMode):
             live_calls.count_flops(func, args, kwargs, result),
             pointwise=torch.Tag.pointwise in func.tags,
             stand_in=stand_in,
+            tf32=live_calls.tf32_switch(func._schema.name, inputs),
         )
         reads = tuple(map(self._access, tensors_in(operands)))
         for tensor in mutated:

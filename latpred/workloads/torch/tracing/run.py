@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import inspect
 import threading
 import types
@@ -19,6 +18,7 @@ from torch.nn import Module
 
 from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
+from latpred.workloads.torch.garbage import without_full_collections
 from latpred.workloads.torch.graph import Graph, Node
 from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.tracing import losses, process, quantised
@@ -41,7 +41,6 @@ _SETTING_TYPES = (int, float, str, torch.dtype)
 # What transformers' decorators take from **kwargs.
 _READ_FROM_KWARGS = ("use_cache", "return_dict", "output_attentions", "output_hidden_states")
 _MOST_CHECKS = 16  # of the data that may stop a program, each of which costs another attempt
-_NEVER = 2**31 - 1  # as a threshold of the garbage collector
 _IDLE_GRADIENTS = (
     "The function runs with gradients on, so it keeps activations for a backward pass that it "
     "never runs. For inference, put it under torch.no_grad()."
@@ -87,17 +86,6 @@ def meta_output(module: Any, kwargs: dict[str, Any]) -> Any:
             return module(**inputs)
 
 
-@contextlib.contextmanager
-def _without_full_collections() -> Iterator[None]:
-    """Each would walk all the nodes so far in vain. The program's young cycles are still freed."""
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, middle, old)
-
-
 def _finished(output: Any) -> Any:
     """A generator, as one that streams tokens, does its work only as it is read."""
     if isinstance(output, types.CoroutineType):
@@ -141,7 +129,7 @@ class _Run:
         what = "training step" if train else "step" if self.as_written else "forward pass"
         with (
             _ONE_AT_A_TIME,
-            _without_full_collections(),
+            without_full_collections(),
             explained(self.name, what, self.recorder),
             unset_fake_temporarily(),
             torch.inference_mode(False),

@@ -284,13 +284,31 @@ def test_work_on_another_thread_is_pointed_out():
     assert any("another thread" in note for note in predict(program).notes)
 
 
-def test_torchs_switch_for_tf32_is_pointed_out():
-    assert not any("TF32 is switched" in note for note in predict(mlp()).notes)
-    torch.backends.cuda.matmul.allow_tf32 = True
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("gpu", "expected"),
+    [("H100", ["fp32", "tf32", "tf32", "fp32"]), ("V100", ["fp32", "fp32", "fp32", "fp32"])],
+)
+def test_each_call_follows_torchs_switches_for_tf32(gpu, expected, compiled):
+    def switch(matmul, cudnn):
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = matmul, cudnn
+
+    def program(x, images):
+        results = []
+        for size, matmul in [(64, False), (128, True)]:
+            switch(matmul, cudnn=not matmul)
+            results += [x[:size] @ x, torch.conv2d(images, images.new_empty(size, 32, 3, 3))]
+        return results
+
+    inputs = torch.empty(256, 256, device="meta"), torch.empty(8, 32, 16, 16, device="meta")
     try:
-        assert any("TF32 is switched" in note for note in predict(mlp()).notes)
+        ops = latpred.predict_step(program, inputs, gpu=gpu, compiled=compiled).ops
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = False
+        switch(matmul=False, cudnn=True)
+    products = ops[ops["op"].isin(["gemm", "conv2d"])]
+    products = products.assign(size=products["M"].fillna(products["c_out"]))
+    in_order = products.sort_values(["size", "op"], ascending=[True, False])
+    assert in_order["dtype"].tolist() == expected
 
 
 def test_a_program_that_times_itself_and_asks_for_types_by_name():

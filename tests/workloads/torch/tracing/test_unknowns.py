@@ -135,3 +135,9 @@ def test_a_draw_and_a_diagonal_take_as_long_as_their_passes_over_memory(function
     result, h100_bytes_per_ms = step(function, meta(*sizes)), 3.35e9
     least_ms = passes * 4 * 16384**2 / h100_bytes_per_ms
     assert 0.95 < result.gpu_time_ms / least_ms < 1.3 and not noted(result, "not modelled")
+
+
+def test_a_histogram_zeroes_its_bins_and_reads_its_values_once():
+    result = step(lambda x: torch.histc(x, 64, 0, 1), meta(2**20))
+    assert sorted(result.ops["bytes"]) == [4 * 64, 4 * 64 + 4 * 2**20]
+    assert not noted(result, "not modelled")
