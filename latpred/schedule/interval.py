@@ -11,13 +11,13 @@ from latpred.predicting.prediction import Prediction
 
 # `benchmarks/totals.py --update` sizes these six on real runs, and writes them here.
 # The correlation of two distinct kernels' errors, if they are of one op and if they are not.
-SHARED_IN_OP = 0.18
+SHARED_IN_OP = 0.19
 SHARED_ACROSS_OPS = 0.00
 # A workload's own error, which none of its kernels has, as a factor each way.
-TORCH_FACTOR = 1.11  # a step does not launch quite the kernels that are listed
-OTHER_VENDOR_FACTOR = 1.36  # another vendor's libraries run a traced program with other kernels
+TORCH_FACTOR = 1.10  # a step does not launch quite the kernels that are listed
+OTHER_VENDOR_FACTOR = 1.39  # another vendor's libraries run a traced program with other kernels
 ENGINE_FACTOR = 1.34  # an engine fuses and schedules its kernels in ways of its own
-BURST_FACTOR = 8.04  # on the share of requests that arrive in bursts, which only TTFT feels
+BURST_FACTOR = 7.99  # on the share of requests that arrive in bursts, which only TTFT feels
 
 # The mean square of a normal error, in units of the end of its 90% interval.
 _MEAN_SQUARE = statistics.NormalDist().inv_cdf(0.95) ** -2
