@@ -11,7 +11,7 @@ from latpred.core.hardware import Hardware, Value
 from latpred.ops import formula_parts, masks
 from latpred.ops.base import Constant, Constants, Cost, CostModel, Shape, changed
 
-_CUDNN_FIRST_FAMILIES = ("9.0", "10.0")
+CUDNN_FIRST_FAMILIES = ("9.0", "10.0")
 _BEFORE_FLASH = ("6.", "7.")
 _STEP = 64  # of the other side, which a block takes at a time
 _DECODE_ROWS = 16.0
@@ -23,7 +23,7 @@ def torch_choice(spec: GpuSpec, dtype: str, *, mask: bool = False, cached: bool 
     """The backend that torch 2.11 picks. `cached` is several causal queries that read a cache."""
     if DTYPES[dtype].element_bytes > 2 or spec.family.startswith(_BEFORE_FLASH):
         return "efficient"
-    if spec.family in _CUDNN_FIRST_FAMILIES and not cached:
+    if spec.family in CUDNN_FIRST_FAMILIES and not cached:
         return "cudnn"
     return "efficient" if mask else "flash"
 

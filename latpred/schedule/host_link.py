@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from latpred.core.gpu_spec import GpuSpec
-from latpred.predicting.prediction import Prediction
+from latpred.predicting.prediction import Bound
 from latpred.schedule.interval import Interval
 from latpred.schedule.kernel import Kernel
 
@@ -25,24 +25,11 @@ def host_link_gbs(gpu: GpuSpec) -> float:
     return _PCIE_4_GBS if gpu.supports("bf16") else _PCIE_3_GBS
 
 
-def host_copy(kernel: Kernel, gpu: GpuSpec) -> Prediction:
+def host_copy(kernel: Kernel, gpu: GpuSpec) -> tuple[Interval, Bound]:
     """The time of a kernel whose `pricing` is "link"."""
     rate_gbs = _PINNED_SHARE * host_link_gbs(gpu)
     if not dict(kernel.shape)["pinned"]:
         rate_gbs = min(rate_gbs, _PAGEABLE_GBS)
     moving_ms = kernel.bytes / rate_gbs / 1e6
-    return Prediction(
-        *Interval.around(_FLOOR_MS + moving_ms, _SPREAD),
-        op=kernel.op,
-        gpu=gpu.id,
-        dtype=kernel.dtype,
-        source="model",
-        support="unseen",
-        in_range=True,
-        notes=[],
-        flops=0.0,
-        bytes=kernel.bytes,
-        intensity=0.0,
-        bound="memory" if moving_ms > _FLOOR_MS else "launch",
-        tile=None,
-    )
+    bound: Bound = "memory" if moving_ms > _FLOOR_MS else "launch"
+    return Interval.around(_FLOOR_MS + moving_ms, _SPREAD), bound

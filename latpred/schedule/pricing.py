@@ -15,7 +15,7 @@ from latpred.core.locks import cached_property
 from latpred.errors import QueryError
 from latpred.ops.formula_parts import baseline_us
 from latpred.ops.sdpa import torch_choice
-from latpred.predicting.prediction import Prediction, bound_of
+from latpred.predicting.prediction import Bound, Prediction, bound_of
 from latpred.predicting.predictor import Predictor, default_predictor, load, predict_on_gpu
 from latpred.schedule.host_link import host_copy
 from latpred.schedule.interval import Interval, Part, parts_of
@@ -118,9 +118,9 @@ class Pricer:
     def answer(self, kernel: Kernel) -> Prediction:
         """The prediction for one call of the kernel."""
         if kernel.pricing in ("bandwidth", "flops"):
-            return _roofline(kernel, self.gpu)
+            return _unmodelled(kernel, self.gpu, *_roofline(kernel, self.gpu))
         if kernel.pricing == "link":
-            return host_copy(kernel, self.gpu)
+            return _unmodelled(kernel, self.gpu, *host_copy(kernel, self.gpu))
         if kernel.upcast:
             return self._upcast(kernel)
         if kernel.configs:
@@ -171,7 +171,7 @@ class Pricer:
         return dataclasses.replace(one, support="unseen") if one.support == "seen" else one
 
 
-def _roofline(kernel: Kernel, gpu: GpuSpec) -> Prediction:
+def _roofline(kernel: Kernel, gpu: GpuSpec) -> tuple[Interval, Bound]:
     memory_ms = kernel.bytes / gpu.mem_bw_gbs / 1e6
     dtype = DTYPES.get(kernel.dtype)
     fast = dtype and dtype.tensor_cores and not dtype.quantised and gpu.supports(kernel.dtype)
@@ -182,18 +182,23 @@ def _roofline(kernel: Kernel, gpu: GpuSpec) -> Prediction:
     slowest_ms = max(kernel.flops, kernel.most_flops) / flops_per_ms / _POOR_PEAK_SHARE
     if kernel.pricing == "bandwidth":
         slowest_ms = max(slowest_ms, _UNKNOWN_SLOWDOWN * time_ms)
+    bound = bound_of(1e3 * time_ms, 1e3 * compute_ms, 1e3 * memory_ms, usual_floor_us=0.0)
+    return Interval.around(time_ms, _ROOFLINE_SPREAD).including(slowest_ms), bound
+
+
+def _unmodelled(kernel: Kernel, gpu: GpuSpec, interval: Interval, bound: Bound) -> Prediction:
     return Prediction(
-        *Interval.around(time_ms, _ROOFLINE_SPREAD).including(slowest_ms),
+        *interval,
         op=kernel.op,
         gpu=gpu.id,
         dtype=kernel.dtype,
         source="model",
         support="unseen",
-        in_range=False,
+        in_range=kernel.pricing == "link",  # whose rule holds at any size
         notes=[],
         flops=kernel.flops,
         bytes=kernel.bytes,
         intensity=kernel.flops / kernel.bytes if kernel.bytes else 0.0,
-        bound=bound_of(1e3 * time_ms, 1e3 * compute_ms, 1e3 * memory_ms, usual_floor_us=0.0),
+        bound=bound,
         tile=None,
     )

@@ -34,7 +34,7 @@ def reduction(call: AtenCall) -> Match:
 
 @rule("aten::logsumexp(x, dim)", wrapper=True)
 def logsumexp(call: AtenCall) -> list[Match]:
-    """The maximum, the exponential of what is left, its sum, and four small kernels around them."""
+    """The maximum, the exponential of what is left, its sum, and five small kernels around them."""
     x, total = call.tensor("x"), result(call)
     whole = [mapping(call, [x, total], x.packed(), "strided"), mapping(call, [x], x.packed())]
     return [reduction(call), *whole, reduction(call), *[mapping(call, [total], total)] * 5]

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
+from latpred.ops.sdpa import CUDNN_FIRST_FAMILIES
 
 Answer = TypeVar("Answer", bound=Hashable)
 
@@ -36,7 +37,7 @@ def card_of(gpu: GpuSpec) -> Card:
         gpu,
         tensor_cores=not family.startswith(("5.", "6.")),
         has_flash=not family.startswith(("5.", "6.", "7.", *_BEFORE_AOTRITON)),
-        prefers_cudnn=family in ("9.0", "10.0"),
+        prefers_cudnn=family in CUDNN_FIRST_FAMILIES,
         hopper=family == "9.0",
         small_sm=family in ("8.6", "8.7", "8.9", "12.0"),
         rocm=gpu.vendor == "amd",

@@ -14,7 +14,7 @@ from itertools import accumulate
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from latpred.workloads.torch.graph import BACKWARD, Graph, Node
+from latpred.workloads.torch.graph import BACKWARD, Graph, Node, first_value
 from latpred.workloads.torch.primitives import Decomposer, Kind, Primitive, Reads
 
 _MOST_INLINED_READS = 4  # for a value with several users: Inductor's realize_reads_threshold
@@ -58,7 +58,7 @@ def plan(graph: Graph, nodes: Sequence[Node]) -> Plan:
 
     # Each value lives from the kernel that writes it to the last that reads it.
     made = {decomposer.canonical(write.value) for node in nodes for write in node.writes}
-    origins = {value: _origin(value, graph.overwrites) for value in made | kept}
+    origins = {value: first_value(value, graph.overwrites) for value in made | kept}
     lasting = {origins[value] for value in kept} - made  # weights, and state from earlier steps
     changes, gradients = [0] * (len(groups) + 1), [0] * (len(groups) + 1)
     alive: set[int] = set()
@@ -77,13 +77,6 @@ def plan(graph: Graph, nodes: Sequence[Node]) -> Plan:
     resident = graph.final_bytes - sum(sizes[x] for x in kept & made if origins[x] not in lasting)
     levels = list(accumulate(changes))
     return Plan(kernels, resident + max(levels), sum(gradients[: levels.index(max(levels)) + 1]))
-
-
-def _origin(value: int, overwrites: dict[int, int]) -> int:
-    """The first value of its allocation."""
-    while value in overwrites:
-        value = overwrites[value]
-    return value
 
 
 def _inline(primitives: list[Primitive], sizes: list[int], kept: set[int]) -> list[Primitive]:

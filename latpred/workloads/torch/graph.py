@@ -12,6 +12,13 @@ from latpred.schedule.launches import COMPUTE
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 
 
+def first_value(value: int, overwrites: dict[int, int]) -> int:
+    """What its allocation held before any write in place."""
+    while value in overwrites:
+        value = overwrites[value]
+    return value
+
+
 class Access(NamedTuple):
     """A call's use of a value: the contents of one allocation, between two writes to it."""
 

@@ -15,8 +15,6 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.ops.query import check_dtype
 from latpred.schedule.pricing import PredictorLike, Pricer
-from latpred.workloads.doubts import unpriced
-from latpred.workloads.torch.cards import card_of
 from latpred.workloads.torch.graph import Graph
 from latpred.workloads.torch.launches import LAUNCH_US
 from latpred.workloads.torch.lowering import with_quantised_linears
@@ -26,8 +24,8 @@ from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.stand_ins import check_stand_ins
 from latpred.workloads.torch.step import Choices, TorchStep
 from latpred.workloads.torch.summary import summarise
-from latpred.workloads.torch.traces import Traces
-from latpred.workloads.torch.variants import MAX_MICRO_BATCHES, Program, Variants
+from latpred.workloads.torch.traces import Program, Traces
+from latpred.workloads.torch.variants import MAX_MICRO_BATCHES, Variants
 
 _AUTOCAST_DTYPES = ("bf16", "fp16")
 _IN_FP32 = (
@@ -42,7 +40,7 @@ class TracedStep:
     def __init__(self, traces: Traces) -> None:
         self._traces = traces
         self._is_compiled = bool(traces.program and _is_compiled(traces.program.module))
-        self._variants = Variants(traces.program, _retrace) if traces.program else None
+        self._variants = traces.program and Variants(traces.program, traces.stored_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_variants": None}  # they hold the program, and few programs pickle
@@ -69,7 +67,6 @@ class TracedStep:
         if graph.autocast:
             check_dtype(spec, graph.autocast)
         result = summarise(step, choices, Pricer(spec, "torch", predictor), self._variants)
-        result.notes[:0] = unpriced(result.ops)
         result.notes.extend(_choice_notes(graph, choices, spec, result.host_bound))
         return result
 
@@ -80,19 +77,6 @@ def _is_compiled(program: Any) -> bool:
     wrapped = hasattr(program, "_orig_mod") or "_torchdynamo_orig_callable" in marks
     disabled = marks.get("_torchdynamo_disable")
     return (wrapped and not disabled) or marks.get("_compiled_call_impl") is not None
-
-
-def _retrace(program: Program) -> Callable[[GpuSpec], TorchStep]:
-    """It is traced when a card first asks for it."""
-    made: list[Traces] = []
-
-    def on(gpu: GpuSpec) -> TorchStep:
-        if not made:
-            made.append(Traces(program, [gpu]))
-        made[0].add(card_of(gpu))
-        return made[0].on(gpu)
-
-    return on
 
 
 def _choice_notes(graph: Graph, choices: Choices, gpu: GpuSpec, host_bound: bool) -> Iterator[str]:
@@ -113,9 +97,7 @@ def _choice_notes(graph: Graph, choices: Choices, gpu: GpuSpec, host_bound: bool
 
 def with_stored_weights(traced: TracedStep, stored_bytes: float) -> TracedStep:
     """The same step, with its weights kept in a format that was not traced."""
-    stored = TracedStep(traced._traces.with_stored_bytes(stored_bytes))
-    stored._variants = stored._variants and stored._variants.with_stored_bytes(stored_bytes)
-    return stored
+    return TracedStep(traced._traces.with_stored_bytes(stored_bytes))
 
 
 def _checked(choices: Choices) -> Choices:
@@ -157,21 +139,6 @@ def trace_step(
     if gpus is not None and not (isinstance(gpus, list | tuple) and gpus):
         raise QueryError(f"gpus must be a list of one or more cards, not {gpus!r}.")
     specs = list(map(resolve_gpu, gpus or ()))
-    options = train, autocast, loss, micro_batches, stand_ins, installed_kernels
-    return TracedStep(Traces(_program(module, args, kwargs, *options), specs))
-
-
-def _program(
-    module: Any,
-    args: Any,
-    kwargs: Mapping[str, Any] | None,
-    train: bool,
-    autocast: object,
-    loss: Callable[[Any], Any] | None,
-    micro_batches: int,
-    stand_ins: object,
-    installed_kernels: bool,
-) -> Program:
     _check_flags(train=train, installed_kernels=installed_kernels)
     dtype = None if autocast is None else resolve_dtype(autocast)
     if dtype is not None and dtype not in _AUTOCAST_DTYPES:
@@ -198,7 +165,8 @@ def _program(
         installed_kernels=bool(installed_kernels),
         stand_ins=check_stand_ins(stand_ins),
     )
-    return Program(module, inputs, dict(kwargs or {}), settings, micro_batches)
+    program = Program(module, inputs, dict(kwargs or {}), settings, micro_batches)
+    return TracedStep(Traces(program, specs))
 
 
 def predict_step(
@@ -252,8 +220,18 @@ def predict_step(
     """
     spec = resolve_gpu(gpu)  # a mistake should not wait for the trace
     choices = _checked(Choices(tf32, optimizer, compiled, cuda_graphs, launch_us))
-    options = train, autocast, loss, micro_batches, stand_ins, installed_kernels
-    traced = TracedStep(Traces(_program(module, args, kwargs, *options), [spec]))
+    traced = trace_step(
+        module,
+        args,
+        kwargs,
+        train=train,
+        autocast=autocast,
+        loss=loss,
+        micro_batches=micro_batches,
+        stand_ins=stand_ins,
+        installed_kernels=installed_kernels,
+        gpus=[spec],
+    )
     return traced.predict(spec, **choices._asdict(), predictor=predictor)
 
 
@@ -295,7 +273,6 @@ def predict_module(
         graph = with_quantised_linears(graph, quantised)
     choices = Choices(tf32=asked == "tf32")
     result = summarise(TorchStep(graph), choices, Pricer(spec, backend, predictor))
-    result.notes[:0] = unpriced(result.ops)
     if not asked and graph.dtype == "fp32":
         result.notes.append(_IN_FP32)
     return dataclasses.replace(result, dtype=asked or graph.dtype)

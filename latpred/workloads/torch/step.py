@@ -50,11 +50,16 @@ class TorchStep:
             self._plans[compiled] = [fusion.plan(self.graph, nodes) for nodes in passes]
         return self._plans[compiled]
 
-    def _compiled_peak(self, compiled: bool) -> fusion.Plan | None:
-        """A plan frees each value after its last use, which eager code may not."""
+    @cached_property
+    def _is_mostly_compiled(self) -> bool:
+        """By the program itself."""
         inside = sum(node.compiled for node in self.graph.nodes)
         eager = sum(not node.compiled and node.phase != OPTIMIZER for node in self.graph.nodes)
-        if compiled or inside > eager:
+        return inside > eager
+
+    def _compiled_peak(self, compiled: bool) -> fusion.Plan | None:
+        """A plan frees each value after its last use, which eager code may not."""
+        if compiled or self._is_mostly_compiled:
             return max(self._fusions(compiled), key=lambda plan: plan.peak_bytes)
         return None
 

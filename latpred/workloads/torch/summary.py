@@ -14,7 +14,7 @@ from latpred.schedule.ops_table import ops_table
 from latpred.schedule.pricing import Pricer, Prices
 from latpred.schedule.simulate import is_host_bound, simulate
 from latpred.schedule.timeline import Timeline
-from latpred.workloads.doubts import doubts
+from latpred.workloads.doubts import doubts, unpriced
 from latpred.workloads.result import fields_of
 from latpred.workloads.torch.advice import advise
 from latpred.workloads.torch.fit_advice import TIGHT_SHARE, advise_to_fit
@@ -76,6 +76,7 @@ def summarise(
         optimizer=choices.optimizer,
         compiled=choices.compiled,
         notes=[
+            *unpriced(ops),
             *_memory_notes(fit),
             *prices.own_shares.notes(),
             *doubts(ops, gpu.id),

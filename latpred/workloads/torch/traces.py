@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from latpred.core.catalog import resolve_gpu
@@ -15,9 +15,19 @@ from latpred.schedule.kernel import Kernel
 from latpred.schedule.launches import Schedule
 from latpred.workloads.torch.cards import USUAL_GPUS, Card, Target, card_of
 from latpred.workloads.torch.graph import Graph, Node
+from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.step import Choices, TorchStep
 from latpred.workloads.torch.tracing import trace
-from latpred.workloads.torch.variants import Program
+
+
+class Program(NamedTuple):
+    """All that a trace is made from."""
+
+    module: Any  # or a function
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    settings: TraceSettings
+    micro_batches: int
 
 
 class _Trace(NamedTuple):
@@ -49,7 +59,7 @@ class Traces:
         self.program: Program | None = program
         self._traces: list[_Trace] = []
         self._steps: dict[object, TorchStep] = {}
-        self._stored_bytes: float | None = None
+        self.stored_bytes: float | None = None
         for card in map(card_of, gpus or map(resolve_gpu, USUAL_GPUS)):
             for compiled in (False, True) if gpus or self._can_run(card) else ():
                 self.add(card, compiled)
@@ -77,15 +87,15 @@ class Traces:
             )
         return self._steps[key]
 
-    def with_stored_bytes(self, stored_bytes: float) -> Traces:
+    def with_stored_bytes(self, stored_bytes: float | None) -> Traces:
         """The same, with the weights kept in a format that is not traced."""
         stored = Traces.__new__(Traces)
-        vars(stored).update(vars(self), _steps={}, _stored_bytes=stored_bytes)
+        vars(stored).update(vars(self), _steps={}, stored_bytes=stored_bytes)
         return stored
 
     def _graph(self, traced: _Trace, card: Card) -> Graph:
         graph = _with_backends(traced, card)
-        stored_bytes = self._stored_bytes or graph.stored_bytes
+        stored_bytes = self.stored_bytes or graph.stored_bytes
         return dataclasses.replace(graph, stored_bytes=stored_bytes)
 
     def _can_run(self, card: Card) -> bool:

@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
-from latpred.workloads.torch.settings import TraceSettings
+from latpred.workloads.torch.cards import card_of
 from latpred.workloads.torch.step import TorchStep
+from latpred.workloads.torch.traces import Program, Traces
 
 MAX_MICRO_BATCHES = 256
-
-
-class Program(NamedTuple):
-    """All that a trace is made from."""
-
-    module: Any  # or a function
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    settings: TraceSettings
-    micro_batches: int
 
 
 class Variant(NamedTuple):
@@ -34,21 +23,12 @@ class Variant(NamedTuple):
     micro_batches: int | None = None
 
 
-Retrace = Callable[[Program], Callable[[GpuSpec], TorchStep]]
-
-
 class Variants:
     """It traces each variant at most once, for any number of GPUs."""
 
-    def __init__(
-        self, program: Program, retrace: Retrace, stored_bytes: float | None = None
-    ) -> None:
-        self.program, self._retrace, self._stored_bytes = program, retrace, stored_bytes
-        self._traced: dict[Variant, Callable[[GpuSpec], TorchStep]] = {}
-
-    def with_stored_bytes(self, stored_bytes: float) -> Variants:
-        """The same, with the weights kept in a format that is not traced."""
-        return Variants(self.program, self._retrace, stored_bytes)
+    def __init__(self, program: Program, stored_bytes: float | None) -> None:
+        self.program, self._stored_bytes = program, stored_bytes
+        self._traced: dict[Variant, Traces] = {}
 
     @property
     def bs(self) -> int:
@@ -68,14 +48,12 @@ class Variants:
         """None where the program does not run so, as when its loss holds a whole batch."""
         try:
             if variant not in self._traced:
-                self._traced[variant] = self._retrace(self._changed(variant))
-            step = self._traced[variant](gpu)
+                traces = Traces(self._changed(variant), [gpu])
+                self._traced[variant] = traces.with_stored_bytes(self._stored_bytes)
+            self._traced[variant].add(card_of(gpu))
+            return self._traced[variant].on(gpu)
         except QueryError:
             return None
-        if self._stored_bytes is None:
-            return step
-        graph = dataclasses.replace(step.graph, stored_bytes=self._stored_bytes)
-        return TorchStep(graph, step.micro_batches)
 
     def _changed(self, variant: Variant) -> Program:
         from latpred.workloads.torch.checkpointing import checkpointed_copy

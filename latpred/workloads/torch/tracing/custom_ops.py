@@ -20,7 +20,7 @@ from latpred.predicting.learned.own_op import OwnOp
 from latpred.schedule.kernel import Kernel
 from latpred.workloads.torch import stand_ins
 from latpred.workloads.torch.stand_ins import CustomCall, StandIns
-from latpred.workloads.torch.tracing.live_calls import describe, plain
+from latpred.workloads.torch.tracing.live_calls import by_name, describe, plain
 from latpred.workloads.torch.tracing.patches import in_this_thread
 from latpred.workloads.torch.tracing.shadows import CPU, META, tensors_in
 
@@ -104,9 +104,7 @@ class CustomOps:
         if self._bodies.get(func):
             self._called[func._schema.name] = None
             return ()
-        schema = func._schema.arguments
-        named = {each.name: kwargs.get(each.name, each.default_value) for each in schema}
-        named |= {each.name: value for each, value in zip(schema, args, strict=False)}
+        named = by_name(func, args, kwargs)
         return self.kernels(custom_call(func._schema.name, args, named))
 
     def _opened(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any] | None:

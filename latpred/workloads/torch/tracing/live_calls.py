@@ -40,7 +40,7 @@ def _described(sizes: torch.Size, dtype: torch.dtype, strides: tuple[int, ...]) 
     return Tensor(tuple(sizes), dtype_name(dtype), strides)
 
 
-def _storage_id(tensor: torch.Tensor) -> int:
+def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -113,7 +113,7 @@ def is_free(func: Any, inputs: list[torch.Tensor], written: list[torch.Tensor]) 
         return True
     if func._schema.is_mutable:
         return torch.Tag.inplace_view in func.tags
-    return {*map(_storage_id, written)} <= {*map(_storage_id, inputs)}
+    return {*map(storage_id, written)} <= {*map(storage_id, inputs)}
 
 
 def count_flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:

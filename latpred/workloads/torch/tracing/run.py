@@ -19,7 +19,7 @@ from torch.nn import Module
 from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
 from latpred.workloads.torch.garbage import without_full_collections
-from latpred.workloads.torch.graph import Graph, Node
+from latpred.workloads.torch.graph import Graph, Node, first_value
 from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.tracing import losses, process, quantised
 from latpred.workloads.torch.tracing.allocations import Role
@@ -219,11 +219,8 @@ class _Run:
         parameters = [each for each in weights if id(each) in listed]
         inputs = self._held[0]
 
-        def first_value(part: torch.Tensor) -> int:
-            value = allocations.of(part).value
-            while value in allocations.overwrites:
-                value = allocations.overwrites[value]
-            return value
+        def value_of(part: torch.Tensor) -> int:
+            return first_value(allocations.of(part).value, allocations.overwrites)
 
         elements: Counter[str] = Counter()
         for tensor in parameters or tensors_in(inputs):
@@ -243,8 +240,8 @@ class _Run:
             value_bytes=allocations.value_bytes,
             overwrites=allocations.overwrites,
             kept=kept,
-            weights={first_value(part): describe(part) for part in stored_parts(weights)},
-            parameters=frozenset(map(first_value, stored_parts(parameters))),
+            weights={value_of(part): describe(part) for part in stored_parts(weights)},
+            parameters=frozenset(map(value_of, stored_parts(parameters))),
             trained=[describe(local_part(each)) for each in self.training.trained.values()],
             updated=list(self.training.updated.values()),
             peak_bytes=usage.peak_bytes,

@@ -13,14 +13,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.tracing.installed.flash_attention import FlashAttention
 from latpred.workloads.torch.tracing.installed.scans import SUBSTITUTES
+from latpred.workloads.torch.tracing.patches import replaced
 from latpred.workloads.torch.tracing.recorder import Recorder
 
 # By the namespaces of their calls.
@@ -40,8 +39,7 @@ def installed_kernels(settings: TraceSettings, recorder: Recorder) -> Iterator[N
         return
     with contextlib.ExitStack() as stack:
         for owner, name, substitute in _substitutes(settings, recorder):
-            patched = _on_this_thread(substitute, getattr(owner, name))
-            stack.enter_context(mock.patch.object(owner, name, patched))
+            stack.enter_context(replaced(owner, name, substitute))
         yield
     called = {node.call.operator.partition("::")[0] for node in recorder.streams.nodes}
     if used := [package for namespace, package in _PACKAGES.items() if namespace in called]:
@@ -61,12 +59,3 @@ def _substitutes(
                     yield module, name, functools.partial(SUBSTITUTES[name], recorder)
     if not settings.tuned_attention:  # which is one fused kernel already
         yield from FlashAttention(settings, recorder).substitutes()
-
-
-def _on_this_thread(substitute: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
-    thread = threading.get_ident()
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (substitute if threading.get_ident() == thread else own)(*args, **kwargs)
-
-    return call

@@ -23,7 +23,7 @@ from latpred.workloads.torch import cards
 from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.tracing.attention import switches
 from latpred.workloads.torch.tracing.installed.launch import Call, Like, launch
-from latpred.workloads.torch.tracing.live_calls import dtype_name
+from latpred.workloads.torch.tracing.live_calls import dtype_name, storage_id
 from latpred.workloads.torch.tracing.recorder import Recorder
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -74,10 +74,6 @@ def _compute_dtype(dtype: torch.dtype) -> torch.dtype:
 def _backend_is_chosen() -> bool:
     """Whether the user has picked among torch's own kernels, as with `sdpa_kernel`."""
     return not switches().enabled >= {"flash", "efficient", "math"}
-
-
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 class FlashAttention:
@@ -136,7 +132,7 @@ class FlashAttention:
             pattern = pattern._replace(lengths=self._unpadded(asked.get("attention_mask")))
         placeholder = torch.empty((), dtype=dtype if eager else torch.bool, device="meta")
         placeholder = placeholder.expand(asked["batch_size"], 1, queries, kv_len)
-        self._placeholders[_storage(placeholder)] = placeholder, pattern
+        self._placeholders[storage_id(placeholder)] = placeholder, pattern
         return placeholder
 
     def _pattern(self, mask_function: Any) -> Pattern | None:
@@ -181,7 +177,7 @@ class FlashAttention:
         **named: Any,
     ) -> Any:
         mask = attention_mask
-        if known := self._placeholders.get(_storage(mask)) if isinstance(mask, Tensor) else None:
+        if known := self._placeholders.get(storage_id(mask)) if isinstance(mask, Tensor) else None:
             wants_more = named.get("output_attentions") or named.get("position_bias") is not None
             if not wants_more and max(query.shape[-1], value.shape[-1]) <= _MAX_HEAD_DIM:
                 return self._launch(query, key, value, known[1], named), None

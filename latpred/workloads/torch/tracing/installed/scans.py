@@ -28,13 +28,9 @@ _STATE_BYTES = 4
 _SELECTIVE_SCAN_FLOPS = 24
 
 
-def _bytes(x: Tensor) -> int:
-    return x.numel() * x.element_size()
-
-
 def _streaming(what: str, like: Tensor, reads: int, writes: int = 1) -> Kernel:
     """A kernel that reads and writes so many tensors of that size."""
-    moved = {"bytes_in": reads * _bytes(like), "bytes_out": writes * _bytes(like)}
+    moved = {"bytes_in": reads * like.nbytes, "bytes_out": writes * like.nbytes}
     shape: dict[str, Any] = {"numel": like.numel(), **moved, "pattern": "contiguous"}
     return as_op("", "elementwise", priced_dtype(describe(like)), shape, what)
 
@@ -154,8 +150,8 @@ def mamba2_block(
         backward=[*convolution, norm_backward, *scan.backward, *its_backward],
         saves_output=False,
         # The projection saves the norm's output, where the kernel saves its input: the same size.
-        scratch_bytes=scan.scratch_bytes + _bytes(mixed) + _bytes(values),
-        backward_scratch_bytes=scan.backward_scratch_bytes + 2 * _bytes(mixed),
+        scratch_bytes=scan.scratch_bytes + mixed.nbytes + values.nbytes,
+        backward_scratch_bytes=scan.backward_scratch_bytes + 2 * mixed.nbytes,
     )
     inputs = zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, rmsnorm_weight
     results = [Like((bs, seq, inner), zxbcdt.dtype)]
@@ -198,11 +194,11 @@ def selective_scan(
         pricing="bandwidth",
         remark="Not modelled: estimated from its arithmetic and its bytes.",
         flops=float(_SELECTIVE_SCAN_FLOPS * x.numel() * A.shape[-1]),
-        bytes=float(sum(_bytes(each) for each in (*inputs, x, z) if each is not None)),
+        bytes=float(sum(each.nbytes for each in (*inputs, x, z) if each is not None)),
     )
     # With a gate, it saves its output from before the gate.
     call = Call(
-        name, [kernel], [kernel] * _BACKWARD_SCANS, saved_bytes=0 if z is None else _bytes(x)
+        name, [kernel], [kernel] * _BACKWARD_SCANS, saved_bytes=0 if z is None else x.nbytes
     )
     results = Like(x.shape, x.dtype), Like((*x.shape[:2], A.shape[-1]), torch.float32)
     output, state = launch(recorder, call, inputs, *results)
@@ -225,12 +221,12 @@ def delta_rule(
     stands_for = "Kimi's delta attention" if g.dim() == key.dim() else ""
     chunked = value.shape[1] > 1
     states_bytes = chunked * _chunk_states_bytes(key, value, _DELTA_CHUNK, value.element_size())
-    scratch_bytes = states_bytes + _bytes(key) + 2 * _bytes(value)
+    scratch_bytes = states_bytes + key.nbytes + 2 * value.nbytes
     call = Call(
         f"fla::{'chunk' if chunked else 'fused_recurrent'}_gated_delta_rule",
         [_scan(key, value, stands_for)],
         _scan_backward(key, value),
-        saved_bytes=_bytes(value) // value.shape[3] * _DELTA_CHUNK,  # each chunk's solved triangle
+        saved_bytes=value.nbytes // value.shape[3] * _DELTA_CHUNK,  # each chunk's solved triangle
         scratch_bytes=scratch_bytes,
         backward_scratch_bytes=2 * scratch_bytes,
     )
