@@ -13,15 +13,20 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from latpred.errors import QueryError
 from latpred.workloads.torch.tracing.callers import calling_frame, is_library
 from latpred.workloads.torch.tracing.dispatch import is_gpu
 from latpred.workloads.torch.tracing.patches import in_this_thread, replaced
 from latpred.workloads.torch.tracing.program import unobserved
-from latpred.workloads.torch.tracing.shadows import CPU, META
+from latpred.workloads.torch.tracing.shadows import CPU, META, tensors_in
 
 _NOT_SAVED = "The program calls torch.save. The trace wrote nothing, and does not count its time."
-_OTHER_THREAD = "The program gives work to another thread, which is not traced or counted."
+_OTHER_THREAD = (
+    "it runs torch's operators on another thread, which a trace cannot follow. Run them on the "
+    "calling thread, with CUDA streams if they should overlap"
+)
 
 
 @contextlib.contextmanager
@@ -59,11 +64,31 @@ def _load(
         return load(file, CPU, *args, **kwargs)
 
 
-def _hand_over(note: Callable[[str], None], start: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Libraries have threads for their own ends, such as a progress bar."""
-    if not is_library(calling_frame().f_globals.get("__name__")):
-        note(_OTHER_THREAD)
-    return start(*args, **kwargs)
+class _OtherThreads(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Whether threads that the program starts do any of the GPU's work, as a logger does not."""
+
+    uses_gpu = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.uses_gpu |= not func.is_view and any(x.is_meta for x in tensors_in((args, kwargs)))
+        return func(*args, **(kwargs or {}))
+
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Entering a mode with `with` would also set flags that all threads share.
+        _push_mode(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _pop_mode()
+
+    def start(self, start: Any, thread: Any) -> None:
+        """Libraries have threads for their own ends, such as a progress bar or a pool's workers."""
+        if not is_library(calling_frame().f_globals.get("__name__")):
+            thread.run = functools.partial(self._run, thread.run)
+        start(thread)
+
+    def submit(self, submit: Any, pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return submit(pool, functools.partial(self._run, function), *args, **kwargs)
 
 
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
@@ -83,14 +108,16 @@ def _generator_class() -> type:
 
 @contextlib.contextmanager
 def watched(note: Callable[[str], None]) -> Iterator[None]:
-    hand_over = functools.partial(_hand_over, note)
+    others = _OtherThreads()  # type: ignore[no-untyped-call]
     with (
         mock.patch.object(torch, "Generator", _generator_class()),
         in_this_thread(torch, "set_default_device", _set_default_device),
         # It would overwrite the user's checkpoint with tensors that have no data.
         replaced(torch, "save", lambda *_, **__: note(_NOT_SAVED)),
         in_this_thread(torch, "load", _load),
-        in_this_thread(threading.Thread, "start", hand_over),
-        in_this_thread(ThreadPoolExecutor, "submit", hand_over),
+        in_this_thread(threading.Thread, "start", others.start),
+        in_this_thread(ThreadPoolExecutor, "submit", others.submit),
     ):
         yield
+    if others.uses_gpu:
+        raise QueryError(_OTHER_THREAD)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -276,12 +277,27 @@ def test_a_generator_is_read_to_its_end_and_a_coroutine_refused():
         predict(serve)
 
 
-def test_work_on_another_thread_is_pointed_out():
-    def program(x):
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(torch.relu, x).result() * 2
+def in_a_pool(work, x):
+    with ThreadPoolExecutor(1) as pool:
+        list(pool.map(work, [x]))
 
-    assert any("another thread" in note for note in predict(program).notes)
+
+def in_a_thread(work, x):
+    thread = threading.Thread(target=work, args=[x])
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize("elsewhere", [in_a_pool, in_a_thread])
+def test_another_thread_may_keep_a_log_but_not_use_the_gpu(elsewhere):
+    log = []
+
+    def program(work):
+        return lambda x: (elsewhere(work, x), x * 2)
+
+    assert predict(program(lambda x: log.append(x.shape))).launches == 1 and log
+    with pytest.raises(LatpredError, match="another thread"):
+        predict(program(torch.relu))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
