@@ -15,7 +15,7 @@ from latpred.exporting.blocks import Part
 from latpred.exporting.grids import product, sizes
 from latpred.exporting.job import Job, Profile
 from latpred.schedule.kernel import Kernel, as_op, with_shape
-from latpred.workloads.serving.deployment import NETWORK_GBS
+from latpred.schedule.network import NETWORK_GBS
 
 _PARTS = {
     "input_layernorm": Part("attention_norm attention_output_norm"),

@@ -41,6 +41,7 @@ class Kernel(NamedTuple):
     configs: tuple[tuple[tuple[str, ShapeValue], ...], ...] = ()
     # Where `pricing` is "bandwidth": the arithmetic that it could be doing, for its interval.
     most_flops: float = 0.0
+    network_bytes: float = 0.0  # of a collective that spans nodes, through each GPU's adapter
 
     @property
     def label(self) -> str:

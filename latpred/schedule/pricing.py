@@ -21,6 +21,7 @@ from latpred.schedule.host_link import host_copy
 from latpred.schedule.interval import Interval, Part, parts_of
 from latpred.schedule.kernel import TYPICAL, UPCAST_LIKE, Kernel
 from latpred.schedule.launches import Schedule, count_kernels
+from latpred.schedule.network import over_network
 from latpred.schedule.own_data import OwnShares
 
 # Rules of thumb, as nothing measures the ops that we do not model.
@@ -121,6 +122,8 @@ class Pricer:
             return _unmodelled(kernel, self.gpu, *_roofline(kernel, self.gpu))
         if kernel.pricing == "link":
             return _unmodelled(kernel, self.gpu, *host_copy(kernel, self.gpu))
+        if kernel.network_bytes:
+            return over_network(kernel, self.gpu, self.answer(kernel._replace(network_bytes=0.0)))
         if kernel.upcast:
             return self._upcast(kernel)
         if kernel.configs:

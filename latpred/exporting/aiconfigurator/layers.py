@@ -16,7 +16,7 @@ from latpred.exporting.aiconfigurator.rows import (
 from latpred.exporting.grids import product, sizes
 from latpred.exporting.job import Job
 from latpred.schedule.kernel import as_op, with_shape
-from latpred.workloads.serving.deployment import NODE_GPUS
+from latpred.schedule.network import NODE_GPUS
 
 _MOE_DTYPES = {"int4": "int4_wo", "mxfp4": "w4a16_mxfp4", "mxfp4_w4a4": "nvfp4"}
 _ROUTINGS = {"balanced": 0.0, "power_law_1.01": 1.01, "power_law_1.2": 1.2}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.version import PREDICTED_MARK, VERSION
 from latpred.exporting.job import Job
-from latpred.workloads.serving.deployment import NETWORK_GBS, NODE_GPUS
+from latpred.schedule.network import NETWORK_GBS, NODE_GPUS
 
 NCCL_VERSION = "2.27.3"  # only names the folder of the collectives' table
 

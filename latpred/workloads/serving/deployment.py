@@ -15,11 +15,9 @@ from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
 from latpred.schedule.folding import RepeatedPattern, find_folds
+from latpred.schedule.network import NETWORK_GBS, NODE_GPUS
 from latpred.workloads.serving.engine import EngineConfig
 from latpred.workloads.serving.precision import LayerWeights, Precision, choose_precision
-
-NODE_GPUS = 8  # more than this probably span nodes
-NETWORK_GBS = 50.0  # between nodes, in one direction: a 400 Gb/s adapter for each GPU
 
 
 def ceil_div(count: int, parts: int) -> int:

@@ -15,9 +15,10 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
+from latpred.schedule.network import NETWORK_GBS, NODE_GPUS
 from latpred.schedule.own_data import OwnShares
 from latpred.schedule.pricing import PredictorLike, Pricer, as_predictor
-from latpred.workloads.serving.deployment import NETWORK_GBS, NODE_GPUS, Layout, deploy
+from latpred.workloads.serving.deployment import Layout, deploy
 from latpred.workloads.serving.engine import (
     USUAL_ACCEPTANCE,
     USUAL_BATCH_TOKENS,

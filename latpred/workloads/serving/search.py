@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from latpred.errors import QueryError
+from latpred.schedule.network import NODE_GPUS
 from latpred.schedule.pricing import Pricer
-from latpred.workloads.serving.deployment import NODE_GPUS, Deployment, Layout
+from latpred.workloads.serving.deployment import Deployment, Layout
 from latpred.workloads.serving.memory import Footprint
 from latpred.workloads.serving.traffic import Load, ServingPrediction, Traffic
 

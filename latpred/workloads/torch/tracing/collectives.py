@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from latpred.core.dtypes import DTYPES
+from latpred.schedule import network
 from latpred.schedule.kernel import Kernel, as_op
 from latpred.workloads.torch.tracing import live_calls
 from latpred.workloads.torch.tracing.shadows import tensors_in
@@ -18,10 +19,9 @@ if TYPE_CHECKING:
     from latpred.workloads.torch.tracing.recorder import Recorder
 
 NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
-_GPUS_PER_NODE = 8
-_ONE_NODE = (
-    "Collectives among {} GPUs are priced at the card's own link, as if they shared a node. A "
-    "network between nodes is slower."
+_NODES = (
+    f"Some collectives are taken to span nodes of {network.NODE_GPUS} GPUs, each with a network "
+    f"adapter of {network.NETWORK_GBS:g} GB/s. A GB200's or a GB300's rack counts as one node."
 )
 
 
@@ -46,12 +46,12 @@ _PRICED = {
 }
 
 
-def _group_size(named: dict[str, Any]) -> int:
+def _group(named: dict[str, Any]) -> Any:
     if "process_group" in named:
-        return int(dist.ProcessGroup.unbox(named["process_group"]).size())
+        return dist.ProcessGroup.unbox(named["process_group"])
     group = named["group_name"]
     resolve = torch._C._distributed_c10d._resolve_process_group
-    return int((resolve(group) if isinstance(group, str) else group).size())  # type: ignore[arg-type]
+    return resolve(group) if isinstance(group, str) else group  # type: ignore[arg-type]
 
 
 def _kernel(priced: _Priced, gpus: int, sides: list[list[torch.Tensor]]) -> Kernel:
@@ -93,14 +93,14 @@ class Collectives:
             reads = [result]
         else:
             result = func(*args, **kwargs)
-        self.launch(func._schema.name, word, _group_size(named), reads, tensors_in(result))
+        self.launch(func._schema.name, word, _group(named), reads, tensors_in(result))
         return result
 
     def _in_place(self, func: Any, word: str, named: dict[str, Any]) -> Any:
         """c10d's own operators take their outputs first, and return a handle to wait for."""
         first, second, *_ = named.values()
         writes, reads = tensors_in(first), tensors_in(second) or tensors_in(first)
-        events = self.launch(func._schema.name, word, _group_size(named), reads, writes)
+        events = self.launch(func._schema.name, word, _group(named), reads, writes)
         if word == "barrier":
             self._recorder.streams.block_host(events)
         elif not named.get("async_op", True):
@@ -115,17 +115,18 @@ class Collectives:
         return work in self._works
 
     def launch(
-        self, operator: str, word: str, gpus: int, reads: list[Any], writes: list[Any]
+        self, operator: str, word: str, group: Any, reads: list[Any], writes: list[Any]
     ) -> set[int]:
         """NCCL's stream first waits for the current one. Returns the events that end the launch."""
         recorder, streams = self._recorder, self._recorder.streams
-        if gpus < 2:
+        ranks = dist.get_process_group_ranks(group)
+        if len(ranks) < 2:
             return set()
-        if gpus > _GPUS_PER_NODE:
-            recorder.note(_ONE_NODE.format(gpus))
         sent = recorder.shadows.get(reads[0])
         self._stream.wait_stream(streams.current)
-        kernel = _kernel(_PRICED[word], gpus, [reads, writes])
+        kernel = network.among(_kernel(_PRICED[word], len(ranks), [reads, writes]), ranks)
+        if kernel.network_bytes:
+            recorder.note(_NODES)
         recorder.record_launch(operator, reads, writes, (kernel,), self._stream)
         events = streams.events_of(self._stream)
         for tensor in writes:

@@ -108,7 +108,7 @@ class _Reducer:
     def _reduce(self) -> None:
         bucket, self._bucket, self._buckets = self._bucket, [], self._buckets + 1
         self._events = self._recorder.collectives.launch(
-            "c10d::allreduce_", "allreduce", self._gpus, bucket, bucket
+            "c10d::allreduce_", "allreduce", self._ddp.process_group, bucket, bucket
         )
 
     def _finish(self) -> None:
