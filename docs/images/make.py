@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
+import torch
+import transformers
 from PIL import Image
 
 import latpred
@@ -70,6 +72,15 @@ def model(predictor):
     return plotting.plot_models([latpred.predict_model("llama70b", gpu=gpu, **run) for gpu in gpus])
 
 
+def step(predictor):
+    with torch.device("meta"):
+        bert = transformers.BertForMaskedLM(transformers.BertConfig())
+    inputs = dict.fromkeys(["input_ids", "labels"], torch.ones(32, 512, dtype=torch.long))
+    traced = latpred.trace_step(bert, kwargs=inputs, train=True, autocast="bf16")
+    gpus = ("A100-80GB", "L40S", "B200")
+    return plotting.plot_step([traced.predict(x, compiled=True, predictor=predictor) for x in gpus])
+
+
 def evaluation(_predictor):
     with tempfile.TemporaryDirectory() as folder:
         runs = Path(folder) / "runs.csv"
@@ -92,7 +103,7 @@ def held_out(_predictor):
 
 def main():
     predictor = latpred.load(use_measurements=False)
-    for draw in (model, roofline, sweep, evaluation, held_out):
+    for draw in (model, roofline, sweep, step, evaluation, held_out):
         save(draw(predictor), draw.__name__)
 
 
