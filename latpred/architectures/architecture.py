@@ -153,6 +153,8 @@ class Style:
     mlp_bias: bool = False
     tied: bool = False  # lm_head shares the embedding's weights
     encoder: bool = False
+    attention_dropout: bool = False  # these two only in training
+    residual_dropout: bool = False
 
 
 @dataclass(frozen=True)

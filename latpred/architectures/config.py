@@ -16,6 +16,10 @@ from latpred.ops.base import MAX_SIZE
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 # Keys that are understood, though they go unread where the config lists a value for each layer.
 _OVERRULED = ("intermediate_size", "sliding_window", "use_sliding_window", "sliding_window_pattern")
+_ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+_RESIDUAL_DROPOUT = (
+    *("resid_pdrop", "residual_dropout", "hidden_dropout", "hidden_dropout_prob", "dropout"),
+)
 _ENCODERS = ("vision_config", "audio_config")
 _MOST_KEYS_NAMED = 8  # in one refusal
 
@@ -159,6 +163,8 @@ def _style(config: Config, outer: Config, family: str) -> Style:
         qkv_bias=bool(style.qkv_bias if bias is None else bias),
         out_bias=bool(out_bias),
         mlp_bias=bool(config.get("mlp_bias", "use_bias", "enable_bias", default=style.mlp_bias)),
+        attention_dropout=bool(config.get(*_ATTENTION_DROPOUT)),
+        residual_dropout=bool(config.get(*_RESIDUAL_DROPOUT)),
         tied=bool(next((value for value in stated if value is not None), usual)),
     )
     if config.get("use_qk_norm") and not style.head_norms:

@@ -15,7 +15,7 @@ from latpred.exporting.blocks import Part
 from latpred.exporting.grids import product, sizes
 from latpred.exporting.job import Job, Profile
 from latpred.schedule.kernel import Kernel, as_op, with_shape
-from latpred.schedule.network import NETWORK_GBS
+from latpred.schedule.network import Network
 
 _PARTS = {
     "input_layernorm": Part("attention_norm attention_output_norm"),
@@ -178,10 +178,11 @@ def _all_reduce(job: Job) -> pd.DataFrame:
 def _send_recv(job: Job) -> pd.DataFrame:
     """A send moves as many bytes as a two-way sum. With one device a node, it crosses nodes."""
     table = _messages(job, "send_recv", [1, 2])
+    links_gbs = {1: Network.of(job.gpu).gbs, 2: job.deployment.engine.link_gbs}
     times_ms = job.tally.sweep_ms(
         job.collective("all_reduce", "nccl"),
         numel=table["size"] // _KEY_BYTES,
         gpus=2,
-        link_gbs=table["devices_per_node"].map({1: NETWORK_GBS, 2: job.deployment.engine.link_gbs}),
+        link_gbs=table["devices_per_node"].map(links_gbs),
     )
     return table.assign(num_workers=2, **{_column("send_recv"): times_ms})

@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
     configs: tuple[tuple[tuple[str, ShapeValue], ...], ...] = ()
     # Where `pricing` is "bandwidth": the arithmetic that it could be doing, for its interval.
     most_flops: float = 0.0
-    network_bytes: float = 0.0  # of a collective that spans nodes, through each GPU's adapter
+    ranks: range | tuple[int, ...] = ()  # of the job's GPUs, in a collective that may span nodes
 
     @property
     def label(self) -> str:

@@ -59,7 +59,26 @@ class Repeat(NamedTuple, Generic[K]):
     body: Schedule[K]
 
 
-Schedule = Sequence[Launch[K] | Wait | Repeat[K]]
+class Block(NamedTuple, Generic[K]):
+    """A piece of one rank's work that is used many times, such as a layer or a pipeline's pass.
+
+    It starts when the rank's compute stream and all of `after` have ended, and that stream then
+    waits for all of it. Its `body` is written for rank 0, with streams and events of its own. An
+    empty one only makes the compute stream wait, or marks where it stands with an event.
+    """
+
+    body: Schedule[K] = ()
+    rank: int = 0
+    after: After = ()
+    event: Event | None = None
+
+
+Item = Launch[K] | Wait | Repeat[K] | Block[K]
+Schedule = Sequence[Item[K]]
+
+
+def on_rank(launch: Launch[K], rank: int) -> Launch[K]:
+    return launch._replace(stream=launch.stream._replace(rank=rank)) if rank else launch
 
 
 def counted(schedule: Schedule[K], times: int = 1) -> list[tuple[Launch[K], int]]:
@@ -70,6 +89,8 @@ def counted(schedule: Schedule[K], times: int = 1) -> list[tuple[Launch[K], int]
             found.append((item, times))
         elif isinstance(item, Repeat) and item.times:
             found += counted(item.body, times * item.times)
+        elif isinstance(item, Block):
+            found += [(on_rank(x, item.rank), n) for x, n in counted(item.body, times)]
     return found
 
 
@@ -82,10 +103,10 @@ def count_kernels(schedule: Schedule[Kernel]) -> dict[Kernel, int]:
 
 
 def map_launches(schedule: Schedule[K], change: Callable[[Launch[K]], Launch[K]]) -> Schedule[K]:
-    changed: list[Launch[K] | Wait | Repeat[K]] = []
+    changed: list[Item[K]] = []
     for item in schedule:
-        if isinstance(item, Repeat):
-            changed.append(Repeat(item.times, map_launches(item.body, change)))
+        if isinstance(item, Repeat | Block):
+            changed.append(item._replace(body=map_launches(item.body, change)))
         else:
             changed.append(change(item) if isinstance(item, Launch) else item)
     return changed

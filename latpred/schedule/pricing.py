@@ -21,7 +21,7 @@ from latpred.schedule.host_link import host_copy
 from latpred.schedule.interval import Interval, Part, parts_of
 from latpred.schedule.kernel import TYPICAL, UPCAST_LIKE, Kernel
 from latpred.schedule.launches import Schedule, count_kernels
-from latpred.schedule.network import over_network
+from latpred.schedule.network import Network
 from latpred.schedule.own_data import OwnShares
 
 # Rules of thumb, as nothing measures the ops that we do not model.
@@ -106,8 +106,15 @@ class Pricer:
     Use it for one step or plan: it does not see measurements that are stored after it was made.
     """
 
-    def __init__(self, gpu: GpuSpec, backend: str | None, predictor: PredictorLike) -> None:
+    def __init__(
+        self,
+        gpu: GpuSpec,
+        backend: str | None,
+        predictor: PredictorLike,
+        network: Network | None = None,
+    ) -> None:
         self.gpu, self._backend = gpu, backend
+        self.network = network or Network.of(gpu)
         self._predictor = as_predictor(predictor)
         self._predict = predict_on_gpu(self._predictor, gpu)
         self._known: dict[tuple[object, ...], Prediction] = {}
@@ -122,8 +129,8 @@ class Pricer:
             return _unmodelled(kernel, self.gpu, *_roofline(kernel, self.gpu))
         if kernel.pricing == "link":
             return _unmodelled(kernel, self.gpu, *host_copy(kernel, self.gpu))
-        if kernel.network_bytes:
-            return over_network(kernel, self.gpu, self.answer(kernel._replace(network_bytes=0.0)))
+        if kernel.ranks:
+            return self.network.price(kernel, self.answer)
         if kernel.upcast:
             return self._upcast(kernel)
         if kernel.configs:

@@ -11,7 +11,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, NamedTuple
 
-from latpred.schedule.launches import Event, K, Launch, Repeat, Schedule, Stream, Wait
+from latpred.schedule.launches import (
+    COMPUTE,
+    Block,
+    Event,
+    Item,
+    K,
+    Launch,
+    Repeat,
+    Schedule,
+    Stream,
+    Wait,
+    on_rank,
+)
 
 _HOST_BOUND_SHARE = 0.1  # of the wall time, that a host must add for a step to be bound by it
 
@@ -34,8 +46,20 @@ class Span(NamedTuple, Generic[K]):
     end_ms: float
 
 
+class _Delays(NamedTuple):
+    """The longest paths through a block: from where its GPU or its host starts, to where one ends.
+
+    Playing takes only sums and maxima, so these four give its ends exactly, however it starts.
+    """
+
+    gpu_to_gpu_ms: float
+    host_to_gpu_ms: float
+    host_to_host_ms: float
+    gpu_to_host_ms: float  # minus infinity, unless the host waits for the GPU
+
+
 def simulate(
-    schedule: Iterable[Launch[K] | Wait | Repeat[K]],
+    schedule: Iterable[Item[K]],
     time_ms: Callable[[K], float],
     launch_ms: float = 0.0,
     watch: Callable[[Span[K]], object] | None = None,
@@ -62,8 +86,10 @@ class _Player(Generic[K]):
     time_ms: Callable[[K], float]
     launch_ms: float
     watch: Callable[[Span[K]], object] | None
+    # By the id of a block's body, which is kept with them so that no other takes its id.
+    delays: dict[int, tuple[_Delays, Schedule[K]]] = dataclasses.field(default_factory=dict)
 
-    def play(self, schedule: Iterable[Launch[K] | Wait | Repeat[K]], clocks: Clocks) -> None:
+    def play(self, schedule: Iterable[Item[K]], clocks: Clocks) -> None:
         for item in schedule:
             if isinstance(item, Launch):
                 kernel, stream, after, host_cost, gap_ms, event = item
@@ -78,10 +104,50 @@ class _Player(Generic[K]):
                     clocks[event] = end_ms
                 if self.watch:
                     self.watch(Span(item, queued_ms, ready_ms + gap_ms, end_ms))
+            elif isinstance(item, Block):
+                self._block(item, clocks)
             elif isinstance(item, Wait):
                 self._wait(item, clocks)
             else:
                 self._repeat(item, clocks)
+
+    def _block(self, block: Block[K], clocks: Clocks) -> None:
+        body, rank, after, event = block
+        host, stream = _host_of(rank), _compute_of(rank)
+        host_ms, gpu_ms = clocks[host], clocks[stream]
+        for other in after:
+            if clocks[other] > gpu_ms:
+                gpu_ms = clocks[other]
+        if body and (watch := self.watch):
+
+            def watch_on_rank(span: Span[K]) -> object:
+                return watch(span._replace(launch=on_rank(span.launch, rank)))
+
+            inner = dataclasses.replace(self, watch=watch_on_rank)
+            clocks[host], gpu_ms = inner.play_alone(body, host_ms, gpu_ms)
+        elif body:
+            (gpu_gpu, host_gpu, host_host, gpu_host), _ = self.delays.get(
+                id(body)
+            ) or self._find_delays(body)
+            clocks[host] = max(host_ms + host_host, gpu_ms + gpu_host)
+            gpu_ms = max(gpu_ms + gpu_gpu, host_ms + host_gpu)
+        clocks[stream] = gpu_ms
+        if event is not None:
+            clocks[event] = gpu_ms
+
+    def play_alone(self, body: Schedule[K], host_ms: float, gpu_ms: float) -> tuple[float, float]:
+        """When the host has queued a block, and when all of it is done."""
+        clocks: Clocks = defaultdict(lambda: gpu_ms, {_host_of(0): host_ms, COMPUTE: gpu_ms})
+        self.play(body, clocks)
+        return clocks[_host_of(0)], max(clocks.values())
+
+    def _find_delays(self, body: Schedule[K]) -> tuple[_Delays, Schedule[K]]:
+        """Play it twice: from an idle GPU, and with a host that is too far ahead to be late."""
+        host_host_ms, host_gpu_ms = self.play_alone(body, 0.0, 0.0)
+        gpu_host_ms, gpu_gpu_ms = self.play_alone(body, -host_host_ms - 1, 0.0)
+        waits = gpu_host_ms >= 0
+        delays = _Delays(gpu_gpu_ms, host_gpu_ms, host_host_ms, gpu_host_ms if waits else -math.inf)
+        return self.delays.setdefault(id(body), (delays, body))
 
     def _wait(self, wait: Wait, clocks: Clocks) -> None:
         host = _host_of(wait.rank)
@@ -114,9 +180,8 @@ class _Player(Generic[K]):
         """
 
         def after(count: int) -> Clocks:
-            return defaultdict(
-                float, {x: at_ms + count * advances[x] for x, at_ms in clocks.items()}
-            )
+            moved = {x: at_ms + count * advances[x] for x, at_ms in clocks.items()}
+            return defaultdict(clocks.default_factory, moved)
 
         last = after(rounds - 1)
         self.play(body, last)
@@ -130,6 +195,11 @@ class _Player(Generic[K]):
 def _host_of(rank: int) -> Stream:
     """A host does one thing after another, as a stream does."""
     return Stream("host", rank)
+
+
+@functools.cache
+def _compute_of(rank: int) -> Stream:
+    return COMPUTE._replace(rank=rank)
 
 
 def _agree(these: Advances, those: Advances) -> bool:

@@ -25,7 +25,7 @@ def config_class(family):
 def defaults(family, keys):
     """The defaults of the keys that latpred reads."""
     found = {field.name: field.default for field in dataclasses.fields(config_class(family))}
-    kept = {key: value for key, value in found.items() if isinstance(value, int | str)}
+    kept = {key: value for key, value in found.items() if isinstance(value, int | str) or (isinstance(value, float) and value and 'drop' in key)}
     return {key: kept[key] for key in sorted(keys & kept.keys())} | SET_IN_CODE.get(family, {})
 
 

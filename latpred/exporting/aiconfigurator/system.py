@@ -5,7 +5,7 @@ from __future__ import annotations
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.version import PREDICTED_MARK, VERSION
 from latpred.exporting.job import Job
-from latpred.schedule.network import NETWORK_GBS, NODE_GPUS
+from latpred.schedule.network import NODE_GPUS, Network
 
 NCCL_VERSION = "2.27.3"  # only names the folder of the collectives' table
 
@@ -64,7 +64,7 @@ def system_yaml(job: Job) -> str:
         power=gpu.tdp_w or 0,
         sm_version=_sm_version(gpu),
         node_gpus=max(NODE_GPUS, *job.ranks),
-        network_bw=NETWORK_GBS * 1e9,
+        network_bw=Network.of(gpu).gbs * 1e9,
         link_bw=job.link_gbs * 1e9,
         nccl_version=NCCL_VERSION,
     )

@@ -15,7 +15,7 @@ from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
 from latpred.schedule.folding import RepeatedPattern, find_folds
-from latpred.schedule.network import NETWORK_GBS, NODE_GPUS
+from latpred.schedule.network import Network
 from latpred.workloads.serving.engine import EngineConfig
 from latpred.workloads.serving.precision import LayerWeights, Precision, choose_precision
 
@@ -138,11 +138,6 @@ class Deployment:
     def layer_folds(self) -> list[list[RepeatedPattern]]:
         return list(map(find_folds, self._stages))
 
-    @property
-    def stage_link_gbs(self) -> float:
-        """The link between pipeline stages; 0 for the GPU's own."""
-        return self.engine.link_gbs or (NETWORK_GBS if self.layout.gpus > NODE_GPUS else 0.0)
-
 
 @functools.lru_cache(maxsize=64)
 def deploy(model: Architecture, gpu: GpuSpec, engine: EngineConfig, layout: Layout) -> Deployment:
@@ -192,10 +187,8 @@ def layout_notes(deployment: Deployment, gpu: GpuSpec) -> list[str]:
         ]
     else:
         notes = [f"{gpu.id} has no link_gbs: collectives assume {ASSUMED['link_gbs']:g} GB/s."]
-    if layout.tp > NODE_GPUS and not given:
-        notes.append(f"tp={layout.tp} may span nodes: if so, give the network's link_gbs.")
-    if layout.pp > 1 and layout.gpus > NODE_GPUS and not given:
-        notes.append(f"Stages are taken to be in different nodes, joined at {NETWORK_GBS:g} GB/s.")
+    if layout.gpus > (network := Network.of(gpu)).node_gpus and not given:
+        notes.append(f"Its {layout.gpus} GPUs are taken to span {network}.")
     layers = [layer.heads for layer, _ in deployment.kinds if layer.heads]
     fewest = min((getattr(heads, "kv_heads", 1) for heads in layers), default=layout.tp)
     if fewest < layout.attention_tp:

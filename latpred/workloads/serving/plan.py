@@ -15,7 +15,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
-from latpred.schedule.network import NETWORK_GBS, NODE_GPUS
+from latpred.schedule.network import NODE_GPUS
 from latpred.schedule.own_data import OwnShares
 from latpred.schedule.pricing import PredictorLike, Pricer, as_predictor
 from latpred.workloads.serving.deployment import Layout, deploy
@@ -265,5 +265,5 @@ def _link_notes(link_gbs: float, max_gpus: int) -> list[str]:
         return []
     if link_gbs:
         return [f"GPUs are joined at the given {link_gbs:g} GB/s in each direction."]
-    nodes = f", and nodes at {NETWORK_GBS:g} GB/s" if max_gpus > NODE_GPUS else ""
+    nodes = ", and nodes by their usual network" if max_gpus > NODE_GPUS else ""
     return [f"GPUs are joined by their own links{nodes}; link_gbs (--link-gbs) sets another rate."]

@@ -12,6 +12,7 @@ from latpred.errors import QueryError
 from latpred.ops.query import ShapeValue
 from latpred.schedule.kernel import TYPICAL, Kernel, as_op
 from latpred.schedule.launches import COMMUNICATION, COMPUTE, After, Launch, Stream
+from latpred.schedule.network import NODE_GPUS
 from latpred.workloads.serving.deployment import Batch, Deployment
 from latpred.workloads.serving.precision import LayerWeights, Weights, plain
 
@@ -150,10 +151,13 @@ class Rank:
 
     def collective(self, name: str, op: str, *, numel: int, gpus: int) -> None:
         if gpus > 1:
-            self.communicate(name, op, numel=numel, gpus=gpus, link_gbs=self.engine.link_gbs)
+            shape = {"numel": numel, "gpus": gpus, "link_gbs": self.engine.link_gbs}
+            self.communicate(as_op(name, op, self.precision.activations, shape), range(gpus))
 
-    def communicate(self, name: str, op: str, stands_for: str = "", **shape: ShapeValue) -> None:
-        kernel = as_op(name, op, self.precision.activations, shape, stands_for)
+    def communicate(self, kernel: Kernel, ranks: range) -> None:
+        """A given `link_gbs` joins all of a replica's GPUs, whichever nodes they are in."""
+        if ranks[-1] >= NODE_GPUS and not self.engine.link_gbs:
+            kernel = kernel._replace(ranks=ranks)
         self.launches.append(Launch(kernel, COMMUNICATION, (COMPUTE,), _HOST_COST))
 
     def all_reduce(self, name: str = "all_reduce", numel: int = 0) -> None:

@@ -10,6 +10,7 @@ from latpred.architectures.architecture import Layer
 from latpred.core.memory import Live
 from latpred.errors import QueryError
 from latpred.ops.base import MAX_SIZE
+from latpred.schedule import network
 from latpred.schedule.folding import repeat_folds
 from latpred.schedule.kernel import Kernel
 from latpred.schedule.launches import (
@@ -70,7 +71,7 @@ def _stages(deployment: Deployment, batch: Batch) -> list[Stage]:
     for number, counts in enumerate(deployment.layer_counts):
         is_last = number == deployment.layout.pp - 1
         first = Rank(deployment, batch) if number else _embedding(Rank(deployment, batch))
-        last = _ending(deployment, batch) if is_last else _send(Rank(deployment, batch))
+        last = _ending(deployment, batch) if is_last else _send(Rank(deployment, batch), number)
         weight_bytes, cache_bytes = first.weight_bytes + last.weight_bytes, last.cache_bytes
         for kind, count in counts.items():
             weight_bytes += count * kinds[kind].weight_bytes
@@ -127,16 +128,11 @@ def _after_block(rank: Rank, block: str) -> None:
         rank.norm(f"{block}_output_norm", residual=rank.style.norms != "sandwich")
 
 
-def _send(rank: Rank) -> Rank:
+def _send(rank: Rank, stage: int) -> Rank:
     """The hidden state and the residual go to the next stage."""
-    rank.communicate(
-        "pipeline_send",
-        "all_reduce",
-        stands_for="A send, which moves as many bytes each way as a sum over two ranks",
-        numel=2 * rank.numel,
-        gpus=2,
-        link_gbs=rank.deployment.stage_link_gbs,
-    )
+    tp, dtype = rank.layout.tp, rank.precision.activations
+    kernel = network.send("pipeline_send", dtype, 2 * rank.numel, rank.engine.link_gbs)
+    rank.communicate(kernel, range(stage * tp, (stage + 2) * tp, tp))
     return rank
 
 

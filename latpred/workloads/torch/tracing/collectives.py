@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
 _NODES = (
-    f"Some collectives are taken to span nodes of {network.NODE_GPUS} GPUs, each with a network "
-    f"adapter of {network.NETWORK_GBS:g} GB/s. A GB200's or a GB300's rack counts as one node."
+    f"Some collectives are taken to span nodes of {network.NODE_GPUS} GPUs, with the network of the "
+    "card's usual server. A GB200's or a GB300's rack counts as one node."
 )
 
 
@@ -124,8 +124,10 @@ class Collectives:
             return set()
         sent = recorder.shadows.get(reads[0])
         self._stream.wait_stream(streams.current)
-        kernel = network.among(_kernel(_PRICED[word], len(ranks), [reads, writes]), ranks)
-        if kernel.network_bytes:
+        kernel = _kernel(_PRICED[word], len(ranks), [reads, writes])
+        if network.spanned(ranks) > 1:
+            ends = (ranks[0], ranks[-1])
+            kernel = kernel._replace(ranks=ends if _PRICED[word].between_two else tuple(ranks))
             recorder.note(_NODES)
         recorder.record_launch(operator, reads, writes, (kernel,), self._stream)
         events = streams.events_of(self._stream)
