@@ -49,8 +49,18 @@ TORCH_RESERVE = Reserve(1 - 1 / (1 + _FRAGMENT_SHARE), _CONTEXT_BYTES / (1 + _FR
 
 def engine_reserve(gpu: GpuSpec, gpus: int = 1) -> Reserve:
     """The reserve of one of a serving engine's `gpus` ranks."""
+    return Reserve(1 - ENGINE_SHARE, _non_torch_bytes(gpu, gpus))
+
+
+def training_reserve(gpu: GpuSpec, gpus: int) -> Reserve:
+    """A torch program's, and NCCL's buffers where it is one of several ranks."""
+    nccl_bytes = _non_torch_bytes(gpu, gpus) if gpus > 1 else 0.0
+    return TORCH_RESERVE._replace(fixed_bytes=TORCH_RESERVE.fixed_bytes + nccl_bytes)
+
+
+def _non_torch_bytes(gpu: GpuSpec, gpus: int) -> float:
     link = "alone" if gpus == 1 else "fabric" if (gpu.link_gbs or 0) > _FASTEST_PCIE_GBS else "pcie"
-    return Reserve(1 - ENGINE_SHARE, _NON_TORCH_GIB[link] * GIB)
+    return _NON_TORCH_GIB[link] * GIB
 
 
 class Live(NamedTuple):

@@ -9,7 +9,7 @@ from latpred.workloads.torch.lowering import Kernels, kernels_of_node
 
 # With an H100 on a 16-core virtual machine, a launch took 17 to 27 us and a gap 1.2 to 2.
 LAUNCH_US = 22.0  # the host's time for one eager operator, with the Python and views around it
-_GAP_MS = 1.5e-3  # the GPU's idle time between two kernels that are both queued
+GAP_MS = 1.5e-3  # the GPU's idle time between two kernels that are both queued
 _GRAPH_GAP_MS = 1e-3  # the same within a CUDA graph; a rule of thumb
 # A further kernel of the same operator skips Python, the dispatcher and autograd.
 _FURTHER_LAUNCH_COST = 0.75
@@ -30,7 +30,7 @@ def launches_of(node: Node, kernels: Kernels, host_cost: float = 1.0) -> Launche
     for at, kernel in enumerate(kernels, start=1):
         placed = kernel._replace(name=node.place, phase=node.phase, operator=node.call.operator)
         event = node.event if at == len(kernels) else None
-        gap_ms = kernel.launches * _GAP_MS
+        gap_ms = kernel.launches * GAP_MS
         launches.append(Launch(placed, stream, node.after, host_cost, gap_ms, event))
         host_cost = 0.0  # the host has queued them all by then
     awaited: After = (stream, *node.then_awaits) if node.waits else node.then_awaits

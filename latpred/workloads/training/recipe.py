@@ -1,0 +1,135 @@
+"""What is trained and how: all of a job that a plan does not search over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from latpred.architectures.architecture import Architecture
+from latpred.architectures.builtin import load_architecture
+from latpred.core.dtypes import resolve_dtype
+from latpred.core.gpu_spec import GpuSpec
+from latpred.errors import QueryError
+from latpred.ops.base import Field
+from latpred.ops.query import check_value
+from latpred.ops.sdpa import torch_choice
+from latpred.workloads.torch.optimizers import OPTIMIZERS
+from latpred.workloads.training.frameworks import FRAMEWORKS, TUNED, Framework
+
+# The bytes of a frozen weight. NF4 has a scale for each 64 values, itself quantised to 8 bits.
+QUANT_BYTES = {"nf4": 0.516, "int8": 1.0}
+_PRECISIONS = ("bf16", "fp16", "fp8")
+_MOST_SEQ, _MOST_LORA_RANK = 1 << 24, 1 << 12
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
+    return str(check_value(Field(name, "choice", choices=tuple(choices)), value))
+
+
+class Recipe(NamedTuple):
+    """`predict_training` explains the fields."""
+
+    model: Architecture
+    seq: int
+    precision: str
+    attention: str  # "eager"; or "flash", which `on` replaces with the backend that runs it
+    fused: bool
+    framework: Framework
+    lora_rank: int
+    lora_targets: str
+    quant: str | None
+    optimizer: str
+
+    @classmethod
+    def checked(
+        cls,
+        config: object,
+        *,
+        seq: object,
+        precision: object,
+        attention: object,
+        fused: object,
+        framework: object,
+        lora_rank: object,
+        lora_targets: object,
+        quant: object,
+        optimizer: object,
+    ) -> Recipe:
+        model, stack = load_architecture(config), TUNED
+        if framework is not None:
+            stack = FRAMEWORKS[check_choice("framework", framework, FRAMEWORKS)]
+        rank = int(check_value(Field("lora_rank", "count", maximum=_MOST_LORA_RANK), lora_rank))
+        if quant is not None and not rank:
+            raise QueryError(
+                "quant stores weights that are frozen, so it needs LoRA: give lora_rank, such as 16."
+            )
+        if quant is None and rank:
+            quant = _stored_quant(model)
+        update = check_choice("optimizer", optimizer, OPTIMIZERS)
+        if stack.fuses_optimizer and f"{update}_fused" in OPTIMIZERS:
+            update += "_fused"
+        return cls(
+            model=model,
+            seq=int(check_value(Field("seq", maximum=_MOST_SEQ), seq)),
+            precision=check_choice("precision", resolve_dtype(precision), _PRECISIONS),
+            attention=check_choice("attention", attention, ("flash", "eager")),
+            fused=stack.fused if fused is None else bool(check_value(Field("fused", "flag"), fused)),
+            framework=stack,
+            lora_rank=rank,
+            lora_targets=check_choice("lora_targets", lora_targets, ("all", "attention")),
+            quant=None if quant is None else check_choice("quant", quant, QUANT_BYTES),
+            optimizer=update,
+        )
+
+    @property
+    def dtype(self) -> str:
+        """Of the activations. With fp8, only the layers' GEMMs take 8 bits."""
+        return "fp16" if self.precision == "fp16" else "bf16"
+
+    def on(self, gpu: GpuSpec) -> Recipe:
+        """As this card runs it. Cards that run it alike give equal recipes."""
+        for dtype in (self.precision, self.dtype):
+            if not gpu.supports(dtype):
+                has = " or ".join(filter(gpu.supports, _PRECISIONS))
+                remedy = f"Set precision to {has}." if has else "It has none to train in."
+                raise QueryError(f"{gpu.id} has no {dtype} units. {remedy}")
+        if self.quant == "int8" and not gpu.supports("int8"):
+            raise QueryError(f"{gpu.id} has no int8 units. Set quant to nf4.")
+        if self.attention == "eager":
+            return self
+        backend = torch_choice(gpu, self.dtype)
+        if backend == "cudnn" and self.framework.flash_package:
+            backend = "flash"
+        return self._replace(attention=backend)
+
+    def __str__(self) -> str:
+        words = [f"seq={self.seq}", self.precision]
+        if self.lora_rank:
+            words.append(f"LoRA of rank {self.lora_rank}" + (f" over {self.quant}" * bool(self.quant)))
+        words += ["eager attention"] * (self.attention == "eager")
+        return f"{', '.join([*words, self.optimizer])}, on {self.framework.title}"
+
+    def notes(self) -> list[str]:
+        model, notes = self.model, list(self.model.notes)
+        if 0 < model.max_positions < self.seq:
+            notes.append(f"seq={self.seq} is beyond the config's {model.max_positions} positions.")
+        if model.checkpoint:
+            kept = f"frozen weights take the size of {self.quant}"
+            notes.append(
+                f"The checkpoint is in {model.checkpoint.main.name!r:.40}; here its "
+                f"{kept if self.quant else 'weights take 16 bits'}."
+            )
+        if self.lora_rank:
+            mlp = " and of the dense MLPs" * (self.lora_targets == "all")
+            notes.append(f"LoRA adapts every linear layer of attention{mlp}.")
+        if model.has_experts:
+            notes.append("Tokens are taken to be spread evenly over the experts.")
+        if model.drafts:
+            notes.append("The multi-token prediction layer is not trained.")
+        return notes
+
+
+def _stored_quant(model: Architecture) -> str | None:
+    """LoRA leaves a quantised checkpoint as it is stored."""
+    stored_bytes = model.checkpoint and model.checkpoint.main.stored_bytes
+    return None if not stored_bytes or stored_bytes > 1.5 else "nf4" if stored_bytes < 1 else "int8"
