@@ -41,6 +41,7 @@ class Launch(NamedTuple, Generic[K]):
     host_cost: float = 0.0  # the host's work to queue it, in units of `simulate`'s `launch_ms`
     gap_ms: float = 0.0  # idle time before the kernel starts
     event: Event | None = None
+    sm_share: float = 0.0  # that it takes from the compute stream, which it delays by that share
 
 
 class Wait(NamedTuple):

@@ -92,7 +92,7 @@ class _Player(Generic[K]):
     def play(self, schedule: Iterable[Item[K]], clocks: Clocks) -> None:
         for item in schedule:
             if isinstance(item, Launch):
-                kernel, stream, after, host_cost, gap_ms, event = item
+                kernel, stream, after, host_cost, gap_ms, event, sm_share = item
                 host = _host_of(stream.rank)
                 queued_ms = clocks[host] = clocks[host] + host_cost * self.launch_ms
                 ready_ms = queued_ms if queued_ms > clocks[stream] else clocks[stream]
@@ -102,6 +102,8 @@ class _Player(Generic[K]):
                 end_ms = clocks[stream] = ready_ms + gap_ms + self.time_ms(kernel)
                 if event is not None:
                     clocks[event] = end_ms
+                if sm_share:
+                    clocks[_compute_of(stream.rank)] += sm_share * (end_ms - ready_ms)
                 if self.watch:
                     self.watch(Span(item, queued_ms, ready_ms + gap_ms, end_ms))
             elif isinstance(item, Block):

@@ -212,18 +212,19 @@ def _eager(tape: Tape, core: _Core) -> tuple[Launches, Launches, float, float]:
     def product(layout: str, n: int, k: int) -> Launch[Kernel]:
         return tape.op(name, "bmm", bs=matrices, M=seq, N=n, K=k, layout=layout)
 
-    is_fused = tape.recipe.fused
-    dtype = tape.recipe.dtype if is_fused else "fp32"
-    softmax, gradient = (
-        tape.op(name, "softmax", dtype=dtype, rows=matrices * seq, hidden=seq, backward=each)
-        for each in (False, True)
-    )
-    forward: Launches = [softmax]
-    backward: Launches = [gradient]
-    saved_bytes, scratch_bytes = HALF_BYTES, 2 * HALF_BYTES
-    if not is_fused:  # the scale, the mask and the casts are kernels of their own
-        before = tape.moving(name, scores, COPY, Move(2, 2, "strided"), WIDEN)
-        forward = [*before, softmax, *tape.moving(name, scores, NARROW)]
+    if is_fused := tape.recipe.fused:
+        # Megatron's kernel scales and masks too, and reads only what a causal mask leaves.
+        read_bytes = 1 if tape.model.causal else 2
+        forward = tape.moving(name, scores, Move(read_bytes, 2))
+        backward = tape.moving(name, scores, Move(2 * read_bytes, 2))
+        saved_bytes, scratch_bytes = HALF_BYTES, 2 * HALF_BYTES
+    else:
+        softmax, gradient = (
+            tape.op(name, "softmax", dtype="fp32", rows=matrices * seq, hidden=seq, backward=each)
+            for each in (False, True)
+        )
+        forward = [*tape.moving(name, scores, COPY, _RESHAPE, WIDEN), softmax]
+        forward += tape.moving(name, scores, NARROW)
         backward = [*tape.moving(name, scores, WIDEN), gradient]
         backward += tape.moving(name, scores, NARROW, COPY)
         saved_bytes, scratch_bytes = FULL_BYTES + HALF_BYTES, 2 * FULL_BYTES

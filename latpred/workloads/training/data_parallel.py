@@ -53,6 +53,8 @@ class Replicas:
             zero > 1
             or (framework.overlaps_gradients and (zero == 0 or framework.overlaps_zero_1))
         )
+        # A stage does not wait for its first micro-batch to ask for the updated weights.
+        self.gathers_ahead = self.overlaps and zero in (1, 2) and layout.pp > 1
         self._backwards: dict[tuple[Piece, bool], Launches] = {}
 
     def count(self, weight: Weight) -> int:
@@ -62,7 +64,7 @@ class Replicas:
         """For the pass of a step's first micro-batch, of its last, or of one between."""
         zero, now = self.layout.zero, self.are_several and self.overlaps
         if not backward:
-            return Exchanges(gathers=now and (zero == 3 or (zero > 0 and is_first)))
+            return Exchanges(now and (zero == 3 or (zero > 0 and is_first and self.layout.pp == 1)))
         is_first = is_first and not self.recipe.framework.keeps_gradients
         return Exchanges(now and zero == 3, now and (zero > 1 or is_last), is_first)
 

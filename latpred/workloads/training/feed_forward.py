@@ -47,7 +47,8 @@ def _mlp(tape: Tape, prefix: str, hidden: int, width: int, like: Linear) -> None
         up = up._replace(widths=(sum(up.widths),))
     linear(tape, up)
     numel = (like.rows or tape.tokens) * width
-    pointwise.activation(tape, f"{prefix}activation", numel, gated=gated)
+    halves = tape.framework.merges_projections or not is_dense
+    pointwise.activation(tape, f"{prefix}activation", numel, gated=gated, halves=halves)
     linear(tape, down)
 
 

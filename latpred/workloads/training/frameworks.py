@@ -28,7 +28,8 @@ class Framework(NamedTuple):
     merges_projections: bool = True  # Q, K and V in one GEMM, and gate and up in another
     pads_vocabulary: bool = True
     flash_package: bool = False  # FlashAttention-2, even where torch would take cuDNN's kernel
-    fuses_loss: bool = True  # where `fused` is on
+    fuses_loss: bool = True  # these two where `fused` is on
+    fuses_gate: bool = True
     fuses_optimizer: bool = True  # "adamw" and "sgd" are one kernel, and not torch's foreach ones
     spells_out_gelu: bool = False  # gelu_new is eight operators
     stops_recomputing_early: bool = False  # torch's checkpoint does, once it has what was saved
@@ -54,6 +55,7 @@ NANOTRON = MEGATRON._replace(
     pads_vocabulary=False,
     flash_package=True,
     fuses_loss=False,
+    fuses_gate=False,
     balances_head=True,
 )
 # torch's own sharding with mixed precision, as in LLM Foundry and torchtitan.

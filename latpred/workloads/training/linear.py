@@ -23,9 +23,9 @@ from latpred.workloads.training.tape import (
 )
 
 # A GEMM in fp8 takes its operands in one layout, so each is cast together with its transpose.
-TO_FP8 = Move(2, 2, "strided")
-# What a weight's gradient moves beyond a 16-bit result, if its GEMM adds it to an fp32 buffer.
-_ACCUMULATE = Move(4, 2)
+TO_FP8 = Move(2, 2)
+# A GEMM that adds a weight's gradient to an fp32 buffer waits to read that buffer.
+_ACCUMULATE = Move(4, 0)
 
 Kernels = list[Launch[Kernel]]
 
@@ -126,8 +126,10 @@ def _base(tape: Tape, layer: Linear, n: int, gemms: _Gemms) -> None:
     if in_fp8:
         cast_weight = [] if weight.in_fp8 else tape.moving(name, weight.numel, TO_FP8)
         expand += cast_weight if quant else []
-        gemms.forward.extend(tape.moving(name, rows * k, TO_FP8) + ([] if quant else cast_weight))
-        gemms.before_gradients.extend(tape.moving(name, rows * n, TO_FP8))
+        # What will be gathered is cast before it travels.
+        inputs, outputs = (tape.rows if layer.split == x else rows for x in ("columns", "rows"))
+        gemms.forward.extend(tape.moving(name, inputs * k, TO_FP8) + ([] if quant else cast_weight))
+        gemms.before_gradients.extend(tape.moving(name, outputs * n, TO_FP8))
     if quant == "int8" and not layer.groups:
         gemms.forward.extend(_int8_forward(tape, layer, n))
     else:
@@ -167,21 +169,23 @@ def _adapter(tape: Tape, layer: Linear, n: int, gemms: _Gemms) -> float:
     tape.flops += 6 * rows * rank * (layer.k + n)
     # PEFT casts the input to its adapter's dtype, and autocast casts it back.
     casts = tape.moving(name, rows * layer.k, WIDEN, NARROW) if is_fp32 else []
+    # Fused, the scale and the sum are the second GEMM's own, which then also reads its output.
+    scale, add = ((), Move(2, 0)) if recipe.fused else ((COPY,), ADD)
     gemms.forward.extend(
         [
             *casts,
             *_gemm(tape, down, "nt", rank, dtype),
             *_gemm(tape, up, "nt", n, dtype),
-            *tape.moving(name, rows * n, COPY, ADD),
+            *tape.moving(name, rows * n, *scale, add),
         ]
     )
     gemms.input_gradient.extend(
         [
-            *tape.moving(name, rows * n, COPY),
+            *tape.moving(name, rows * n, *scale),
             *_gemm(tape, up, "nn", n, dtype),
             *_gemm(tape, down, "nn", rank, dtype),
             *casts,
-            *tape.moving(name, rows * layer.k, ADD),
+            *tape.moving(name, rows * layer.k, add),
         ]
     )
     gemms.weight_gradient.extend(_gemm(tape, up, "tn", n, dtype) + _gemm(tape, down, "tn", rank, dtype))

@@ -56,8 +56,9 @@ def peak_of(step: StepSchedule, stage: int) -> Held:
         own_bytes = FULL_BYTES * weight.numel if is_master else weight.bytes
         if layout.zero == 3:
             own_bytes /= replicas.count(weight)
-        elif weight.in_fp8:
-            own_bytes += 2 * weight.numel  # a byte each, and again transposed
+        elif weight.in_fp8 and not (layout.zero and weight.trained):
+            # A byte each, and again transposed. A sharded optimizer gathers these alone.
+            own_bytes += 2 * weight.numel
         weight_bytes += count * own_bytes
     if layout.zero == 3 and framework.casts_master_shard:
         master_bytes = 0

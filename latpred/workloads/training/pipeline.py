@@ -88,14 +88,13 @@ class StepSchedule:
     def whole(self) -> Schedule[Kernel]:
         ticks, steady, period = self.order.ticks, self.order.steady, self.order.period
         stages = range(self.layout.pp)
+        passes = [x for at in range(self.layout.chunks) for x in self._gather(at, at % len(stages))]
         if rounds := len(steady) // period:
-            passes = [
-                *self._ticks(range(ticks.start, steady.start)),
-                Repeat(rounds, self._ticks(steady[:period])),
-                *self._ticks(range(steady.start + rounds * period, ticks.stop)),
-            ]
+            passes += self._ticks(range(ticks.start, steady.start))
+            passes.append(Repeat(rounds, self._ticks(steady[:period])))
+            passes += self._ticks(range(steady.start + rounds * period, ticks.stop))
         else:
-            passes = self._ticks(ticks)
+            passes += self._ticks(ticks)
         # Clipping needs the norm of every stage's gradients.
         reduced: After = tuple(f"stage {stage} has reduced" for stage in stages)
         for stage in stages:
@@ -107,6 +106,7 @@ class StepSchedule:
         items: Launches = []
         last = self.layout.grad_accum - 1
         for chunk in range(stage, self.layout.chunks, self.layout.pp):
+            items += self._gather(chunk, 0)
             for backward in (False, True):
                 times = {1: max(last - 1, 0)} | {0: 1, last: 1}
                 for micro_batch, count in times.items():
@@ -145,6 +145,8 @@ class StepSchedule:
                 stream = _RECEIVES[backward]._replace(rank=stage)
                 items, after = [receive._replace(stream=stream, after=after)], (stream,)
                 receive = None
+        if self.replicas.gathers_ahead and not backward:
+            after += (f"gathered {chunk}",)
         if exchanges.reduces and self.layout.zero < 2:
             # Only the update waits for these reductions, so they are not in the pass's block.
             return [
@@ -175,6 +177,12 @@ class StepSchedule:
         numel //= layout.tp if layout.splits_sequence else 1
         ranks = layout.stage_ranks(sender % layout.pp, chunk % layout.pp)
         return communicate(network.send("pipeline_send", self.recipe.dtype, numel), ranks)
+
+    def _gather(self, chunk: int, rank: int) -> Launches:
+        if not self.replicas.gathers_ahead:
+            return []
+        weights = ((x, 1) for piece in self.stages.chunks[chunk] for x in piece.weights)
+        return [x._replace(event=f"gathered {chunk}") for x in self.replicas.gather(weights, rank)]
 
     def _reduce(self, stage: int) -> Launches:
         """What is left of the gradients' exchange after the last pass."""

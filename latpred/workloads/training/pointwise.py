@@ -18,6 +18,7 @@ from latpred.workloads.training.tape import (
 )
 
 _SCALE = Move(2, 2, "strided")  # by something that is broadcast
+_STRIDED_PRODUCT = Move(4, 2, "strided")
 _COPY_32, _ADD_32, _SCALE_32, _SUM_32 = Move(4, 4), Move(8, 4), Move(4, 4, "strided"), Move(4, 0)
 
 _RMS_NORM = (WIDEN, _COPY_32, _SUM_32, _SCALE_32, NARROW, _SCALE)
@@ -75,9 +76,10 @@ def residual(tape: Tape) -> None:
     tape.record(tape.moving("dropout", tape.numel, *forward), backward, saved_bytes=tape.numel)
 
 
-def activation(tape: Tape, name: str, numel: int, *, gated: bool) -> None:
-    """`numel` is its output's. A gate multiplies by a second input of that size."""
-    function, is_fused = tape.style.activation, tape.recipe.fused
+def activation(tape: Tape, name: str, numel: int, *, gated: bool, halves: bool = False) -> None:
+    """`numel` is its output's. A gate multiplies by a second input of that size, and the two may be
+    the `halves` of one GEMM's result."""
+    function, is_fused = tape.style.activation, tape.recipe.fused and tape.framework.fuses_gate
     op = "relu" if "relu" in function else "gelu" if "gelu" in function else "silu"
     if gated and is_fused:
         saved = 2
@@ -93,6 +95,9 @@ def activation(tape: Tape, name: str, numel: int, *, gated: bool) -> None:
         saved += 2
         product = tape.op(name, "mul", numel=numel)
         forward, backward = [*forward, product], [product, product, *backward]
+        if halves:  # they are read with a stride, and their gradients are joined again
+            forward = tape.moving(name, numel, _SCALE, _STRIDED_PRODUCT)
+            backward = tape.moving(name, numel, ADD, *[_STRIDED_PRODUCT] * 2, Move(4, 4, "concat"))
     tape.record(
         forward,
         backward,

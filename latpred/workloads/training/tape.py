@@ -28,6 +28,7 @@ from latpred.workloads.training.layout import TrainingLayout
 from latpred.workloads.training.recipe import Recipe
 
 HALF_BYTES, FULL_BYTES = 2, 4  # of a 16-bit value and of an fp32 one
+_COLLECTIVE_SM_SHARE = 0.2  # NCCL runs 16 to 32 channels, each on an SM of its own
 Launches = list[Item[Kernel]]
 
 
@@ -95,7 +96,8 @@ def collective(
     if len(ranks) < 2 or not whole_bytes:
         return []
     shape = {"numel": math.ceil(whole_bytes / HALF_BYTES), "gpus": len(ranks)}
-    return [communicate(as_op(name, op, dtype, shape), ranks, stream)]
+    launched = communicate(as_op(name, op, dtype, shape), ranks, stream)
+    return [launched._replace(sm_share=_COLLECTIVE_SM_SHARE)]
 
 
 def beside(launches: Sequence[Launch[Kernel]]) -> list[Launch[Kernel]]:
