@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from latpred.workloads.serving.traffic import ServingPrediction
     from latpred.workloads.torch.predict import predict_module, predict_step, trace_step
     from latpred.workloads.torch.prediction import StepPrediction
+    from latpred.workloads.training.plan import TrainingPlan, plan_training
+    from latpred.workloads.training.predict import predict_training
+    from latpred.workloads.training.prediction import TrainingPrediction
 
 __version__ = VERSION
 
@@ -39,18 +42,22 @@ __all__ = [
     "Replay",
     "ServingPrediction",
     "StepPrediction",
+    "TrainingPlan",
+    "TrainingPrediction",
     "featurize",
     "forget",
     "learn",
     "learned_ops",
     "load",
     "plan_deployment",
+    "plan_training",
     "predict",
     "predict_many",
     "predict_model",
     "predict_module",
     "predict_serving",
     "predict_step",
+    "predict_training",
     "pruner",
     "rank",
     "read",
@@ -67,18 +74,22 @@ _LAZY = {
     "Replay": "workloads.replay.predict",
     "StepPrediction": "workloads.torch.prediction",
     "ServingPrediction": "workloads.serving.traffic",
+    "TrainingPlan": "workloads.training.plan",
+    "TrainingPrediction": "workloads.training.prediction",
     "featurize": "predicting.predictor",
     "forget": "fitting.learning.command",
     "learn": "fitting.learning.command",
     "learned_ops": "fitting.learning.command",
     "load": "predicting.predictor",
     "plan_deployment": "workloads.serving.plan",
+    "plan_training": "workloads.training.plan",
     "predict": "predicting.predictor",
     "predict_many": "predicting.predictor",
     "predict_model": "workloads.serving.model",
     "predict_module": "workloads.torch.predict",
     "predict_step": "workloads.torch.predict",
     "predict_serving": "workloads.serving.predict",
+    "predict_training": "workloads.training.predict",
     "pruner": "predicting.configs.pruning",
     "rank": "predicting.configs.ranking",
     "read": "measurements.importing.reading",

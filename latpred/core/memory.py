@@ -30,6 +30,8 @@ _UNIFIED_SHARE = 0.065  # which its firmware and Linux keep: CUDA shows 119.7 of
 _CONTEXT_BYTES = 0.6e9
 _FRAGMENT_SHARE = 0.03  # of what torch allocates, which it reserves and cannot hand out
 
+TIGHT_SHARE = 0.95  # of the usable memory, above which a peak's own error may decide
+
 ENGINE_SHARE = 0.9  # vLLM's gpu_memory_utilization. CUDA's context and graphs live in the rest
 # vLLM's "non-torch memory", from its logs: NCCL's buffers grow with the links that it can use.
 _NON_TORCH_GIB = {"alone": 0.05, "pcie": 0.3, "fabric": 1.5}
@@ -93,6 +95,15 @@ class Fit(NamedTuple):
             f"It does not fit: {what} take {self.needed_bytes / 1e9:,.1f} GB, and {self.gpu.id} "
             f"has {self.usable_bytes / 1e9:,.1f} GB for them. The time is as if it did."
         ]
+
+    def peak_notes(self, what: str) -> list[str]:
+        """The same for a predicted peak, which may also be too near the limit to be sure of."""
+        if self.fits and self.usable_bytes and self.needed_bytes > TIGHT_SHARE * self.usable_bytes:
+            return [
+                f"It is a tight fit: {what} take {self.needed_bytes / 1e9:,.1f} of the "
+                f"{self.usable_bytes / 1e9:,.1f} GB that {self.gpu.id} has for them."
+            ]
+        return self.notes(what)
 
 
 def device_bytes(gpu: GpuSpec) -> float | None:

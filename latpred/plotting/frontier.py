@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from latpred.plotting import canvas
-from latpred.workloads.serving.plan import DeploymentPlan, describe, pareto
+from latpred.workloads.planning import pareto
+from latpred.workloads.serving.plan import DeploymentPlan, describe
 
 
 def plot_plan(plan: DeploymentPlan) -> Figure:
@@ -33,9 +34,9 @@ def plot_plan(plan: DeploymentPlan) -> Figure:
 
 def _draw_gpu(axes: Axes, options: pd.DataFrame, label: str, colour: str) -> None:
     timely = options[options["meets_ttft"]]
-    late = options[pareto(options) & ~options["meets_ttft"]]
+    late = options[pareto(options["tpot_ms"]) & ~options["meets_ttft"]]
     axes.plot(late["tpot_ms"], late["cost_per_mtok"], "x", color=colour, alpha=0.5, markersize=4)
-    front = timely[pareto(timely)]
+    front = timely[pareto(timely["tpot_ms"])]
     tpot, cost = front["tpot_ms"], front["cost_per_mtok"]
     axes.errorbar(
         tpot,

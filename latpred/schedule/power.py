@@ -7,8 +7,8 @@ of each watt, the more its products slow down. Its other kernels wait for memory
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
@@ -19,16 +19,15 @@ from latpred.schedule.pricing import Prices
 _PRODUCTS = frozenset(
     name for name, op in OPS.items() if op.kind in ("matmul", "attention", "convolution")
 )
+_MOST_TFLOPS_PER_W = 1.35  # of any run that the rule was fitted to
+
+# Products take `1 + POWER_LOSS * load**2` times as long, at a load in TFLOP/s for each watt.
+# `benchmarks/training.py --update` fits it to whole training runs, and writes it here.
+POWER_LOSS = 0.27
 
 
-class PowerLimit(NamedTuple):
-    """`benchmarks/training.py --update` fits these two to whole training runs."""
-
-    free_tflops_per_w: float = 0.50  # up to which a card keeps its clock
-    exponent: float = 0.33
-
-    def slowdown(self, tflops_per_w: float) -> float:
-        return float(max(tflops_per_w / self.free_tflops_per_w, 1.0) ** self.exponent)
+def slowdown(load_tflops_per_w: float, loss: float = POWER_LOSS) -> float:
+    return 1 + loss * min(load_tflops_per_w, _MOST_TFLOPS_PER_W) ** 2
 
 
 def tflops_per_w(gpu: GpuSpec, prices: Prices, wall_ms: float) -> float:
@@ -47,6 +46,10 @@ def _is_narrow(dtype: str) -> bool:
     return DTYPES[dtype].quantised and not DTYPES[dtype].weights_only
 
 
-def sustained(time_ms: Callable[[Kernel], float], slowdown: float) -> Callable[[Kernel], float]:
+def sustained(time_ms: Callable[[Kernel], float], factor: float) -> Callable[[Kernel], float]:
     """Each kernel's time at the lower clock, as `simulate` asks for it."""
-    return lambda kernel: time_ms(kernel) * (slowdown if kernel.op in _PRODUCTS else 1.0)
+    return functools.partial(_sustained_ms, time_ms, factor)
+
+
+def _sustained_ms(time_ms: Callable[[Kernel], float], factor: float, kernel: Kernel) -> float:
+    return time_ms(kernel) * factor if kernel.op in _PRODUCTS else time_ms(kernel)

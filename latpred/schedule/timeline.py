@@ -42,6 +42,10 @@ class Timeline(NamedTuple, Generic[S]):
     time_ms: Callable[[S], float]
     launch_ms: float = 0.0
 
+    @property
+    def wall_ms(self) -> float:
+        return simulate(self.schedule, self.time_ms, self.launch_ms).wall_ms
+
 
 # For a result that was made by hand. It has no kernels, so its `time_ms` is never called.
 NO_TIMELINE: Timeline[Any] = Timeline("", (), float)

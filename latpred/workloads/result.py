@@ -83,28 +83,31 @@ class ModelPrediction:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, with a record for each op."""
-        ops = [
-            {key: value for key, value in row.items() if not pd.isna(value)}
-            for row in self.ops.to_dict("records")
-        ]
+        ops = records_of(self.ops)
         return {name: x for name, x in vars(self).items() if name != "timeline"} | {"ops": ops}
 
 
-class _BuiltOnFirstUse:
-    """`ModelPrediction.ops`. A DataFrame takes many times longer to build than a step to price."""
+def records_of(ops: pd.DataFrame) -> list[dict[str, Any]]:
+    """Without the fields that an op lacks."""
+    rows = ops.to_dict("records")
+    return [{key: value for key, value in row.items() if not pd.isna(value)} for row in rows]
 
-    def __get__(self, result: ModelPrediction | None, owner: type | None = None) -> Any:
+
+class BuiltOnFirstUse:
+    """A result's `ops`. A DataFrame takes many times longer to build than a step to price."""
+
+    def __get__(self, result: object, owner: type | None = None) -> Any:
         if result is None:
             return self
         if isinstance(ops := vars(result)["ops"], Prices):
             ops = vars(result)["ops"] = ops_table(ops)
         return ops
 
-    def __set__(self, result: ModelPrediction, ops: pd.DataFrame | Prices) -> None:
+    def __set__(self, result: object, ops: pd.DataFrame | Prices) -> None:
         vars(result)["ops"] = ops
 
 
-ModelPrediction.ops = _BuiltOnFirstUse()
+ModelPrediction.ops = BuiltOnFirstUse()
 
 
 def describe_settings(settings: dict[str, Any]) -> list[str]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from latpred.architectures.builtin import load_architecture
-from latpred.core.catalog import resolve_gpu
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
 from latpred.ops.base import Field
@@ -18,6 +17,13 @@ from latpred.ops.query import check_value
 from latpred.schedule.network import NODE_GPUS
 from latpred.schedule.own_data import OwnShares
 from latpred.schedule.pricing import PredictorLike, Pricer, as_predictor
+from latpred.workloads.planning import (
+    SECONDS_PER_HOUR,
+    TOKENS_PRICED,
+    check_positive,
+    check_prices,
+    pareto,
+)
 from latpred.workloads.serving.deployment import Layout, deploy
 from latpred.workloads.serving.engine import (
     USUAL_ACCEPTANCE,
@@ -34,8 +40,6 @@ from latpred.workloads.serving.traffic import ServingPrediction, Traffic
 USUAL_MAX_BS = 1024  # requests: vLLM's default on large GPUs
 _MOST_GPUS = 256  # in one replica
 _MOST_BS = 1 << 16
-_TOKENS_PRICED = 1e6
-_SECONDS_PER_HOUR = 3600
 
 
 class LatencyLimits(NamedTuple):
@@ -125,11 +129,11 @@ def plan_deployment(
     engine = EngineConfig.checked(
         dtype, kv_dtype, backend, link_gbs, skew, max_batch_tokens, draft_tokens, acceptance
     )
-    model, hourly = load_architecture(config), _check_prices(prices)
+    model, hourly = load_architecture(config), check_prices(prices)
     traffic = Traffic(input_tokens, output_tokens, burst).checked()
     limits = LatencyLimits(
-        ttft_ms=None if ttft_ms is None else _positive("ttft_ms", ttft_ms),
-        tpot_ms=None if tpot_ms is None else _positive("tpot_ms", tpot_ms),
+        ttft_ms=None if ttft_ms is None else check_positive("ttft_ms", ttft_ms),
+        tpot_ms=None if tpot_ms is None else check_positive("tpot_ms", tpot_ms),
         safe=bool(check_value(Field("safe", "flag"), safe)),
     )
     max_gpus = int(check_value(Field("max_gpus", maximum=_MOST_GPUS), max_gpus))
@@ -174,28 +178,9 @@ def plan_deployment(
     )
 
 
-def _positive(name: str, value: object) -> float:
-    number = float(check_value(Field(name, "real"), value))
-    if not number:
-        raise QueryError(f"{name} must be above 0.")
-    return number
-
-
-def _check_prices(prices: object) -> dict[GpuSpec, float]:
-    if not isinstance(prices, Mapping) or not prices:
-        raise QueryError("prices must map each GPU to its price for an hour: {'H100': 2.5}.")
-    hourly: dict[GpuSpec, float] = {}
-    for name, price in prices.items():
-        gpu = resolve_gpu(name)
-        if gpu.id in (other.id for other in hourly):
-            raise QueryError(f"{gpu.id} has two prices. Give it once.")
-        hourly[gpu] = _positive(f"{gpu.id}'s price", price)
-    return hourly
-
-
 def _row(result: ServingPrediction, price: float, limits: LatencyLimits) -> dict[str, Any]:
     price_per_hour = price * result.gpus
-    per_second = price_per_hour / _SECONDS_PER_HOUR * _TOKENS_PRICED
+    per_second = price_per_hour / SECONDS_PER_HOUR * TOKENS_PRICED
     return {
         **{name: value for name, value in vars(result).items() if name not in ("model", "notes")},
         "price_per_hour": price_per_hour,
@@ -209,13 +194,8 @@ def _row(result: ServingPrediction, price: float, limits: LatencyLimits) -> dict
 
 def _ranked(options: pd.DataFrame) -> pd.DataFrame:
     options = options.sort_values(["cost_per_mtok", "tpot_ms", "gpus"], ignore_index=True)
-    on_frontier = pareto(options[options["meets_ttft"]])
+    on_frontier = pareto(options.loc[options["meets_ttft"], "tpot_ms"])
     return options.assign(on_frontier=on_frontier.reindex(options.index, fill_value=False))
-
-
-def pareto(options: pd.DataFrame) -> pd.Series:
-    """Which of the options, the cheapest first, are faster than every cheaper one."""
-    return options["tpot_ms"] < options["tpot_ms"].cummin().shift(fill_value=math.inf)
 
 
 def layout_of(option: Mapping[str, Any]) -> Layout:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from latpred.errors import QueryError
 from latpred.schedule.network import NODE_GPUS
 from latpred.schedule.pricing import Pricer
+from latpred.workloads.planning import powers_of_two
 from latpred.workloads.serving.deployment import Deployment, Layout
 from latpred.workloads.serving.memory import Footprint
 from latpred.workloads.serving.traffic import Load, ServingPrediction, Traffic
@@ -18,10 +19,6 @@ _BATCH_RESOLUTION = 32  # a batch is found to within one part in so many
 _PIPELINE_DEPTHS = 2  # of each layout: the shallowest that fits, and twice that for its cache
 
 Meets = Callable[[ServingPrediction], bool]
-
-
-def powers_of_two(most: int) -> list[int]:
-    return [1 << power for power in range(most.bit_length())]
 
 
 class Candidates:

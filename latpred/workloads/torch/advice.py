@@ -10,7 +10,6 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.schedule.kernel import Kernel, with_shape
 from latpred.schedule.launches import Schedule, map_kernels
 from latpred.schedule.pricing import Pricer
-from latpred.schedule.simulate import simulate
 from latpred.workloads.torch.compiled import in_channels_last
 from latpred.workloads.torch.optimizers import OPTIMIZERS
 from latpred.workloads.torch.prediction import Advice
@@ -54,7 +53,7 @@ def advise(
         if schedule == as_it_is:
             continue
         prices = pricer.price(schedule)
-        played = simulate(schedule, prices.time_ms, choices.launch_us / 1e3)
+        played = step.timeline(pricer.gpu, choices, schedule, prices)
         saves_ms, saves_wall_ms = time_ms - prices.total_ms, wall_ms - played.wall_ms
         if saves_ms > _LEAST_SAVING * time_ms or saves_wall_ms > _LEAST_SAVING * wall_ms:
             found.append(

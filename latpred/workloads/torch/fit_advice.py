@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from latpred.core.catalog import listed_gpus
-from latpred.core.memory import TORCH_RESERVE, usable_bytes
+from latpred.core.memory import TIGHT_SHARE, TORCH_RESERVE, usable_bytes
 from latpred.schedule.pricing import Pricer
-from latpred.schedule.simulate import simulate
 from latpred.workloads.torch import optimizers
 from latpred.workloads.torch.advice import half_dtype
 from latpred.workloads.torch.lowering import bytes_of
@@ -24,7 +23,6 @@ from latpred.workloads.torch.variants import MAX_MICRO_BATCHES, Variant, Variant
 _LIGHTER_OPTIMIZERS = {"adamw_8bit": "8-bit AdamW", "adafactor": "Adafactor"}
 _RETRACED_CALLS = 20_000  # after about so many, only all the changes together are tried
 _FOUR_BIT_BYTES = 0.6  # for each parameter, with scales and what stays unquantised
-TIGHT_SHARE = 0.95  # of the usable memory, above which the peak's own error may decide
 _AUTOCAST, _CAST, _CHECKPOINTING, _BATCH, _OPTIMIZER = range(5)  # the kinds of change
 
 
@@ -50,7 +48,7 @@ def advise_to_fit(
     for trial in search.fewest_changes():
         schedule = trial.step.schedule(pricer.gpu, trial.choices)
         prices = pricer.price(schedule)
-        played = simulate(schedule, prices.time_ms, choices.launch_us / 1e3)
+        played = trial.step.timeline(pricer.gpu, trial.choices, schedule, prices)
         # Without enough micro-batches, the same samples take several steps.
         samples = (trial.variant.bs or variants.bs) * trial.step.micro_batches
         steps = variants.bs * step.micro_batches / samples

@@ -7,8 +7,11 @@ from typing import NamedTuple
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.locks import cached_property
 from latpred.core.memory import Live
+from latpred.schedule import power
 from latpred.schedule.kernel import Kernel
 from latpred.schedule.launches import Repeat, Schedule
+from latpred.schedule.pricing import Prices
+from latpred.schedule.timeline import Timeline
 from latpred.workloads.torch import fusion, optimizers
 from latpred.workloads.torch.compiled import compiled_launches
 from latpred.workloads.torch.graph import OPTIMIZER, Graph
@@ -78,6 +81,16 @@ class TorchStep:
         )
         schedule: Schedule[Kernel] = [*first, Repeat(self.micro_batches - 1, later), *update]
         return as_cuda_graph(schedule) if choices.cuda_graphs else schedule
+
+    def timeline(
+        self, gpu: GpuSpec, choices: Choices, schedule: Schedule[Kernel], prices: Prices
+    ) -> Timeline[Kernel]:
+        """A training step is one of many in a row, and so meets the card's power limit."""
+        burst = Timeline(gpu.id, schedule, prices.time_ms, choices.launch_us / 1e3)
+        if not self.graph.train:
+            return burst
+        factor = power.slowdown(power.tflops_per_w(gpu, prices, burst.wall_ms))
+        return burst._replace(time_ms=power.sustained(prices.time_ms, factor))
 
     def _lower(self, compiled: bool, tf32: bool | None) -> list[Launches]:
         if plans := self._fusions(compiled):

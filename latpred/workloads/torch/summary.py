@@ -6,19 +6,18 @@ from collections import defaultdict
 
 from latpred.core.dtypes import DTYPES
 from latpred.core.gpu_spec import GpuSpec
-from latpred.core.memory import TORCH_RESERVE, Fit, count_memory
+from latpred.core.memory import TORCH_RESERVE, count_memory
 from latpred.ops import OPS
 from latpred.schedule.interval import TORCH_FACTOR
 from latpred.schedule.launches import counted
 from latpred.schedule.ops_table import ops_table
 from latpred.schedule.pricing import Pricer, Prices
-from latpred.schedule.simulate import is_host_bound, simulate
-from latpred.schedule.timeline import Timeline
+from latpred.schedule.simulate import is_host_bound
 from latpred.workloads.doubts import doubts, unpriced
+from latpred.workloads.garbage import without_full_collections
 from latpred.workloads.result import fields_of
 from latpred.workloads.torch.advice import advise
-from latpred.workloads.torch.fit_advice import TIGHT_SHARE, advise_to_fit
-from latpred.workloads.torch.garbage import without_full_collections
+from latpred.workloads.torch.fit_advice import advise_to_fit
 from latpred.workloads.torch.graph import FORWARD, OPTIMIZER
 from latpred.workloads.torch.prediction import StepPrediction
 from latpred.workloads.torch.step import Choices, TorchStep
@@ -35,8 +34,9 @@ def summarise(
     graph, gpu, launch_ms = step.graph, pricer.gpu, choices.launch_us / 1e3
     schedule = step.schedule(gpu, choices)
     prices = pricer.price(schedule)
-    wall_ms = simulate(schedule, prices.time_ms, launch_ms).wall_ms
-    host_bound = is_host_bound(schedule, prices.time_ms, wall_ms)
+    timeline = step.timeline(gpu, choices, schedule, prices)
+    wall_ms = timeline.wall_ms
+    host_bound = is_host_bound(schedule, timeline.time_ms, wall_ms)
     host_cost = sum(times * launch.host_cost for launch, times in counted(schedule))
     peak = step.peak(choices)
     fit = count_memory(gpu, TORCH_RESERVE, [peak])
@@ -77,12 +77,12 @@ def summarise(
         compiled=choices.compiled,
         notes=[
             *unpriced(ops),
-            *_memory_notes(fit),
+            *fit.peak_notes("the step's tensors"),
             *prices.own_shares.notes(),
             *doubts(ops, gpu.id),
             *graph.notes,
         ],
-        timeline=Timeline(gpu.id, schedule, prices.time_ms, launch_ms),
+        timeline=timeline,
     )
 
 
@@ -102,12 +102,3 @@ def _mfu(prices: Prices, gpu: GpuSpec, wall_ms: float) -> float | None:
         return None
     # A product has two gradients. Any more is computed again, which is no work of the model's.
     return min(total, 3 * by_phase[FORWARD]) / (max(rates) * 1e9 * wall_ms)
-
-
-def _memory_notes(fit: Fit) -> list[str]:
-    if fit.fits and fit.usable_bytes and fit.needed_bytes > TIGHT_SHARE * fit.usable_bytes:
-        return [
-            f"It is a tight fit: the step's tensors take {fit.needed_bytes / 1e9:,.1f} of the "
-            f"{fit.usable_bytes / 1e9:,.1f} GB that {fit.gpu.id} has for them."
-        ]
-    return fit.notes("the step's tensors")

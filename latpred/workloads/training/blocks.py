@@ -26,7 +26,9 @@ def pieces_of(recipe: Recipe, layout: TrainingLayout) -> tuple[Piece, ...]:
 
 @functools.lru_cache(maxsize=512)
 def _pieces(recipe: Recipe, layout: TrainingLayout) -> tuple[Piece, ...]:
-    kinds = {layer: _layer(Tape(recipe, layout), layer) for layer in dict.fromkeys(recipe.model.layers)}
+    kinds = {
+        layer: _layer(Tape(recipe, layout), layer) for layer in dict.fromkeys(recipe.model.layers)
+    }
     layers = [kinds[layer] for layer in recipe.model.layers]
     pieces = (_embedding(Tape(recipe, layout)), *layers, _head(Tape(recipe, layout)))
     if not any(piece.trained_values for piece in pieces):
@@ -41,10 +43,16 @@ def _vocab_shard(tape: Tape) -> int:
 
 def _embedding(tape: Tape) -> Piece:
     model, layout = tape.model, tape.layout
-    vocab, numel, is_trained = _vocab_shard(tape), tape.tokens * model.hidden, not tape.recipe.lora_rank
+    vocab, numel, is_trained = (
+        _vocab_shard(tape),
+        tape.tokens * model.hidden,
+        not tape.recipe.lora_rank,
+    )
     tape.add_weight(vocab, model.hidden, is_table=True)
     if model.encoder_parameters:
-        tape.weights.append(tape.weights[0]._replace(sizes=(model.encoder_parameters,), trained=False))
+        tape.weights.append(
+            tape.weights[0]._replace(sizes=(model.encoder_parameters,), trained=False)
+        )
     total = "reduce_scatter" if layout.splits_sequence else "all_reduce"
     forward = tape.moving("embedding", numel, Move(2, 2, "gather"))
     forward += tape.collective("embedding", total, numel)
@@ -101,7 +109,9 @@ def _head(tape: Tape) -> Piece:
     if not model.has_lm_head:
         return Piece(tape)
     if style.encoder:
-        linear(tape, Linear("head_transform", (model.hidden,), model.hidden, bias=True, kind="router"))
+        linear(
+            tape, Linear("head_transform", (model.hidden,), model.hidden, bias=True, kind="router")
+        )
         pointwise.activation(tape, "head_activation", tape.numel, gated=False)
         pointwise.norm(tape, "head_norm")
     vocab = _vocab_shard(tape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from latpred.schedule.power import PowerLimit
+from latpred.schedule.power import POWER_LOSS
 
 
 class TrainingConstants(NamedTuple):
@@ -14,4 +14,4 @@ class TrainingConstants(NamedTuple):
     nanotron_launch_us: float = 100.0
     # The error that none of a step's kernels has, as a factor each way.
     own_factor: float = 1.15
-    power: PowerLimit = PowerLimit()
+    power_loss: float = POWER_LOSS

@@ -49,9 +49,8 @@ class Replicas:
         self.recipe, self.layout = recipe, layout
         framework, zero = recipe.framework, layout.zero
         self.are_several = len(layout.replica_ranks(of_experts=False)) > 1
-        self.overlaps = (
-            zero > 1
-            or (framework.overlaps_gradients and (zero == 0 or framework.overlaps_zero_1))
+        self.overlaps = zero > 1 or (
+            framework.overlaps_gradients and (zero == 0 or framework.overlaps_zero_1)
         )
         # A stage does not wait for its first micro-batch to ask for the updated weights.
         self.gathers_ahead = self.overlaps and zero in (1, 2) and layout.pp > 1
@@ -124,7 +123,11 @@ class Replicas:
     def _accumulate(self, piece: Piece, is_first: bool) -> list[Launch[Kernel]]:
         """Adding a piece's 16-bit gradients to the earlier micro-batches', a tensor at a time."""
         framework, numel = self.recipe.framework, piece.trained_values
-        if framework.accumulates_in_gemm or not numel or (is_first and not framework.master_weights):
+        if (
+            framework.accumulates_in_gemm
+            or not numel
+            or (is_first and not framework.master_weights)
+        ):
             return []
         move = ADD
         if framework.master_weights:

@@ -79,7 +79,13 @@ def _experts(tape: Tape, experts: Experts) -> None:
 
     permute = tape.moving("expert_permute", sent, _GATHER)
     tape.record([*permute, *counts, *there], [*back, *permute])
-    _mlp(tape, "expert_", width, inter, Linear("", (), 0, rows=rows, groups=experts.count // layout.ep))
+    _mlp(
+        tape,
+        "expert_",
+        width,
+        inter,
+        Linear("", (), 0, rows=rows, groups=experts.count // layout.ep),
+    )
     tape.record(
         [*back, *tape.moving("expert_combine", sent, *_COMBINE[is_fused])],
         [*tape.moving("expert_combine", sent, *_COMBINE_BACKWARD[is_fused]), *there],

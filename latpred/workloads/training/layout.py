@@ -6,7 +6,7 @@ context, data (with the experts' inside it) and pipeline parallelism.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from latpred.errors import QueryError
@@ -53,6 +53,11 @@ class TrainingLayout(NamedTuple):
     grad_accum: int = 1
     checkpointing: str = "none"
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> TrainingLayout:
+        """From a result's fields, or a plan's row."""
+        return cls(*(values[name] for name in cls._fields))
+
     @property
     def dp(self) -> int:
         return self.gpus // (self.tp * self.pp * self.cp)
@@ -96,6 +101,11 @@ class TrainingLayout(NamedTuple):
         words = [f"{name}={size}" for name, size in degrees.items() if size > 1]
         words += ["sp"] * self.splits_sequence + [f"zero={self.zero}"] * bool(self.zero)
         return " ".join(words) or "one GPU"
+
+    @property
+    def in_full(self) -> str:
+        saving = f", {self.checkpointing} checkpointing" * (self.checkpointing != "none")
+        return f"{self}, {self.grad_accum} micro-batches of {self.micro_batch}{saving}"
 
     def check(self, recipe: Recipe) -> None:
         """A width that `tp` does not divide is found later, as the layers are recorded."""

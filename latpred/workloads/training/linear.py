@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from latpred.schedule.kernel import Kernel
-from latpred.schedule.launches import COMPUTE, Launch, Wait
+from latpred.schedule.launches import COMPUTE, Block, Launch, Schedule, Wait
 from latpred.workloads.training.recipe import QUANT_BYTES
 from latpred.workloads.training.tape import (
     ADD,
@@ -87,7 +86,9 @@ def _is_in_fp8(tape: Tape, layer: Linear) -> bool:
     return tape.recipe.precision == "fp8" and layer.kind not in ("router", "lm_head")
 
 
-def _gemm(tape: Tape, layer: Linear, layout: str, n: int, dtype: str, bias: bool = False) -> Kernels:
+def _gemm(
+    tape: Tape, layer: Linear, layout: str, n: int, dtype: str, bias: bool = False
+) -> Kernels:
     """The forward product ("nt"), or the gradient of its input ("nn") or of its weight ("tn")."""
     rows, k, name, groups = layer.rows, layer.k, layer.name, layer.groups
     m, n, k = {"nt": (rows, n, k), "nn": (rows, k, n), "tn": (n, k, rows)}[layout]
@@ -188,7 +189,9 @@ def _adapter(tape: Tape, layer: Linear, n: int, gemms: _Gemms) -> float:
             *tape.moving(name, rows * layer.k, add),
         ]
     )
-    gemms.weight_gradient.extend(_gemm(tape, up, "tn", n, dtype) + _gemm(tape, down, "tn", rank, dtype))
+    gemms.weight_gradient.extend(
+        _gemm(tape, up, "tn", n, dtype) + _gemm(tape, down, "tn", rank, dtype)
+    )
     return HALF_BYTES * rows * (rank + layer.k * is_fp32)
 
 
@@ -207,7 +210,10 @@ def _with_collectives(tape: Tape, layer: Linear, gemms: _Gemms) -> tuple[Launche
     if layer.split == "rows":
         return (
             _around(tape, forward, name, "reduce_scatter", numel),
-            [*_around(tape, before + input_gradient, name, "all_gather", gathered), *weight_gradient],
+            [
+                *_around(tape, before + input_gradient, name, "all_gather", gathered),
+                *weight_gradient,
+            ],
         )
     again = tape.collective(name, "all_gather", gathered) if weight_gradient else []
     return _around(tape, forward, name, "all_gather", gathered), [
@@ -219,9 +225,7 @@ def _with_collectives(tape: Tape, layer: Linear, gemms: _Gemms) -> tuple[Launche
     ]
 
 
-def _around(
-    tape: Tape, product: Sequence[Launch[Kernel] | Wait], name: str, op: str, numel: float
-) -> Launches:
+def _around(tape: Tape, product: Schedule[Kernel], name: str, op: str, numel: float) -> Launches:
     """A product with the gather that it needs, or with the sum of its result.
 
     To overlap them the tokens go in two halves, and one half travels while the other is multiplied.
@@ -232,7 +236,10 @@ def _around(
     [half] = tape.collective(name, op, numel / 2)
     meanwhile = [each._replace(after=()) if isinstance(each, Launch) else each for each in product]
     if op == "all_gather":
-        first = half._replace(event="half")
-        meanwhile[0] = meanwhile[0]._replace(after=("half",))
-        return [first, half, *meanwhile]
+        return [
+            half._replace(event="half"),
+            half._replace(after=()),
+            Block(after=("half",)),
+            *meanwhile,
+        ]
     return [half, *meanwhile, half]

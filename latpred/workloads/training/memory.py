@@ -32,16 +32,18 @@ class Held(NamedTuple):
         return count_memory(gpu, training_reserve(gpu, gpus), [live])
 
 
-def fullest(step: StepSchedule) -> tuple[int, Held]:
-    """The stage with the highest peak, and that peak."""
-    peaks = (peak_of(step, stage) for stage in range(step.layout.pp))
-    return max(enumerate(peaks), key=lambda peak: sum(peak[1]))
+def fullest(step: StepSchedule) -> Held:
+    return max((peak_of(step, stage) for stage in range(step.layout.pp)), key=sum)
 
 
 def peak_of(step: StepSchedule, stage: int) -> Held:
     """It comes in a backward pass, or while the optimizer runs."""
     recipe, layout, replicas = step.recipe, step.layout, step.replicas
-    framework, update, weights = recipe.framework, step.updates[stage], step.stages.weights_of(stage)
+    framework, update, weights = (
+        recipe.framework,
+        step.updates[stage],
+        step.stages.weights_of(stage),
+    )
 
     def gradients_of(held: Counter[Weight]) -> float:
         return sum(

@@ -61,7 +61,10 @@ class Order:
         return (self._pp - 1 - stage) * self._is_interleaved
 
     def passes(self, stage: int, tick: int) -> Iterator[Pass]:
-        for backward, number in ((False, tick + self._lead(stage)), (True, tick - self._lag(stage))):
+        for backward, number in (
+            (False, tick + self._lead(stage)),
+            (True, tick - self._lag(stage)),
+        ):
             if 0 <= number < self._passes:
                 group, place = divmod(number, self._pp * self._virtual)
                 turn, member = divmod(place, self._pp)
@@ -73,7 +76,9 @@ class StepSchedule:
     def __init__(self, stages: Stages) -> None:
         self.stages, self.recipe, self.layout = stages, stages.recipe, stages.layout
         self.replicas, self.order = Replicas(self.recipe, self.layout), Order(self.layout)
-        self._overlaps_sends = self.recipe.framework.overlaps_sends or self.layout.virtual_stages > 1
+        self._overlaps_sends = (
+            self.recipe.framework.overlaps_sends or self.layout.virtual_stages > 1
+        )
         # Passes that are alike share one body, which is then played once.
         self._body = functools.cache(self._make_body)
         self._placed = functools.cache(self._place)
@@ -96,9 +101,11 @@ class StepSchedule:
         else:
             passes += self._ticks(ticks)
         # Clipping needs the norm of every stage's gradients.
-        reduced: After = tuple(f"stage {stage} has reduced" for stage in stages)
+        reduced = tuple(f"stage {stage} has reduced" for stage in stages)
         for stage in stages:
-            passes.append(Block(self._reduce(stage), stage, (DATA._replace(rank=stage),), reduced[stage]))
+            passes.append(
+                Block(self._reduce(stage), stage, (DATA._replace(rank=stage),), reduced[stage])
+            )
         return passes + [Block(self._update(stage), stage, reduced) for stage in stages]
 
     def of_stage(self, stage: int) -> Schedule[Kernel]:
@@ -126,7 +133,9 @@ class StepSchedule:
             for stage in stages:
                 for each in self.order.passes(stage, tick):
                     backward, chunk, micro_batch = each
-                    items += self._placed(backward, chunk, micro_batch % slots, self._exchanges(each))
+                    items += self._placed(
+                        backward, chunk, micro_batch % slots, self._exchanges(each)
+                    )
         return items
 
     def _exchanges(self, each: Pass) -> Exchanges:
@@ -155,7 +164,10 @@ class StepSchedule:
                 *self.replicas.backward_pass(pieces, exchanges, stage),
                 Block((), stage, (), event),
             ]
-        return [*items, Block(self._body(backward, pieces, exchanges, receive), stage, after, event)]
+        return [
+            *items,
+            Block(self._body(backward, pieces, exchanges, receive), stage, after, event),
+        ]
 
     def _make_body(
         self, backward: bool, pieces: Chunk, exchanges: Exchanges, receive: Launch[Kernel] | None
@@ -193,7 +205,9 @@ class StepSchedule:
         if self.recipe.model.style.tied and layout.pp > 1 and stage in (0, layout.pp - 1):
             ends = range(0, layout.gpus, layout.gpus - layout.gpus // layout.pp)[:2]
             whole_bytes = gradient_bytes(self.recipe, table)
-            items += collective("tied_reduce", "all_reduce", self.recipe.dtype, whole_bytes, ends, DATA)
+            items += collective(
+                "tied_reduce", "all_reduce", self.recipe.dtype, whole_bytes, ends, DATA
+            )
         return list(items)
 
     def _update(self, stage: int) -> Launches:

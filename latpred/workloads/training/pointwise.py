@@ -83,7 +83,10 @@ def activation(tape: Tape, name: str, numel: int, *, gated: bool, halves: bool =
     op = "relu" if "relu" in function else "gelu" if "gelu" in function else "silu"
     if gated and is_fused:
         saved = 2
-        forward, backward = [tape.op(name, "silu_mul", numel=numel)], tape.moving(name, numel, Move(6, 4))
+        forward, backward = (
+            [tape.op(name, "silu_mul", numel=numel)],
+            tape.moving(name, numel, Move(6, 4)),
+        )
     elif function == "gelu_new" and tape.framework.spells_out_gelu and not is_fused:
         saved = _GELU_NEW_SAVED
         forward = tape.moving(name, numel, *_GELU_NEW)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from latpred.architectures.architecture import Architecture
 from latpred.architectures.builtin import load_architecture
@@ -19,11 +19,7 @@ from latpred.workloads.training.frameworks import FRAMEWORKS, TUNED, Framework
 # The bytes of a frozen weight. NF4 has a scale for each 64 values, itself quantised to 8 bits.
 QUANT_BYTES = {"nf4": 0.516, "int8": 1.0}
 _PRECISIONS = ("bf16", "fp16", "fp8")
-_MOST_SEQ, _MOST_LORA_RANK = 1 << 24, 1 << 12
-
-
-def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
-    return str(check_value(Field(name, "choice", choices=tuple(choices)), value))
+_SEQ, _LORA_RANK = Field("seq", maximum=1 << 24), Field("lora_rank", "count", maximum=1 << 12)
 
 
 class Recipe(NamedTuple):
@@ -41,44 +37,36 @@ class Recipe(NamedTuple):
     optimizer: str
 
     @classmethod
-    def checked(
-        cls,
-        config: object,
-        *,
-        seq: object,
-        precision: object,
-        attention: object,
-        fused: object,
-        framework: object,
-        lora_rank: object,
-        lora_targets: object,
-        quant: object,
-        optimizer: object,
-    ) -> Recipe:
+    def checked(cls, config: object, given: Mapping[str, Any]) -> Recipe:
+        """From the keywords of `predict_training` or of `plan_training`."""
+
+        def choice(name: str, choices: Iterable[str]) -> str:
+            return str(check_value(Field(name, "choice", choices=tuple(choices)), given[name]))
+
         model, stack = load_architecture(config), TUNED
-        if framework is not None:
-            stack = FRAMEWORKS[check_choice("framework", framework, FRAMEWORKS)]
-        rank = int(check_value(Field("lora_rank", "count", maximum=_MOST_LORA_RANK), lora_rank))
-        if quant is not None and not rank:
-            raise QueryError(
-                "quant stores weights that are frozen, so it needs LoRA: give lora_rank, such as 16."
-            )
-        if quant is None and rank:
-            quant = _stored_quant(model)
-        update = check_choice("optimizer", optimizer, OPTIMIZERS)
-        if stack.fuses_optimizer and f"{update}_fused" in OPTIMIZERS:
-            update += "_fused"
+        if given["framework"] is not None:
+            stack = FRAMEWORKS[choice("framework", FRAMEWORKS)]
+        rank = int(check_value(_LORA_RANK, given["lora_rank"]))
+        quant = _stored_quant(model) if rank else None
+        if given["quant"] is not None:
+            quant = choice("quant", QUANT_BYTES)
+            if not rank:
+                raise QueryError("quant stores frozen weights, so it needs LoRA: give lora_rank.")
+        if (precision := resolve_dtype(given["precision"])) not in _PRECISIONS:
+            raise QueryError(f"precision={precision!r} must be one of: {', '.join(_PRECISIONS)}.")
+        optimizer = choice("optimizer", OPTIMIZERS)
+        fused = stack.fused if given["fused"] is None else given["fused"]
         return cls(
             model=model,
-            seq=int(check_value(Field("seq", maximum=_MOST_SEQ), seq)),
-            precision=check_choice("precision", resolve_dtype(precision), _PRECISIONS),
-            attention=check_choice("attention", attention, ("flash", "eager")),
-            fused=stack.fused if fused is None else bool(check_value(Field("fused", "flag"), fused)),
+            seq=int(check_value(_SEQ, given["seq"])),
+            precision=precision,
+            attention=choice("attention", ("flash", "eager")),
+            fused=bool(check_value(Field("fused", "flag"), fused)),
             framework=stack,
             lora_rank=rank,
-            lora_targets=check_choice("lora_targets", lora_targets, ("all", "attention")),
-            quant=None if quant is None else check_choice("quant", quant, QUANT_BYTES),
-            optimizer=update,
+            lora_targets=choice("lora_targets", ("attention", "all")),
+            quant=quant,
+            optimizer=(stack.fuses_optimizer and OPTIMIZERS[optimizer].fused_twin) or optimizer,
         )
 
     @property
@@ -105,7 +93,9 @@ class Recipe(NamedTuple):
     def __str__(self) -> str:
         words = [f"seq={self.seq}", self.precision]
         if self.lora_rank:
-            words.append(f"LoRA of rank {self.lora_rank}" + (f" over {self.quant}" * bool(self.quant)))
+            words.append(
+                f"LoRA of rank {self.lora_rank}" + (f" over {self.quant}" * bool(self.quant))
+            )
         words += ["eager attention"] * (self.attention == "eager")
         return f"{', '.join([*words, self.optimizer])}, on {self.framework.title}"
 

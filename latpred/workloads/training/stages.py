@@ -48,7 +48,9 @@ class Stages:
     def flops(self) -> float:
         """That the model needs in a step, on all the GPUs together."""
         layout = self.layout
-        return sum(piece.flops for piece in self.pieces) * layout.grad_accum * layout.gpus / layout.pp
+        return (
+            sum(piece.flops for piece in self.pieces) * layout.grad_accum * layout.gpus / layout.pp
+        )
 
 
 def _even_counts(layers: int, chunks: int) -> list[int]:

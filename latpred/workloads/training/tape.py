@@ -63,7 +63,9 @@ COPY, ADD = Move(2, 2), Move(4, 2)
 WIDEN, NARROW = Move(2, 4, "cast"), Move(4, 2, "cast")
 
 
-def launch(kernel: Kernel, after: After = (COMMUNICATION,), host_cost: float = 1.0) -> Launch[Kernel]:
+def launch(
+    kernel: Kernel, after: After = (COMMUNICATION,), host_cost: float = 1.0
+) -> Launch[Kernel]:
     """By default a kernel waits for the collectives before it."""
     return Launch(kernel, COMPUTE, after, host_cost, GAP_MS)
 

@@ -16,6 +16,7 @@ from latpred.schedule.launches import counted
 from latpred.schedule.network import Network
 from latpred.schedule.pricing import PredictorLike, Pricer
 from latpred.schedule.simulate import simulate
+from latpred.schedule.timeline import Timeline
 from latpred.workloads.torch.launches import LAUNCH_US
 from latpred.workloads.training.constants import TrainingConstants
 from latpred.workloads.training.frameworks import FSDP, NANOTRON, TRANSFORMERS
@@ -25,17 +26,23 @@ from latpred.workloads.training.tape import Piece
 _HOST_SPREAD = 1.5  # another host's CPU, as a factor each way
 
 
+class _KernelTimes(dict[Kernel, float]):
+    def __init__(self, pricer: Pricer) -> None:
+        self._pricer = pricer
+
+    def __missing__(self, kernel: Kernel) -> float:
+        return self.setdefault(kernel, self._pricer.answer(kernel).gpu_time_ms)
+
+
 class Cluster:
     """One kind of GPU with its network. It keeps each kernel's time, for a plan's many layouts."""
 
     def __init__(self, gpu: GpuSpec, network: Network, predictor: PredictorLike) -> None:
         self.gpu, self.network = gpu, network
         self.pricer = Pricer(gpu, "torch", predictor, network)
-        self.time_ms: Callable[[Kernel], float] = functools.cache(self._time_ms)
+        self.times_ms = _KernelTimes(self.pricer)
+        self.time_ms = self.times_ms.__getitem__
         self.piece_ms: Callable[[Piece], float] = functools.cache(self._piece_ms)
-
-    def _time_ms(self, kernel: Kernel) -> float:
-        return self.pricer.answer(kernel).gpu_time_ms
 
     def _piece_ms(self, piece: Piece) -> float:
         return simulate([*piece.forward, *piece.backward], self.time_ms).wall_ms
@@ -71,14 +78,30 @@ class TimeSpent(NamedTuple):
 class PlayedJob:
     def __init__(self, job: PricedJob, constants: TrainingConstants | None = None) -> None:
         self.job, self._constants = job, constants or TrainingConstants()
-        self.slowdown = self._constants.power.slowdown(job.tflops_per_w)
+        self.slowdown = power.slowdown(job.tflops_per_w, self._constants.power_loss)
         self.time_ms = power.sustained(job.cluster.time_ms, self.slowdown)
         self.step_ms = simulate(job.step.whole, self.time_ms, self.launch_ms).wall_ms
 
     @property
     def launch_ms(self) -> float:
-        own_us = {FSDP: LAUNCH_US, TRANSFORMERS: LAUNCH_US, NANOTRON: self._constants.nanotron_launch_us}
+        own_us = {
+            FSDP: LAUNCH_US,
+            TRANSFORMERS: LAUNCH_US,
+            NANOTRON: self._constants.nanotron_launch_us,
+        }
         return own_us.get(self.job.step.recipe.framework, self._constants.megatron_launch_us) / 1e3
+
+    @property
+    def tokens_per_s(self) -> float:
+        step = self.job.step
+        return step.layout.step_tokens(step.recipe.seq) / self.step_ms * 1e3
+
+    @property
+    def timeline(self) -> Timeline[Kernel]:
+        """It holds the times, and not the model that gave them."""
+        cluster = self.job.cluster
+        time_ms = power.sustained(dict(cluster.times_ms).__getitem__, self.slowdown)
+        return Timeline(cluster.gpu.id, self.job.step.whole, time_ms, self.launch_ms)
 
     def _without_links_ms(self, kernel: Kernel) -> float:
         return 0.0 if kernel.ranks else self.time_ms(kernel)
@@ -101,7 +124,7 @@ class PlayedJob:
 
     @cached_property
     def known_error(self) -> Interval:
-        """From its kernels, its links and its host, which err apart. It lacks the step's own error.
+        """From its kernels, clock, links and host, which err apart. It lacks the step's own error.
 
         What is hidden now would show if it outgrew the work that hides it.
         """
@@ -111,7 +134,9 @@ class PlayedJob:
             for some in ([x for x in rows if bool(x.kernel.ranks) == is_link] for is_link in (0, 1))
         )
         host_cost = sum(launch.host_cost * times for launch, times in counted(self.job.launches))
-        down_ms, up_ms = [], []
+        # Cards differ in how much they lose at the power limit, by about half of that loss.
+        lost_ms = time.compute * (1 - 1 / self.slowdown) / 2
+        down_ms, up_ms = [lost_ms], [lost_ms]
         for whole, shown_ms in (
             (kernels, time.compute + time.bubble + time.optimizer),
             (links, time.communication),

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
 _NODES = (
-    f"Some collectives are taken to span nodes of {network.NODE_GPUS} GPUs, with the network of the "
-    "card's usual server. A GB200's or a GB300's rack counts as one node."
+    f"Some collectives are taken to span nodes of {network.NODE_GPUS} GPUs, with the network of "
+    "the card's usual server. A GB200's or a GB300's rack counts as one node."
 )
 
 

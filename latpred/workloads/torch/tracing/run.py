@@ -18,7 +18,7 @@ from torch.nn import Module
 
 from latpred.core.dtypes import DTYPES
 from latpred.errors import QueryError
-from latpred.workloads.torch.garbage import without_full_collections
+from latpred.workloads.garbage import without_full_collections
 from latpred.workloads.torch.graph import Graph, Node, first_value
 from latpred.workloads.torch.settings import TraceSettings
 from latpred.workloads.torch.tracing import losses, process, quantised

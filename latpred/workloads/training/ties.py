@@ -1,0 +1,31 @@
+"""Which of a plan's options cannot be told apart from its best."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+# Two layouts on one card err mostly alike, so they can be told apart well inside their intervals.
+# docs/training-accuracy.md has how often real runs keep the order of those that are this far apart.
+LAYOUT_MARGIN = 0.05
+
+
+def too_close(superlative: str, options: pd.DataFrame, scores: pd.Series) -> list[str]:
+    """Sentences about the option of the least score, which grows with its step's time."""
+    if options.empty:
+        return []
+    ranked = options.assign(score=scores).sort_values("score", kind="stable")
+    first, *others = ranked.drop_duplicates("gpu").to_dict("records")
+    gpu, highest = first["gpu"], first["score"] * first["high_ms"] / first["step_ms"]
+    sentences = [
+        f"{gpu} and {other['gpu']} cannot be told apart as the {superlative}: they are "
+        f"{other['score'] / first['score'] - 1:.0%} apart, and their intervals overlap."
+        for other in others
+        if other["score"] * other["low_ms"] / other["step_ms"] <= highest
+    ]
+    alike = (ranked["gpu"] == gpu) & (ranked["score"] <= first["score"] * (1 + LAYOUT_MARGIN))
+    if count := int(alike.sum()) - 1:
+        sentences.append(
+            f"The {superlative} cannot be told apart from {count} other "
+            f"layout{'s' * (count > 1)} on {gpu}, within {LAYOUT_MARGIN:.0%} of it."
+        )
+    return sentences
