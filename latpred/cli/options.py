@@ -90,6 +90,33 @@ TimelineFile = Annotated[
 ]
 
 
+def _check_table(path: Path | None) -> Path | None:
+    if path:
+        from latpred.measurements.tables import check_suffix
+
+        check_suffix(path)
+    return path
+
+
+OptionsFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", "-o", callback=_check_table, help="Write every option to a .csv or .json file."
+    ),
+]
+
+
+def parse_prices(words: list[str]) -> dict[str, Any]:
+    """From H100=2.50. A name alone has None."""
+    prices: dict[str, Any] = {}
+    for word in words:
+        name, price = word.rsplit("=", 1) if "=" in word else (word, None)
+        if name in prices:
+            raise QueryError(f"{name} has two prices. Give it once.")
+        prices[name] = price
+    return prices
+
+
 def parse_fields(pairs: list[str]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for pair in pairs:

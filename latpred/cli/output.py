@@ -16,12 +16,15 @@ import typer
 from latpred.core.catalog import other_variants, resolve_gpu
 
 if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
     from rich.console import Console
 
     from latpred.core.progress import Report
     from latpred.ops.base import Field
     from latpred.workloads.replay.predict import Replay
     from latpred.workloads.result import ModelPrediction
+    from latpred.workloads.training.prediction import TrainingPrediction
 
     Result = ModelPrediction | Replay
 
@@ -117,12 +120,35 @@ def print_variants(names: Iterable[str]) -> None:
         )
 
 
-def save_timeline(path: Path | None, results: Sequence[Result]) -> None:
+def save_timeline(path: Path | None, results: Sequence[Result | TrainingPrediction]) -> None:
     if path:
         from latpred.schedule.timeline import write_timeline
 
         write_timeline(path, [vars(result)["timeline"] for result in results])
         warn(f"Wrote {path}, which Perfetto opens.")
+
+
+def save_options(path: Path | None, options: pd.DataFrame) -> None:
+    if path:
+        from latpred.measurements.tables import write_table
+
+        write_table(options, path)
+        warn(f"Wrote {len(options):,} options to {path}")
+
+
+def save_plot(path: Path, figure: Figure) -> None:
+    from latpred.plotting import save
+
+    save(figure, path)
+    warn(f"Wrote {path}")
+
+
+def format_figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.5 else f"{value:#.3g}"
+
+
+def format_interval(value: float, low: float, high: float) -> str:
+    return f"{format_figure(value)} ({format_figure(low)}-{format_figure(high)})"
 
 
 def format_field(field: Field) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,11 +11,14 @@ from latpred.cli import options
 from latpred.cli.output import (
     JsonFlag,
     format_count,
+    format_figure,
+    format_interval,
     print_json,
     print_table,
     print_variants,
+    save_options,
+    save_plot,
     say,
-    warn,
 )
 from latpred.errors import QueryError
 from latpred.workloads.serving.engine import (
@@ -81,9 +84,7 @@ def plan(
     skew: options.Skew = USUAL_SKEW,
     link_gbs: options.LinkGbs = None,
     predictor: options.Trained = None,
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Write every option to a .csv or .json file.")
-    ] = None,
+    out: options.OptionsFile = None,
     plot: Annotated[
         Path | None, typer.Option(help="Draw the frontier to a .png, .svg or .pdf file.")
     ] = None,
@@ -94,46 +95,24 @@ def plan(
     Example: latpred plan llama70b --gpu H100=2.5 --gpu B200=5 --input-tokens 2048
     --output-tokens 512 --ttft-ms 1000 --tpot-ms 30
     """
-    from latpred.measurements.tables import check_suffix
     from latpred.workloads.serving.plan import plan_deployment
 
-    if out:
-        check_suffix(out)
     own = ("context", "config", "gpu", "out", "plot", "as_json")
     settings = {name: value for name, value in context.params.items() if name not in own}
-    prices = _prices(gpu)
+    prices = options.parse_prices(gpu)
+    for name in (name for name, price in prices.items() if price is None):
+        raise QueryError(f"--gpu {name} needs the price of one for an hour: --gpu {name}=2.50.")
     result = plan_deployment(config, prices, **settings)
     if as_json:
         print_json(result.to_dict())
     else:
         _print_plan(result)
         print_variants(prices)
-    _write(result, out, plot)
-
-
-def _prices(words: list[str]) -> dict[str, Any]:
-    prices = {}
-    for word in words:
-        name, equals, price = word.rpartition("=")
-        if not equals:
-            raise QueryError(f"--gpu {word} needs the price of one for an hour: --gpu {word}=2.50.")
-        if name in prices:
-            raise QueryError(f"{name} has two prices. Give it once.")
-        prices[name] = price
-    return prices
-
-
-def _write(result: DeploymentPlan, out: Path | None, plot: Path | None) -> None:
-    if out:
-        from latpred.measurements.tables import write_table
-
-        write_table(result.options, out)
-        warn(f"Wrote {len(result.options):,} options to {out}")
+    save_options(out, result.options)
     if plot:
-        from latpred.plotting import plot_plan, save
+        from latpred.plotting import plot_plan
 
-        save(plot_plan(result), plot)
-        warn(f"Wrote {plot}")
+        save_plot(plot, plot_plan(result))
 
 
 def _print_plan(result: DeploymentPlan) -> None:
@@ -143,7 +122,7 @@ def _print_plan(result: DeploymentPlan) -> None:
     say()
     if best := result.best:
         say(
-            f"Cheapest: {describe(best)}, at {_figure(best['cost_per_mtok'])} for a million "
+            f"Cheapest: {describe(best)}, at {format_figure(best['cost_per_mtok'])} for a million "
             "output tokens."
         )
         say()
@@ -175,10 +154,12 @@ def _print_options(rows: pd.DataFrame, title: str) -> None:
             f"{row['gpus']} x {row['gpu']}",
             layout_of(row),
             row["bs"],
-            _interval(row["ttft_ms"], row["ttft_low_ms"], row["ttft_high_ms"]),
-            _interval(row["tpot_ms"], row["tpot_low_ms"], row["tpot_high_ms"]),
-            _figure(row["tokens_per_s"]),
-            _interval(row["cost_per_mtok"], row["cost_per_mtok_low"], row["cost_per_mtok_high"]),
+            format_interval(row["ttft_ms"], row["ttft_low_ms"], row["ttft_high_ms"]),
+            format_interval(row["tpot_ms"], row["tpot_low_ms"], row["tpot_high_ms"]),
+            format_figure(row["tokens_per_s"]),
+            format_interval(
+                row["cost_per_mtok"], row["cost_per_mtok_low"], row["cost_per_mtok_high"]
+            ),
             format_count(row["kv_cache_tokens"]),
             f"{row['unseen_share']:.0%}",
             "yes" if row["meets_limits"] else "no",
@@ -186,11 +167,3 @@ def _print_options(rows: pd.DataFrame, title: str) -> None:
         for row in rows.to_dict("records")
     ]
     print_table(_HEADERS, cells, title)
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.5 else f"{value:#.3g}"
-
-
-def _interval(value: float, low: float, high: float) -> str:
-    return f"{_figure(value)} ({_figure(low)}-{_figure(high)})"

@@ -85,6 +85,11 @@ class Fit(NamedTuple):
     def fits(self) -> bool | None:
         return None if self.usable_bytes is None else self.needed_bytes <= self.usable_bytes
 
+    @property
+    def is_tight(self) -> bool:
+        """Whether a predicted peak that fits is too near the limit to be sure of."""
+        return bool(self.fits) and self.needed_bytes > TIGHT_SHARE * (self.usable_bytes or 0)
+
     def notes(self, what: str) -> list[str]:
         """Nothing if it fits. `what` names the things that take the memory, in the plural."""
         if self.usable_bytes is None:
@@ -97,8 +102,8 @@ class Fit(NamedTuple):
         ]
 
     def peak_notes(self, what: str) -> list[str]:
-        """The same for a predicted peak, which may also be too near the limit to be sure of."""
-        if self.fits and self.usable_bytes and self.needed_bytes > TIGHT_SHARE * self.usable_bytes:
+        """The same for a predicted peak, with a note if it is tight."""
+        if self.usable_bytes and self.is_tight:
             return [
                 f"It is a tight fit: {what} take {self.needed_bytes / 1e9:,.1f} of the "
                 f"{self.usable_bytes / 1e9:,.1f} GB that {self.gpu.id} has for them."

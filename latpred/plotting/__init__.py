@@ -14,6 +14,7 @@ from latpred.plotting.models import plot_models
 from latpred.plotting.roofline import plot_roofline
 from latpred.plotting.steps import plot_step
 from latpred.plotting.sweep import plot_sweep
+from latpred.plotting.training import plot_training
 
 __all__ = [
     "plot_evaluation",
@@ -22,5 +23,6 @@ __all__ = [
     "plot_roofline",
     "plot_step",
     "plot_sweep",
+    "plot_training",
     "save",
 ]

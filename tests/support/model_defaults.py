@@ -25,7 +25,8 @@ def config_class(family):
 def defaults(family, keys):
     """The defaults of the keys that latpred reads."""
     found = {field.name: field.default for field in dataclasses.fields(config_class(family))}
-    kept = {key: value for key, value in found.items() if isinstance(value, int | str) or (isinstance(value, float) and value and 'drop' in key)}
+    kept = {key: value for key, value in found.items() if isinstance(value, int | str)}
+    kept |= {key: x for key, x in found.items() if "drop" in key and isinstance(x, float) and x}
     return {key: kept[key] for key in sorted(keys & kept.keys())} | SET_IN_CODE.get(family, {})
 
 

@@ -104,8 +104,12 @@ class TrainingLayout(NamedTuple):
 
     @property
     def in_full(self) -> str:
-        saving = f", {self.checkpointing} checkpointing" * (self.checkpointing != "none")
-        return f"{self}, {self.grad_accum} micro-batches of {self.micro_batch}{saving}"
+        words = [str(self)] * (self.gpus > 1)
+        words += [
+            f"{self.grad_accum} micro-batch{'es' * (self.grad_accum > 1)} of {self.micro_batch}"
+        ]
+        words += [f"{self.checkpointing} checkpointing"] * (self.checkpointing != "none")
+        return ", ".join(words)
 
     def check(self, recipe: Recipe) -> None:
         """A width that `tp` does not divide is found later, as the layers are recorded."""

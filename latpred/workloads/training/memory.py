@@ -33,7 +33,9 @@ class Held(NamedTuple):
 
 
 def fullest(step: StepSchedule) -> Held:
-    return max((peak_of(step, stage) for stage in range(step.layout.pp)), key=sum)
+    """Of stages with the same layers, the first has the most micro-batches under way."""
+    stages = {tuple(step.stages.chunks_of(x)): x for x in reversed(range(step.layout.pp))}
+    return max((peak_of(step, stage) for stage in stages.values()), key=sum)
 
 
 def peak_of(step: StepSchedule, stage: int) -> Held:
@@ -41,7 +43,7 @@ def peak_of(step: StepSchedule, stage: int) -> Held:
     recipe, layout, replicas = step.recipe, step.layout, step.replicas
     framework, update, weights = (
         recipe.framework,
-        step.updates[stage],
+        step.update(stage),
         step.stages.weights_of(stage),
     )
 

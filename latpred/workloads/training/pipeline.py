@@ -83,11 +83,10 @@ class StepSchedule:
         self._body = functools.cache(self._make_body)
         self._placed = functools.cache(self._place)
         self._receive = functools.cache(self._make_receive)
+        self.update = functools.cache(self._make_update)
 
-    @cached_property
-    def updates(self) -> list[Update]:
-        stages = range(self.layout.pp)
-        return [update_of(self.replicas, self.stages.weights_of(stage)) for stage in stages]
+    def _make_update(self, stage: int) -> Update:
+        return update_of(self.replicas, self.stages.weights_of(stage))
 
     @cached_property
     def whole(self) -> Schedule[Kernel]:
@@ -106,7 +105,7 @@ class StepSchedule:
             passes.append(
                 Block(self._reduce(stage), stage, (DATA._replace(rank=stage),), reduced[stage])
             )
-        return passes + [Block(self._update(stage), stage, reduced) for stage in stages]
+        return passes + [Block(self._ending(stage), stage, reduced) for stage in stages]
 
     def of_stage(self, stage: int) -> Schedule[Kernel]:
         """All that one stage launches, as if it never waited for another."""
@@ -121,7 +120,7 @@ class StepSchedule:
                     body = self._body(backward, self.stages.chunks[chunk], exchanges, None)
                     receive = self._receive(backward, chunk)
                     items.append(Repeat(count, [*filter(None, [receive]), Block(body)]))
-        return [*items, *self._reduce(stage), *self._update(stage)]
+        return [*items, *self._reduce(stage), *self._ending(stage)]
 
     def _ticks(self, ticks: Iterable[int]) -> Launches:
         """The last stage goes first, so that each reads its neighbour's event before it recurs."""
@@ -210,8 +209,8 @@ class StepSchedule:
             )
         return list(items)
 
-    def _update(self, stage: int) -> Launches:
-        items = list(self.updates[stage].launches)
+    def _ending(self, stage: int) -> Launches:
+        items = list(self.update(stage).launches)
         if self.layout.zero and not self.replicas.overlaps:
             items += self.replicas.gather(self.stages.weights_of(stage).items())
         return items

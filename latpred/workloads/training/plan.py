@@ -43,6 +43,7 @@ class TrainingPlan:
     title: str  # what was asked
     tokens: float | None
     days_limit: float | None
+    is_priced: bool
     options: pd.DataFrame = dataclasses.field(repr=False)
     # The whole predictions for `best` and for `fastest`.
     best_job: TrainingPrediction | None = dataclasses.field(repr=False)
@@ -174,6 +175,7 @@ def plan_training(
         title=_title(recipe, sequences, tokens, days),
         tokens=tokens,
         days_limit=days,
+        is_priced=None not in hourly.values(),
         options=options.reset_index(drop=True),
         best_job=next(iter(best_jobs), None),
         fastest_job=fastest_job,

@@ -15,7 +15,7 @@ from latpred.workloads.training.memory import Held, fullest
 from latpred.workloads.training.pipeline import StepSchedule
 from latpred.workloads.training.recipe import Recipe
 from latpred.workloads.training.stages import Stages
-from latpred.workloads.training.timing import Cluster, PlayedJob, PricedJob
+from latpred.workloads.training.timing import Cluster, PlayedJob, PricedJob, hoped_tokens_per_s
 
 BATCH_TOLERANCE = 0.1  # by which a step may miss the batch that was asked for, to divide evenly
 _LEAST_CP_TOKENS = 4096  # of a sequence on each GPU; with fewer, the ring's sends show
@@ -23,7 +23,14 @@ _MOST_VIRTUAL_STAGES = 8
 _NEGLIGIBLE_BUBBLE = 0.02  # of a step, which is not worth interleaving for
 _PIPELINE_DEPTHS = 2  # that fit without checkpointing, beyond which a deeper one only idles more
 _EXPERT_DEGREES = 4  # the largest so many
-_LEAST_GAIN = 0.01  # of a doubled micro-batch, for the next doubling to be tried
+# Layouts that are played for each count, the most promising first. Others are only if they can win.
+_LEAST_PLAYED = 32
+
+
+class _Fitting(NamedTuple):
+    step: StepSchedule
+    held: Held
+    is_tight: bool
 
 
 class Tried(NamedTuple):
@@ -52,18 +59,28 @@ class LayoutSearch:
         return [self._given[name]] if name in self._given else usual
 
     def on(self, gpus: int) -> list[Tried]:
-        """Every layout that it tries and that fits."""
+        """The better layouts that fit. Tight fits count only where there is no other."""
+        fitting = [each for split in self._splits(gpus) for each in self._pipelines(split)]
+        fitting = [each for each in fitting if not each.is_tight] or fitting
+        hoped = {each.step: hoped_tokens_per_s(each.step, self._cluster) for each in fitting}
         found: list[Tried] = []
-        for replica in self._splits(gpus):
-            roomy_depths = 0
-            for layouts in self._depths(replica):
-                tried = [each for layout in layouts for each in self._micro_batches(layout)]
-                found += tried
-                checkpointings = {each.played.job.step.layout.checkpointing for each in tried}
-                roomy_depths += self._checkpointings[0] in checkpointings
-                if roomy_depths == _PIPELINE_DEPTHS:
+        for step, held, _ in sorted(fitting, key=lambda each: -hoped[each.step]):
+            if len(found) >= _LEAST_PLAYED:
+                best = max((each.played for each in found), key=lambda x: x.tokens_per_s)
+                if hoped[step] < best.tokens_per_s * best.slowdown:
                     break
+            found.append(Tried(PlayedJob(PricedJob(step, self._cluster)), held))
         return found
+
+    def _pipelines(self, split: TrainingLayout) -> Iterator[_Fitting]:
+        roomy_depths = 0
+        for layouts in self._depths(split):
+            found = [each for layout in layouts for each in self._micro_batches(layout)]
+            yield from found
+            checkpointings = {x.step.layout.checkpointing for x in found if not x.is_tight}
+            roomy_depths += self._checkpointings[0] in checkpointings
+            if roomy_depths == _PIPELINE_DEPTHS:
+                return
 
     def _splits(self, gpus: int) -> Iterator[TrainingLayout]:
         """The ways to split each layer and each sequence."""
@@ -90,19 +107,14 @@ class LayoutSearch:
             degrees = _divisors(math.gcd(max(layout.dp, 1), experts)) if spreads else [1]
             yield [layout._replace(ep=ep) for ep in self._choices("ep", degrees[-_EXPERT_DEGREES:])]
 
-    def _micro_batches(self, layout: TrainingLayout) -> list[Tried]:
-        """Doubling ones, for as long as they fit and gain."""
-        found: list[Tried] = []
+    def _micro_batches(self, layout: TrainingLayout) -> Iterator[_Fitting]:
+        """Doubling ones, for as long as they fit."""
         for micro_batch in self._micro_batch_sizes(max(layout.dp, 1)):
             sized = self._interleavings(layout._replace(micro_batch=micro_batch))
-            tried = [each for interleaved in sized for each in self._savings(interleaved)]
-            if not sized:
-                continue
-            best = max((each.played.tokens_per_s for each in found), default=0.0)
-            found += tried
-            if not any(each.played.tokens_per_s > (1 + _LEAST_GAIN) * best for each in tried):
-                break
-        return found
+            found = [each for interleaved in sized for each in self._savings(interleaved)]
+            if sized and not found:
+                return
+            yield from found
 
     def _micro_batch_sizes(self, dp: int) -> list[int]:
         if self._sequences is None:
@@ -146,30 +158,31 @@ class LayoutSearch:
         middle = ["selective"] if self._recipe.attention == "eager" else []
         return self._choices("checkpointing", ["none", *middle, "full"])
 
-    def _savings(self, layout: TrainingLayout) -> Iterator[Tried]:
+    def _savings(self, layout: TrainingLayout) -> Iterator[_Fitting]:
         """The least sharding that fits at each checkpointing, until it needs no more of either."""
         least = 1 if layout.dp * layout.cp > 1 and not self._recipe.lora_rank else 0
         more = [] if layout.pp > 1 or layout.dp * layout.cp == 1 else [2, 3] if least else [3]
         zeros = self._choices("zero", [least, *more])
         for checkpointing in self._checkpointings:
             for zero in zeros:
-                if tried := self._try(layout._replace(zero=zero, checkpointing=checkpointing)):
-                    yield tried
+                found = self._try(layout._replace(zero=zero, checkpointing=checkpointing))
+                yield from filter(None, [found])
+                if found and not found.is_tight:
                     if zero == zeros[0]:
                         return
                     break
 
-    def _try(self, layout: TrainingLayout) -> Tried | None:
+    def _try(self, layout: TrainingLayout) -> _Fitting | None:
         try:
             step = StepSchedule(Stages(self._recipe, layout))
         except QueryError as error:
             self._refuse(str(error))
             return None
         held = fullest(step)
-        if held.fit(self._cluster.gpu, layout.gpus).fits is False:
+        if (fit := held.fit(self._cluster.gpu, layout.gpus)).fits is False:
             self.smallest = min(self.smallest or (math.inf, layout), (sum(held), layout))
             return None
-        return Tried(PlayedJob(PricedJob(step, self._cluster)), held)
+        return _Fitting(step, held, fit.is_tight)
 
     def _refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason

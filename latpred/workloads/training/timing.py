@@ -47,16 +47,26 @@ class Cluster:
     def _piece_ms(self, piece: Piece) -> float:
         return simulate([*piece.forward, *piece.backward], self.time_ms).wall_ms
 
+    def stage_times_ms(self, step: StepSchedule) -> list[float]:
+        """Both passes of one micro-batch on each stage, in a burst."""
+        counts = step.stages.piece_counts
+        return [sum(n * self.piece_ms(piece) for piece, n in each.items()) for each in counts]
+
+
+def hoped_tokens_per_s(step: StepSchedule, cluster: Cluster) -> float:
+    """A quick bound: the passes and their bubble, with no host, no other replica and no update."""
+    layout, times_ms = step.layout, cluster.stage_times_ms(step)
+    bubble_ms = sum(times_ms[:-1]) / layout.virtual_stages
+    step_ms = max(layout.grad_accum * max(times_ms), layout.grad_accum * times_ms[-1] + bubble_ms)
+    return layout.step_tokens(step.recipe.seq) / step_ms * 1e3
+
 
 class PricedJob:
     """A step's kernels on a cluster, before any fitted constant."""
 
     def __init__(self, step: StepSchedule, cluster: Cluster) -> None:
         self.step, self.cluster = step, cluster
-        work_ms = [
-            sum(count * cluster.piece_ms(piece) for piece, count in pieces.items())
-            for pieces in step.stages.piece_counts
-        ]
+        work_ms = cluster.stage_times_ms(step)
         self.busiest = work_ms.index(max(work_ms))
         # That stage's launches, with their prices.
         self.launches = step.of_stage(self.busiest)
@@ -114,7 +124,7 @@ class PlayedJob:
         no_links_ms = busy_ms = simulate(self.job.launches, compute_ms).wall_ms
         if step.layout.pp > 1:
             no_links_ms = simulate(step.whole, compute_ms).wall_ms
-        update_ms = simulate(step.updates[self.job.busiest].launches, compute_ms).wall_ms
+        update_ms = simulate(step.update(self.job.busiest).launches, compute_ms).wall_ms
         ends_ms = (busy_ms - update_ms, busy_ms, no_links_ms, no_host_ms, self.step_ms)
         # Sums in another order differ in their last bits.
         compute, busy, no_links, no_host = (min(ends_ms[at:]) for at in range(4))
