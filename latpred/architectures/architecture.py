@@ -148,6 +148,7 @@ class Style:
     activation: str = "silu"
     gated: bool = True
     gates_shared_expert: bool = False
+    clamps_experts: bool = False  # their gate and its other input, each with a bias
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False

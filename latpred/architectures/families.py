@@ -42,7 +42,7 @@ _BY_STYLE = {
     Style(output_gate="channel"): "minicpm5_moe",
     Style(head_norms="whole"): "minimax_m2 olmoe",
     Style(head_norms="whole", norms="output"): "olmo2 olmo3",
-    Style(qkv_bias=True, out_bias=True): "gpt_oss",
+    Style(qkv_bias=True, out_bias=True, clamps_experts=True): "gpt_oss",
     Style(positions="none", activation="relu2", gated=False): "nemotron_h",
     Style(norm="layer_norm", norms="parallel", tied=True): "cohere cohere2",
     _GEMMA: "gemma",

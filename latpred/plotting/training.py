@@ -16,7 +16,8 @@ _PART_COLOURS = ("#44546A", "#56B4E9", "#BBBBBB", "#D55E00", "#CC79A7")
 
 def plot_training(plan: TrainingPlan) -> Figure:
     """Draw the options of a `plan` from plan_training, and the steps of each GPU's cheapest."""
-    bars = pd.concat([plan.options.drop_duplicates("gpu"), plan.frontier.tail(1)])
+    timely_first = plan.options.sort_values("meets_days", ascending=False, kind="stable")
+    bars = pd.concat([timely_first.drop_duplicates("gpu"), plan.frontier.tail(1)])
     bars = bars[~bars.index.duplicated()]
     lower = 1.1 + 0.45 * len(bars)
     figure = canvas.new_figure(plan.title, width=9.0, height=4.6 + lower)

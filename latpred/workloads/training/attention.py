@@ -31,6 +31,7 @@ from latpred.workloads.training.tape import (
 )
 
 _RESHAPE = Move(2, 2, "strided")
+_GATE_KERNELS = {True: 2, False: 18}  # for a scan's decay and step size, by whether they are fused
 _MERGE = Move(6, 4, "strided")  # a ring's partial result into the fp32 sum of the others
 
 
@@ -251,7 +252,9 @@ def _recurrent(tape: Tape, heads: RecurrentHeads) -> None:
     """Nothing times a scan's backward pass. Like a product's, it is taken as twice the forward."""
     hidden, tokens = tape.model.hidden, tape.tokens
     gates = heads.n_heads * (2 if heads.kind == "gated delta net" else 1)
-    linear(tape, Linear("in_proj", (heads.conv_width + heads.v_width + gates,), hidden, "columns"))
+    linear(tape, Linear("in_proj", (heads.conv_width, heads.v_width, gates), hidden, "columns"))
+    small = tape.moving("gates", tokens * gates, *[COPY] * _GATE_KERNELS[tape.recipe.fused])
+    tape.record(small, small)
     tape.add_weight(heads.conv_width, heads.conv_taps)
     tape.flops += 3 * 4 * tokens * heads.v_width * heads.head_dim
     # With context parallelism, GPUs trade their tokens for whole sequences of some heads.

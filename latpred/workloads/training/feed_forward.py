@@ -10,7 +10,7 @@ from latpred.workloads.training.linear import Linear, linear
 from latpred.workloads.training.tape import ADD, HALF_BYTES, Launches, Move, Tape
 
 # Small kernels that choose the experts, sort the tokens by them, and find the balancing loss.
-_ROUTING_KERNELS = {True: 12, False: 30}  # by whether they are fused
+_ROUTING_KERNELS = {True: 12, False: 20}  # by whether they are fused
 _GATHER = Move(2, 2, "gather")
 # Weighing the experts' results and adding up each token's, fused and as `transformers` does.
 _COMBINE = {
@@ -21,6 +21,11 @@ _COMBINE_BACKWARD = {
     True: (Move(3, 2, "gather"),),
     False: (Move(4, 4, "strided"), Move(2, 4, "strided"), Move(4, 2, "cast"), Move(4, 0), _GATHER),
 }
+# gpt-oss gathers and adds a bias for each row, clamps both inputs, and scales and shifts them.
+_CLAMP = (
+    (Move(0, 4, "gather"), Move(8, 4), *[Move(2, 2, "strided")] * 4, Move(0, 2, "gather"), ADD),
+    (*[Move(4, 2, "strided")] * 6, Move(8, 4), Move(4, 0, "scatter"), Move(2, 0, "scatter")),
+)
 
 
 def feed_forward(tape: Tape, layer: Layer) -> None:
@@ -47,6 +52,9 @@ def _mlp(tape: Tape, prefix: str, hidden: int, width: int, like: Linear) -> None
         up = up._replace(widths=(sum(up.widths),))
     linear(tape, up)
     numel = (like.rows or tape.tokens) * width
+    if not is_dense and tape.style.clamps_experts and not tape.recipe.fused:
+        forward, backward = (tape.moving("expert_clamp", numel, *x) for x in _CLAMP)
+        tape.record(forward, backward, saved_bytes=2 * HALF_BYTES * numel)
     halves = tape.framework.merges_projections or not is_dense
     pointwise.activation(tape, f"{prefix}activation", numel, gated=gated, halves=halves)
     linear(tape, down)

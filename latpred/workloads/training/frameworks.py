@@ -17,6 +17,7 @@ class Framework(NamedTuple):
     keeps_gradients: bool = True  # in one buffer; otherwise each step allocates them as they come
     accumulates_in_gemm: bool = True  # and not with a kernel of its own
     caches_fp8_weights: bool = True  # for all the micro-batches of a step
+    clips_gradients: bool = True
     fp32_adapters: bool = False  # so LoRA casts each adapter's input
 
     overlaps_gradients: bool = True  # their reduction, with the last backward pass
@@ -72,13 +73,14 @@ FSDP = Framework(
     fuses_optimizer=False,
     stops_recomputing_early=True,
 )
-# Its Trainer on a model that was loaded in 16 bits, with PEFT for LoRA.
+# The step that `predict_step` traces, of a model that was loaded in 16 bits. LoRA is PEFT's.
 TRANSFORMERS = FSDP._replace(
     name="transformers",
     title="transformers",
     fused=False,
     master_weights=False,
     casts_master_shard=False,
+    clips_gradients=False,
     fp32_adapters=True,
     merges_projections=False,
     flash_package=False,

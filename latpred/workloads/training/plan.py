@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -30,6 +30,7 @@ from latpred.workloads.training.recipe import Recipe
 from latpred.workloads.training.search import LayoutSearch, Tried
 from latpred.workloads.training.ties import too_close
 
+_SECONDS_PER_DAY = HOURS_PER_DAY * planning.SECONDS_PER_HOUR
 _USUAL_SEQUENCES = 32  # in a step, where no batch is given
 # With no limit on the count, it doubles to so many times the fewest that fit, and on until the
 # job takes so many days or less.
@@ -142,27 +143,27 @@ def plan_training(
             raise QueryError(f"gpus={given['gpus']} is more than max_gpus={max_gpus}.")
     sequences, notes = _sequences(recipe.seq, batch_tokens, given, max_gpus)
     predictor = as_predictor(predictor)
-    rows: list[dict[str, Any]] = []
-    tried: list[tuple[Tried, Budget]] = []
+    searches: dict[LayoutSearch, Budget] = {}
     left_out: list[str] = []
     for gpu, price in hourly.items():
-        cluster, budget = (
-            cluster_of(gpu, gpus_per_node, network_gbit, predictor),
-            Budget(tokens, price),
-        )
+        cluster = cluster_of(gpu, gpus_per_node, network_gbit, predictor)
         try:
-            search = LayoutSearch(recipe.on(gpu), cluster, given, sequences)
+            searches[LayoutSearch(recipe.on(gpu), cluster, given, sequences)] = Budget(
+                tokens, price
+            )
         except QueryError as error:
             left_out.append(str(error))
-            continue
-        found = list(_over_counts(search, given, max_gpus, tokens, days))
-        rows += [_row(each, budget, days) for each in found]
-        tried += [(each, budget) for each in found]
-        left_out += [] if found else [_why_none(search, gpu)]
-    if not rows:
+    wanted_tokens_per_s = (tokens or 0) / ((days or _USUAL_DAYS) * _SECONDS_PER_DAY)
+    most_gpus = _try_counts(list(searches), given, max_gpus, wanted_tokens_per_s)
+    left_out += [search.why_none() for search in searches if not search.found]
+    tried = [(each, budget) for search, budget in searches.items() for each in search.found]
+    if not tried:
         raise QueryError(f"There is no way to train {recipe.model.name}. {' '.join(left_out)}")
+    if "gpus" not in given and not max_gpus:
+        notes.append(f"Up to {most_gpus:,} GPUs were tried: max_gpus sets that.")
 
-    options = pd.DataFrame(rows).sort_values(["cost_per_mtok", "gpus"], kind="stable")
+    options = pd.DataFrame([_row(*each, days) for each in tried])
+    options = options.sort_values(["cost_per_mtok", "gpus"], kind="stable")
     options["on_frontier"] = planning.pareto(1 / options["tokens_per_s"])
     timely = options[options["meets_days"]]
     shown = (*timely.index[:1], options.index[options["on_frontier"]][-1])
@@ -214,29 +215,25 @@ def _sequences(
     return sequences, [f"A step has {sequences:,} whole sequences."] * (sequences * seq != asked)
 
 
-def _over_counts(
-    search: LayoutSearch,
+def _try_counts(
+    searches: list[LayoutSearch],
     given: Mapping[str, Any],
     max_gpus: int | None,
-    tokens: float | None,
-    days: float | None,
-) -> Iterator[Tried]:
-    if "gpus" in given:
-        yield from search.on(given["gpus"])
-        return
-    gpus, fewest = math.prod(given.get(name, 1) for name in ("tp", "pp", "cp", "ep")), 0
-    last = max_gpus or max(gpus, _MOST_UNASKED_GPUS)
+    wanted_tokens_per_s: float,
+) -> int:
+    """Every card up to the same count, which it returns, so that the fastest is a fair one."""
+    gpus: int = given.get("gpus") or math.prod(given.get(x, 1) for x in ("tp", "pp", "cp", "ep"))
+    last: int = given.get("gpus") or max_gpus or max(gpus, _MOST_UNASKED_GPUS)
+    fewest, gpus = 0, min(gpus, last)
     while True:
-        found = search.on(min(gpus, last))
-        yield from found
+        found = [each for search in searches for each in search.on(gpus)]
         fewest = fewest or gpus * bool(found)
-        if gpus >= last or (fewest and not found):
-            return
-        if found and not max_gpus and gpus >= _USUAL_GROWTH * fewest:
-            seconds = (tokens or 0) / max(each.played.tokens_per_s for each in found)
-            if seconds <= (days or _USUAL_DAYS) * HOURS_PER_DAY * planning.SECONDS_PER_HOUR:
-                return
-        gpus *= 2
+        is_enough = gpus >= _USUAL_GROWTH * fewest and any(
+            each.played.tokens_per_s >= wanted_tokens_per_s for each in found
+        )
+        if gpus == last or (not max_gpus and fewest and (is_enough or not found)):
+            return gpus
+        gpus = min(2 * gpus, last)
 
 
 def _row(tried: Tried, budget: Budget, days: float | None) -> dict[str, Any]:
@@ -249,16 +246,6 @@ def _row(tried: Tried, budget: Budget, days: float | None) -> dict[str, Any]:
     row |= {f"{kind}_gb": size / 1e9 for kind, size in tried.held._asdict().items()}
     row |= {f"{kind}_ms": time_ms for kind, time_ms in tried.played.time._asdict().items()}
     return row | {"meets_days": not days or row["days"] <= days}
-
-
-def _why_none(search: LayoutSearch, gpu: GpuSpec) -> str:
-    if search.smallest is None:
-        return f"On {gpu.id}, no layout can exist: {search.refusal}"
-    needed_bytes, layout = search.smallest
-    return (
-        f"It does not fit on {layout.gpus} x {gpu.id}: the least is {needed_bytes / 1e9:,.1f} GB "
-        f"on each ({layout.in_full}). Try more GPUs, a shorter seq, LoRA, or quant under LoRA."
-    )
 
 
 def _title(recipe: Recipe, sequences: int | None, tokens: float | None, days: float | None) -> str:

@@ -51,9 +51,10 @@ class LayoutSearch:
             given,
             sequences,
         )
+        self.found: list[Tried] = []  # at every count so far
         # Why there may be no result: the first rule that was broken, and the least memory.
-        self.refusal: str | None = None
-        self.smallest: tuple[float, TrainingLayout] | None = None
+        self._refusal: str | None = None
+        self._smallest: tuple[float, TrainingLayout] | None = None
 
     def _choices(self, name: str, usual: list[Any]) -> list[Any]:
         return [self._given[name]] if name in self._given else usual
@@ -70,7 +71,18 @@ class LayoutSearch:
                 if hoped[step] < best.tokens_per_s * best.slowdown:
                     break
             found.append(Tried(PlayedJob(PricedJob(step, self._cluster)), held))
+        self.found += found
         return found
+
+    def why_none(self) -> str:
+        gpu = self._cluster.gpu.id
+        if self._smallest is None:
+            return f"On {gpu}, no layout can exist: {self._refusal}"
+        needed_bytes, layout = self._smallest
+        return (
+            f"It does not fit on {layout.gpus:,} x {gpu}: the least is {needed_bytes / 1e9:,.1f} GB "
+            f"on each ({layout.in_full}). Try more GPUs, a shorter seq, LoRA, or quant under LoRA."
+        )
 
     def _pipelines(self, split: TrainingLayout) -> Iterator[_Fitting]:
         roomy_depths = 0
@@ -180,12 +192,12 @@ class LayoutSearch:
             return None
         held = fullest(step)
         if (fit := held.fit(self._cluster.gpu, layout.gpus)).fits is False:
-            self.smallest = min(self.smallest or (math.inf, layout), (sum(held), layout))
+            self._smallest = min(self._smallest or (math.inf, layout), (sum(held), layout))
             return None
         return _Fitting(step, held, fit.is_tight)
 
     def _refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or reason
+        self._refusal = self._refusal or reason
 
 
 def _divisors(number: int) -> list[int]:

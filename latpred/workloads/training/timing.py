@@ -23,7 +23,7 @@ from latpred.workloads.training.frameworks import FSDP, NANOTRON, TRANSFORMERS
 from latpred.workloads.training.pipeline import StepSchedule
 from latpred.workloads.training.tape import Piece
 
-_HOST_SPREAD = 1.5  # another host's CPU, as a factor each way
+_HOST_SPREAD = 2.0  # another host's CPU, as a factor each way
 
 
 class _KernelTimes(dict[Kernel, float]):
@@ -154,7 +154,8 @@ class PlayedJob:
         ):
             if whole.ms:
                 down_ms.append(shown_ms * (1 - whole.low_ms / whole.ms))
-                beyond_ms = whole.high_ms - (self.step_ms - time.bubble)
+                # A pipeline's bubble grows with whatever slows its stages.
+                beyond_ms = self.step_ms * (whole.high_ms / (self.step_ms - time.bubble) - 1)
                 up_ms.append(max(shown_ms * (whole.high_ms / whole.ms - 1), beyond_ms))
         return Interval(
             self.step_ms, self.step_ms - math.hypot(*down_ms), self.step_ms + math.hypot(*up_ms)

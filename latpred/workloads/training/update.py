@@ -59,11 +59,10 @@ def _update(recipe: Recipe, held: tuple[_Held, ...]) -> Update:
     values = sum(x.numel for x in parameters)
     if not values:
         return Update((), 0.0, 0.0, 0)
-    width = sum(x.bytes for x in parameters) / values
-    launches: Launches = [
-        *moving("gradient_clip", dtype, values, Move(width, 0), Move(width, width)),
-        *optimizers.optimizer_launches(name, parameters, tables),
-    ]
+    launches: Launches = []
+    if framework.clips_gradients:
+        launches += moving("gradient_clip", dtype, values, Move(4, 0), Move(4, 4))
+    launches += optimizers.optimizer_launches(name, parameters, tables)
     if framework.master_weights:
         launches += moving("weight_cast", dtype, values, NARROW)
     if in_fp8 := sum(x.copies * x.weight.numel for x in trained if x.weight.in_fp8):
