@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from latpred.schedule.kernel import Kernel
-from latpred.schedule.launches import Block, Launch, Repeat, Stream
+from latpred.schedule.launches import Block, Launch, Repeat, Stream, Wait
 from latpred.workloads.torch.graph import BACKWARD
 from latpred.workloads.training.layout import TrainingLayout
 from latpred.workloads.training.recipe import Recipe
@@ -102,7 +102,8 @@ class Replicas:
             launches = self.gather(((x, 1) for x in piece.weights), rank)
             return [each._replace(event=_GATHERED) for each in launches]
 
-        items = gather(pieces[0] if pieces else None)
+        items: Launches = [Wait(host_cost=self.recipe.framework.pass_host_cost, rank=rank)]
+        items += gather(pieces[0] if pieces else None)
         following = (*pieces[1:], None) if exchanges.gathers else (None,) * len(pieces)
         for (piece, after_it), alike in itertools.groupby(zip(pieces, following, strict=False)):
             each: Launches = [Block((), rank, (_GATHERED,))] if exchanges.gathers else []

@@ -24,6 +24,8 @@ class Framework(NamedTuple):
     overlaps_zero_1: bool = True  # the same there, and its gather with the first forward pass
     overlaps_tensor_parallel: bool = True  # each collective, with its own GEMM
     overlaps_sends: bool = True  # of 1F1B. An interleaved pipeline's always overlap
+    # In launches, for each pass: fetching the batch, masks and positions, and starting autograd.
+    pass_host_cost: float = 30.0
     reads_expert_counts: bool = False  # on the host, which then launches a GEMM for each expert
 
     merges_projections: bool = True  # Q, K and V in one GEMM, and gate and up in another
@@ -64,6 +66,7 @@ FSDP = Framework(
     "fsdp",
     "FSDP",
     casts_master_shard=True,
+    pass_host_cost=10.0,
     keeps_gradients=False,
     accumulates_in_gemm=False,
     caches_fp8_weights=False,
