@@ -1,4 +1,4 @@
-"""Fit the constants of training jobs to real runs, and print the tables of docs/training-accuracy.md.
+"""Fit training jobs' constants to real runs, and print the tables of docs/training-accuracy.md.
 
 Every figure is for a source that was held out of the fit, unless its column says otherwise.
 Usage: python benchmarks/training.py RUNS.csv [--update docs/training-accuracy.md]
@@ -216,6 +216,7 @@ def choice_table(timed):
         if not (jobs := jobs_of(own)):
             continue
         losses = [x["step_ms"][x["predicted_ms"].idxmin()] / x["step_ms"].min() - 1 for x in jobs]
+        random_losses = [x["step_ms"].mean() / x["step_ms"].min() - 1 for x in jobs]
         pairs = pd.DataFrame(
             (slow.predicted_ms / fast.predicted_ms - 1 > LAYOUT_MARGIN, slow.step_ms > fast.step_ms)
             for x in jobs
@@ -228,7 +229,7 @@ def choice_table(timed):
                 "Jobs": len(jobs),
                 "The pick, over the best": f"{np.mean(losses):.1%}",
                 "Worst": f"{max(losses):.0%}",
-                "A random pick": f"{np.mean([x['step_ms'].mean() / x['step_ms'].min() - 1 for x in jobs]):.0%}",
+                "A random pick": f"{np.mean(random_losses):.0%}",
                 f"Pairs in order: over {LAYOUT_MARGIN:.0%} apart": right.get(True),
                 "Closer": right.get(False),
             }

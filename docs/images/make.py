@@ -81,6 +81,14 @@ def step(predictor):
     return plotting.plot_step([traced.predict(x, compiled=True, predictor=predictor) for x in gpus])
 
 
+def training(predictor):
+    job = {"seq": 8192, "batch_tokens": 4194304, "tokens": 1e12, "days": 30, "max_gpus": 2048}
+    prices = {"H100": 2.5, "B200": 5}
+    return plotting.plot_training(
+        latpred.plan_training("llama70b", prices, **job, predictor=predictor)
+    )
+
+
 def evaluation(_predictor):
     with tempfile.TemporaryDirectory() as folder:
         runs = Path(folder) / "runs.csv"
@@ -103,7 +111,7 @@ def held_out(_predictor):
 
 def main():
     predictor = latpred.load(use_measurements=False)
-    for draw in (model, roofline, sweep, step, evaluation, held_out):
+    for draw in (model, roofline, sweep, step, training, evaluation, held_out):
         save(draw(predictor), draw.__name__)
 
 

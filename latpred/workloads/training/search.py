@@ -80,8 +80,8 @@ class LayoutSearch:
             return f"On {gpu}, no layout can exist: {self._refusal}"
         needed_bytes, layout = self._smallest
         return (
-            f"It does not fit on {layout.gpus:,} x {gpu}: the least is {needed_bytes / 1e9:,.1f} GB "
-            f"on each ({layout.in_full}). Try more GPUs, a shorter seq, LoRA, or quant under LoRA."
+            f"It does not fit on {layout.gpus:,} x {gpu}: the least is {needed_bytes / 1e9:,.1f} "
+            f"GB on each ({layout.in_full}). Try more GPUs, a shorter seq, LoRA, or quant with it."
         )
 
     def _pipelines(self, split: TrainingLayout) -> Iterator[_Fitting]:
