@@ -144,6 +144,7 @@ class Style:
     norms: Literal["pre", "post", "output", "sandwich", "parallel"] = "pre"
     head_norms: Literal["", "qk", "qkv", "whole"] = ""  # "whole" spans all the heads of Q, and of K
     positions: Literal["rotary", "learned", "alibi", "none"] = "rotary"
+    partial_rotary: bool = False  # they turn only a part of each head
     output_gate: Literal["", "channel", "head"] = ""  # what attention has one gate value for
     activation: str = "silu"
     gated: bool = True

@@ -167,6 +167,8 @@ def _style(config: Config, outer: Config, family: str) -> Style:
         residual_dropout=bool(config.get(*_RESIDUAL_DROPOUT)),
         tied=bool(next((value for value in stated if value is not None), usual)),
     )
+    if config.get("partial_rotary_factor", default=1) != 1:
+        style = replace(style, partial_rotary=True)
     if config.get("use_qk_norm") and not style.head_norms:
         style = replace(style, head_norms="qk")
     if config.get("attn_output_gate", "attention_output_gate"):

@@ -25,7 +25,7 @@ _GPT2 = Style(
     mlp_bias=True,
     tied=True,
 )
-_PHI = replace(_GPT2, norms="parallel", positions="rotary", tied=False)
+_PHI = replace(_GPT2, norms="parallel", positions="rotary", partial_rotary=True, tied=False)
 
 _BY_STYLE = {
     LLAMA: "llama mistral ministral ministral3 mixtral phi3 granite granitemoe granitemoeshared "
@@ -52,7 +52,7 @@ _BY_STYLE = {
     _GPT2: "gpt2 gpt_bigcode",
     replace(_GPT2, activation="relu"): "opt",
     replace(_GPT2, positions="rotary"): "starcoder2",
-    replace(_GPT2, positions="rotary", tied=False): "gpt_neox",
+    replace(_PHI, norms="pre"): "gpt_neox",
     replace(_GPT2, positions="alibi"): "bloom",
     _PHI: "phi",
     replace(_PHI, qkv_bias=False, out_bias=False): "gptj",

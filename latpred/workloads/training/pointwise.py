@@ -35,6 +35,14 @@ _ROTARY_BACKWARD = (
     *(Move(1, 1, "strided"), Move(1, 1, "strided"), ADD, Move(4, 2, "strided"), _SCALE),
 )
 
+# The same on about half of each head, which is then joined to the rest.
+_HALF_ROTARY, _HALF_ROTARY_BACKWARD = (
+    [Move(x.bytes_in / 2, x.bytes_out / 2, x.pattern) for x in moves]
+    for moves in (_ROTARY, _ROTARY_BACKWARD)
+)
+_PARTIAL_ROTARY = (*_HALF_ROTARY, Move(2, 2, "concat"))
+_PARTIAL_ROTARY_BACKWARD = (*_HALF_ROTARY_BACKWARD, *[Move(0, 2), Move(1, 1, "strided")] * 2, ADD)
+
 _GELU_NEW = (*[COPY] * 6, ADD, ADD)
 _GELU_NEW_BACKWARD = (*[COPY] * 5, *[ADD] * 6)
 _GELU_NEW_SAVED = 4  # tensors
@@ -114,6 +122,8 @@ def rotary(tape: Tape, *widths: int) -> None:
     if tape.style.positions != "rotary":
         return
     forward, backward = ((_SCALE,), (_SCALE,)) if tape.recipe.fused else (_ROTARY, _ROTARY_BACKWARD)
+    if tape.style.partial_rotary and not tape.recipe.fused:
+        forward, backward = _PARTIAL_ROTARY, _PARTIAL_ROTARY_BACKWARD
     for width in widths:
         numel = tape.tokens * width
         tape.record(tape.moving("rotary", numel, *forward), tape.moving("rotary", numel, *backward))
