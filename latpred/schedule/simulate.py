@@ -159,19 +159,28 @@ class _Player(Generic[K]):
             clocks[wait.event] = clocks[host]
 
     def _repeat(self, repeat: Repeat[K], clocks: Clocks) -> None:
-        """Round by round, until the rounds have settled into a rhythm that lasts to the end."""
-        earlier_advances: Advances = {}
-        for rounds_left in reversed(range(repeat.times)):
-            before = clocks.copy()
-            self.play(repeat.body, clocks)
-            if self.watch or rounds_left < 2:
+        """Round by round, until the rounds have settled into a rhythm that lasts to the end.
+
+        A beat of that rhythm is usually one round. A pipeline's may be as many as it has stages.
+        """
+        body, rounds_left = repeat.body, repeat.times
+        history: list[Clocks] = []
+        seen: dict[tuple[float, ...], int] = {}  # the last round that moved the clocks by so much
+        while rounds_left > 2 and not self.watch:
+            history.append(clocks.copy())
+            self.play(body, clocks)
+            rounds_left -= 1
+            moves = tuple(round(x, 6) for x in _advances(history[-1], clocks).values())
+            beat, seen[moves] = len(history) - seen.get(moves, 0), len(history)
+            if 2 * beat > min(len(history), rounds_left):
                 continue
-            advances = {name: at_ms - before[name] for name, at_ms in clocks.items()}
-            if _agree(advances, earlier_advances) and self._skip(
-                repeat.body, clocks, advances, rounds_left
-            ):
-                return
-            earlier_advances = advances
+            advances = _advances(history[-beat], clocks)
+            if _agree(advances, _advances(history[-2 * beat], history[-beat])):
+                if self._skip([*body] * beat, clocks, advances, rounds_left // beat):
+                    rounds_left %= beat
+                    break
+        for _ in range(rounds_left):
+            self.play(body, clocks)
 
     def _skip(self, body: Schedule[K], clocks: Clocks, advances: Advances, rounds: int) -> bool:
         """Move the clocks on by `rounds` more like the last two, if they would all be alike.
@@ -202,6 +211,10 @@ def _host_of(rank: int) -> Stream:
 @functools.cache
 def _compute_of(rank: int) -> Stream:
     return COMPUTE._replace(rank=rank)
+
+
+def _advances(before: Clocks, after: Clocks) -> Advances:
+    return {name: at_ms - before[name] for name, at_ms in after.items()}
 
 
 def _agree(these: Advances, those: Advances) -> bool:

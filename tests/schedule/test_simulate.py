@@ -134,7 +134,8 @@ STREAMS = st.sampled_from([COMPUTE, COMMUNICATION, Stream("compute", 1)])
 EVENTS = st.sampled_from(["a", "b"])
 AFTER = st.lists(STREAMS | EVENTS, max_size=2).map(tuple)
 MS = st.sampled_from([0, 0.1, 1, 3, 40])
-ITEMS = st.builds(Launch, MS, STREAMS, AFTER, MS, MS, st.none() | EVENTS) | st.builds(
+SM_SHARES = st.sampled_from([0, 0.2])
+ITEMS = st.builds(Launch, MS, STREAMS, AFTER, MS, MS, st.none() | EVENTS, SM_SHARES) | st.builds(
     Wait, AFTER, MS, st.none() | EVENTS, st.integers(0, 1)
 )
 SCHEDULES = st.recursive(

@@ -20,20 +20,21 @@ _VOCAB_PADDING = 128  # Megatron rounds each GPU's part up to a multiple of this
 def pieces_of(recipe: Recipe, layout: TrainingLayout) -> tuple[Piece, ...]:
     """The embedding, each layer, and the head. Layers that are alike are one object."""
     # A plan's many layouts differ mostly in what a layer does not see.
-    unseen = {"gpus": 1, "virtual_stages": 1, "zero": 0, "grad_accum": 1, "pp": min(layout.pp, 2)}
-    return _pieces(recipe, layout._replace(**unseen))  # type: ignore[arg-type]
-
-
-@functools.lru_cache(maxsize=512)
-def _pieces(recipe: Recipe, layout: TrainingLayout) -> tuple[Piece, ...]:
-    kinds = {
-        layer: _layer(Tape(recipe, layout), layer) for layer in dict.fromkeys(recipe.model.layers)
-    }
-    layers = [kinds[layer] for layer in recipe.model.layers]
-    pieces = (_embedding(Tape(recipe, layout)), *layers, _head(Tape(recipe, layout)))
+    own = layout._replace(gpus=1, pp=1, virtual_stages=1, zero=0, grad_accum=1)
+    layers = _layers(recipe, own)
+    # The ends are never run again, and a head on another stage has a table of its own.
+    ends = own._replace(ep=1, checkpointing="none", pp=min(layout.pp, 2))
+    pieces = (_embedding(recipe, ends), *layers, _head(recipe, ends))
     if not any(piece.trained_values for piece in pieces):
         raise QueryError(f"{recipe.model.name} has no linear layer for LoRA to adapt.")
     return pieces
+
+
+@functools.lru_cache(maxsize=512)
+def _layers(recipe: Recipe, layout: TrainingLayout) -> tuple[Piece, ...]:
+    layers = recipe.model.layers
+    kinds = {layer: _layer(Tape(recipe, layout), layer) for layer in dict.fromkeys(layers)}
+    return tuple(kinds[layer] for layer in layers)
 
 
 def _vocab_shard(tape: Tape) -> int:
@@ -41,8 +42,9 @@ def _vocab_shard(tape: Tape) -> int:
     return -(-tape.model.vocab // (multiple * tape.layout.tp)) * multiple
 
 
-def _embedding(tape: Tape) -> Piece:
-    model, layout = tape.model, tape.layout
+@functools.lru_cache(maxsize=512)
+def _embedding(recipe: Recipe, layout: TrainingLayout) -> Piece:
+    tape, model = Tape(recipe, layout), recipe.model
     vocab, numel, is_trained = (
         _vocab_shard(tape),
         tape.tokens * model.hidden,
@@ -101,9 +103,10 @@ def _after_block(tape: Tape, block: str) -> None:
     pointwise.residual(tape)
 
 
-def _head(tape: Tape) -> Piece:
+@functools.lru_cache(maxsize=512)
+def _head(recipe: Recipe, layout: TrainingLayout) -> Piece:
     """An encoder whose config names no head is trained through a small one, which is left out."""
-    model, style = tape.model, tape.style
+    tape, model, style = Tape(recipe, layout), recipe.model, recipe.model.style
     if style.norms != "post":
         pointwise.norm(tape, "final_norm")
     if not model.has_lm_head:

@@ -71,7 +71,7 @@ def peak_of(step: StepSchedule, stage: int) -> Held:
     # With one micro-batch, gradients that are not kept come as the activations go.
     comes_late = layout.grad_accum == 1 and not framework.keeps_gradients
     late_bytes = {
-        piece: gradients_of(Counter(piece.weights)) * comes_late
+        piece: gradients_of(Counter(piece.weights)) if comes_late else 0.0
         for piece in step.stages.piece_counts[stage]
     }
     activation_bytes, absent_bytes = _fullest_pass(step, stage, late_bytes)

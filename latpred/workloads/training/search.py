@@ -23,8 +23,9 @@ _MOST_VIRTUAL_STAGES = 8
 _NEGLIGIBLE_BUBBLE = 0.02  # of a step, which is not worth interleaving for
 _PIPELINE_DEPTHS = 2  # that fit without checkpointing, beyond which a deeper one only idles more
 _EXPERT_DEGREES = 4  # the largest so many
-# Layouts that are played for each count, the most promising first. Others are only if they can win.
-_LEAST_PLAYED = 32
+# For each count it plays layouts, the most promising first, until it has made so much effort. Each
+# costs 1, and a pipeline more. After that it plays only those that could still win.
+_EFFORT, _PASSES_PER_EFFORT = 100, 16
 
 
 class _Fitting(NamedTuple):
@@ -65,12 +66,14 @@ class LayoutSearch:
         fitting = [each for each in fitting if not each.is_tight] or fitting
         hoped = {each.step: hoped_tokens_per_s(each.step, self._cluster) for each in fitting}
         found: list[Tried] = []
+        effort = 0.0
         for step, held, _ in sorted(fitting, key=lambda each: -hoped[each.step]):
-            if len(found) >= _LEAST_PLAYED:
+            if effort >= _EFFORT:
                 best = max((each.played for each in found), key=lambda x: x.tokens_per_s)
                 if hoped[step] < best.tokens_per_s * best.slowdown:
                     break
             found.append(Tried(PlayedJob(PricedJob(step, self._cluster)), held))
+            effort += 1 + step.layout.pp * step.layout.chunks / _PASSES_PER_EFFORT
         self.found += found
         return found
 
