@@ -9,6 +9,9 @@ from latpred.workloads.serving.deployment import Batch
 from served_steps import PREFILL, TINY, TINY_MOE, calls, names, shape_of, step
 
 QUERIES = ("bs", "seq", "kv_len")
+STREAM_BYTES = 2 * 4096 * 8192  # of Llama 70B's hidden state, for 4,096 tokens
+ADAPTER_BYTES_PER_MS = 42.5e6  # 85% of 400 Gb/s
+NETWORK_HOP_MS, LINK_HOP_MS = 5e-3, 1.9e-3
 
 
 def test_latent_attention_absorbs_for_decode_and_expands_for_prefill():
@@ -88,9 +91,48 @@ def test_a_pipeline_splits_the_layers_and_the_batch():
     assert walked.weight_bytes == pytest.approx(step(TINY).weight_bytes / 2, rel=1e-3)
 
 
-def test_stages_beyond_a_node_are_joined_by_its_network():
-    assert shape_of(step(TINY, tp=4, pp=2), "pipeline_send")["link_gbs"] == 0
-    assert shape_of(step(TINY, tp=8, pp=2), "pipeline_send")["link_gbs"] == 50
+def prefill(gpu="H100", **layout):
+    return predict_model("llama70b", gpu=gpu, phase="prefill", seq=4096, **layout)
+
+
+def times_ms(result, name):
+    """Of each call, from the quickest."""
+    rows = result.ops[result.ops["name"] == name]
+    return sorted(rows["per_call_ms"].repeat(rows["count"]))
+
+
+@pytest.mark.parametrize(
+    ("tp", "pp", "crossings"), [(4, 2, 0), (8, 2, 1), (4, 4, 1), (2, 8, 1), (8, 4, 3)]
+)
+def test_only_a_send_that_leaves_its_node_takes_the_network(tp, pp, crossings):
+    [inside_ms] = times_ms(prefill(pp=2), "pipeline_send")
+    # The hidden state and the residual, and a hop each way.
+    across_ms = 2 * STREAM_BYTES / ADAPTER_BYTES_PER_MS + 2 * NETWORK_HOP_MS
+    expected = [inside_ms] * (pp - 1 - crossings) + [across_ms] * crossings
+    assert times_ms(prefill(tp=tp, pp=pp), "pipeline_send") == pytest.approx(expected)
+
+
+def test_tensor_parallelism_over_two_nodes_takes_the_slower_link():
+    one, two = prefill("A100-SXM4-80GB", tp=8), prefill("A100-SXM4-80GB", tp=16)
+    # Eight rings, each through an adapter of 200 Gb/s.
+    network_ms = 2 * 15 / 16 * STREAM_BYTES / 8 / (ADAPTER_BYTES_PER_MS / 2)
+    link_ms = times_ms(one, "all_reduce")[0] * (15 / 16) / (7 / 8)
+    expected_ms = max(network_ms, link_ms) + 2 * (NETWORK_HOP_MS + 7 * LINK_HOP_MS)
+    assert times_ms(two, "all_reduce") == pytest.approx(
+        [expected_ms] * len(times_ms(one, "all_reduce"))
+    )
+    assert any("nodes of 8 GPUs, with 200 Gb/s" in note for note in two.notes)
+    assert not any("Gb/s" in note for note in one.notes)
+
+
+@pytest.mark.parametrize("joined", [{"gpu": "GB200"}, {"link_gbs": 450}], ids=str)
+def test_a_rack_or_a_given_link_joins_all_the_gpus(joined):
+    far, near = prefill(tp=16, pp=2, **joined), prefill(pp=2, **joined)
+    assert times_ms(far, "pipeline_send") == times_ms(near, "pipeline_send")
+    assert not any("Gb/s" in note for note in far.notes)
+
+
+def test_a_model_too_large_for_a_node_fits_in_two():
     assert not predict_model("llama405b", gpu="H100", tp=8).fits
     assert predict_model("llama405b", gpu="H100", tp=8, pp=2).fits
 

@@ -11,7 +11,8 @@ import latpred  # noqa: E402
 from small_modules import meta  # noqa: E402
 
 NUMEL = 2**28
-ONE_ADAPTER_MS = 2 * NUMEL / 40e6  # for the bf16 buffer, at 80% of 400 Gb/s
+ONE_ADAPTER_MS = 2 * NUMEL / 42.5e6  # for the bf16 buffer, at 85% of 400 Gb/s
+NETWORK_HOP_MS, LINK_HOP_MS = 5e-3, 1.9e-3
 
 
 @pytest.fixture(scope="module")
@@ -36,19 +37,21 @@ def in_one_node_ms(op, gpus, gpu):
 
 
 @pytest.mark.parametrize(
-    ("op", "group", "buffers"),
-    [("all_reduce", "across", 2 * 7 / 8), ("all_to_all", "all", 56 / 64)],
+    ("op", "group", "buffers", "hops"),
+    # A sum goes up a tree of eight nodes, and down again.
+    [("all_reduce", "across", 2 * 7 / 8, 2 * 3), ("all_to_all", "all", 56 / 64, 1)],
 )
-def test_the_network_sets_the_time_where_it_is_the_slower_link(groups, op, group, buffers):
+def test_the_network_sets_the_time_where_it_is_the_slower_link(groups, op, group, buffers, hops):
     result = traced(op, groups[group], "H100")
-    assert result.gpu_time_ms == pytest.approx(buffers * ONE_ADAPTER_MS)
+    assert result.gpu_time_ms == pytest.approx(buffers * ONE_ADAPTER_MS + hops * NETWORK_HOP_MS)
     assert result.support == "unseen" and any("span nodes" in note for note in result.notes)
 
 
 def test_a_ring_shares_out_a_nodes_eight_adapters(groups):
     network_ms = 2 * 63 / 64 * ONE_ADAPTER_MS / 8
-    slower_ms = max(network_ms, in_one_node_ms("all_reduce", 64, "H100"))
-    assert traced("all_reduce", groups["all"], "H100").gpu_time_ms == pytest.approx(slower_ms)
+    link_ms = in_one_node_ms("all_reduce", 8, "H100") * (63 / 64) / (7 / 8)
+    expected_ms = max(network_ms, link_ms) + 2 * (3 * NETWORK_HOP_MS + 7 * LINK_HOP_MS)
+    assert traced("all_reduce", groups["all"], "H100").gpu_time_ms == pytest.approx(expected_ms)
 
 
 @pytest.mark.parametrize(("group", "gpu"), [("within", "H100"), ("across", "GB200")])
