@@ -2,8 +2,6 @@
 
 import random
 
-import pytest
-
 from latpred.schedule.launches import (
     COMMUNICATION,
     COMPUTE,
