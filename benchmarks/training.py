@@ -59,7 +59,7 @@ def lowered(run):
     given = DEFAULTS | {name: value for name, value in run.items() if not pd.isna(value)}
     gpu, fields = resolve_gpu(run["gpu"]), {name: given[name] for name in TrainingLayout._fields}
     try:
-        recipe = Recipe.checked(json.loads(run["model"]), given).on(gpu)
+        recipe = Recipe.checked(json.loads(run["model"]), given).on(gpu, given["gpus_per_node"])
         step = StepSchedule(Stages(recipe, TrainingLayout(**check_fields(fields))))
     except latpred.LatpredError as error:
         return {"refusal": str(error)}

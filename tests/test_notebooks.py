@@ -69,3 +69,8 @@ def test_your_own_kernel(execute, home):
     text, pictures = execute("5_your_own_kernel")
     assert "Learned blocked_mm from 800 timings" in text and "Timing 5 of 16" in text
     assert text.count("), measured") == 2 and pictures == 1 and not home.exists()
+
+
+def test_training_jobs(execute):
+    text, pictures = execute("6_training_jobs")
+    assert "fits: True" in text and "Cheapest:" in text and pictures == 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 12  # in the table; --out has them all
 _OPEN = "Searched unless given"
-_LONGEST_HOURS = 48  # beyond which a job's time is in days
 
 
 def register(app: typer.Typer) -> None:
@@ -53,7 +51,7 @@ def job(
     seq: Annotated[int, typer.Option(help="Tokens in each sequence.")],
     tokens: Annotated[float | None, typer.Option(help="To train on in all, such as 1e12.")] = None,
     batch_tokens: Annotated[
-        float | None, typer.Option(help="In one optimizer step. Default: 32 sequences or more.")
+        float | None, typer.Option(help="In one optimizer step. Default: by --tokens.")
     ] = None,
     days: Annotated[float | None, typer.Option(help="The limit on the job's time.")] = None,
     max_gpus: Annotated[int | None, typer.Option(help="The most GPUs to try.")] = None,
@@ -95,10 +93,7 @@ def job(
     checkpointing: Annotated[str | None, _searched("none, selective or full.")] = None,
     predictor: options.Trained = None,
     out: options.OptionsFile = None,
-    plot: Annotated[
-        Path | None,
-        typer.Option(help="Draw the frontier and a step's time to a .png, .svg or .pdf file."),
-    ] = None,
+    plot: options.PlanPicture = None,
     timeline: options.TimelineFile = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -133,11 +128,15 @@ def _print_plan(plan: TrainingPlan) -> None:
     say(plan.title)
     say()
     best, fastest = plan.best, plan.fastest
-    if best == fastest:
-        say(f"Cheapest and fastest: {_headline(fastest)}")
+    if plan.best_row == plan.fastest_row:
+        say(f"Cheapest and fastest: {_headline(fastest, plan.is_priced)}")
     else:
-        say(f"Cheapest: {_headline(best)}" if best else "No option ends within the days given.")
-        say(f"Fastest: {_headline(fastest)}")
+        say(
+            f"Cheapest: {_headline(best, plan.is_priced)}"
+            if best
+            else "No option ends within the days given."
+        )
+        say(f"Fastest: {_headline(fastest, plan.is_priced)}")
     for sentence in plan.too_close:
         say(sentence)
     say()
@@ -150,34 +149,34 @@ def _print_plan(plan: TrainingPlan) -> None:
     say("- Brackets hold 90% intervals. Times leave out loading, evaluation, saving and restarts.")
 
 
-def _headline(option: dict[str, Any]) -> str:
-    from latpred.workloads.training.plan import describe
+def _headline(option: dict[str, Any], is_priced: bool) -> str:
+    from latpred.workloads.training.layout import describe
 
     if math.isnan(option["hours"]):
-        return f"{describe(option)}: {format_figure(option['tokens_per_s'])} tokens a second."
+        speed, cost = (format_figure(option[x]) for x in ("tokens_per_s", "cost_per_mtok"))
+        price = f", at {cost} for a million" if is_priced else ""
+        return f"{describe(option)}. It trains on {speed} tokens a second{price}."
     cost = "" if math.isnan(option["cost"]) else f", and costs {_cost(option)}"
     return f"{describe(option)}. It takes {_duration(option)}{cost}."
 
 
 def _duration(option: dict[str, Any]) -> str:
-    hours = option["hours"]
-    unit, each = ("days", 24) if hours > _LONGEST_HOURS else ("hours", 1.0)
-    if hours < 1:
-        unit, each = "minutes", 1 / 60
+    from latpred.workloads.training.prediction import time_unit
+
+    unit, each = time_unit(option["hours"])
     ends = (option[name] / each for name in ("hours", "hours_low", "hours_high"))
     return f"{format_interval(*ends)} {unit}"
 
 
 def _cost(option: dict[str, Any]) -> str:
-    return format_interval(option["cost"], option["cost_low"], option["cost_high"])
+    return format_interval(*(float(f"{option[x]:.3g}") for x in ("cost", "cost_low", "cost_high")))
 
 
 def _shown(plan: TrainingPlan) -> pd.DataFrame:
     """The best of each GPU and count, which holds the frontier, and then the next best."""
     rows = plan.options
     leaders = rows.drop_duplicates(["gpu", "gpus"]).index
-    first = [*rows.index[rows["meets_days"]][:1], plan.frontier.index[-1]]
-    first += list(rows.drop_duplicates("gpu").index)
+    first = [plan.best_row or 0, plan.fastest_row, *rows.drop_duplicates("gpu").index]
     runners_up = rows.groupby("gpu").head(3).index
     return rows.loc[sorted(list(dict.fromkeys([*first, *leaders, *runners_up]))[:_MOST_ROWS])]
 
@@ -192,9 +191,9 @@ def _print_options(plan: TrainingPlan) -> None:
             "GPUs": f"{row['gpus']} x {row['gpu']}",
             "Layout": TrainingLayout.of(row),
             "Micro-batches": f"{row['grad_accum']} of {row['micro_batch']}",
-            "Checkpointing": row["checkpointing"],
-            "Step s": format_interval(*step_s),
-            "Tokens/s": format_figure(row["tokens_per_s"]),
+            "Checkpoint": row["checkpointing"],
+            "Step s": None if plan.tokens else format_interval(*step_s),
+            "Tokens/s": None if plan.tokens else format_figure(row["tokens_per_s"]),
             "Time": plan.tokens and _duration(row),
             "Cost": None if math.isnan(row["cost"]) else _cost(row),
             "MFU": f"{row['mfu']:.0%}",
@@ -202,7 +201,7 @@ def _print_options(plan: TrainingPlan) -> None:
             "In time": plan.days_limit and ("yes" if row["meets_days"] else "no"),
         }
         cells.append({name: text for name, text in cell.items() if text is not None})
-    title = f"{len(cells)} of {len(plan.options):,} options that fit, the cheapest first"
+    title = f"{len(cells)} of {len(plan.options):,} options, the cheapest first"
     print_table(list(cells[0]), [list(cell.values()) for cell in cells], title)
 
 

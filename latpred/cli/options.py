@@ -106,13 +106,27 @@ OptionsFile = Annotated[
 ]
 
 
+def _check_picture(path: Path | None) -> Path | None:
+    if path:
+        from latpred.plotting.canvas import format_of
+
+        format_of(path)
+    return path
+
+
+PlanPicture = Annotated[
+    Path | None,
+    typer.Option(callback=_check_picture, help="Draw the plan to a .png, .svg or .pdf file."),
+]
+
+
 def parse_prices(words: list[str]) -> dict[str, Any]:
     """From H100=2.50. A name alone has None."""
     prices: dict[str, Any] = {}
     for word in words:
         name, price = word.rsplit("=", 1) if "=" in word else (word, None)
         if name in prices:
-            raise QueryError(f"{name} has two prices. Give it once.")
+            raise QueryError(f"{name} is given twice, and may have two prices. Give it once.")
         prices[name] = price
     return prices
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -85,9 +84,7 @@ def plan(
     link_gbs: options.LinkGbs = None,
     predictor: options.Trained = None,
     out: options.OptionsFile = None,
-    plot: Annotated[
-        Path | None, typer.Option(help="Draw the frontier to a .png, .svg or .pdf file.")
-    ] = None,
+    plot: options.PlanPicture = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the cheapest GPU, parallelism and batch that serve a model within limits on latency.

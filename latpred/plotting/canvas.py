@@ -61,11 +61,16 @@ def log_ticks(axis: Axis, base: int = 10) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def save(figure: Figure, path: str | os.PathLike[str]) -> None:
-    """Write `figure` to `path`, whole or not at all. The suffix chooses PNG, SVG or PDF."""
-    path = Path(path)
+def format_of(path: Path) -> str:
     kind = path.suffix.lower().lstrip(".")
     if kind not in _FORMATS:
         raise QueryError(f"Cannot tell what to write to {path}. End it in .png, .svg or .pdf.")
+    return kind
+
+
+def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+    """Write `figure` to `path`, whole or not at all. The suffix chooses PNG, SVG or PDF."""
+    path = Path(path)
+    kind = format_of(path)
     with paths.atomic_write(path) as scratch:
         figure.savefig(scratch, format=kind, dpi=_DPI)

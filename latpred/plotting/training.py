@@ -7,8 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from latpred.plotting import canvas
+from latpred.workloads.planning import SECONDS_PER_HOUR
 from latpred.workloads.training.layout import TrainingLayout
 from latpred.workloads.training.plan import TrainingPlan
+from latpred.workloads.training.prediction import HOURS_PER_DAY, time_unit
 from latpred.workloads.training.timing import TimeSpent
 
 _PART_COLOURS = ("#44546A", "#56B4E9", "#BBBBBB", "#D55E00", "#CC79A7")
@@ -17,7 +19,7 @@ _PART_COLOURS = ("#44546A", "#56B4E9", "#BBBBBB", "#D55E00", "#CC79A7")
 def plot_training(plan: TrainingPlan) -> Figure:
     """Draw the options of a `plan` from plan_training, and the steps of each GPU's cheapest."""
     timely_first = plan.options.sort_values("meets_days", ascending=False, kind="stable")
-    bars = pd.concat([timely_first.drop_duplicates("gpu"), plan.frontier.tail(1)])
+    bars = pd.concat([timely_first.drop_duplicates("gpu"), plan.options.loc[[plan.fastest_row]]])
     bars = bars[~bars.index.duplicated()]
     lower = 1.1 + 0.45 * len(bars)
     figure = canvas.new_figure(plan.title, width=9.0, height=4.6 + lower)
@@ -29,8 +31,8 @@ def plot_training(plan: TrainingPlan) -> Figure:
 
 def _draw_options(axes: Axes, plan: TrainingPlan) -> None:
     options, tokens = plan.options, plan.tokens or 1e9
-    hours = tokens / options["tokens_per_s"] / 3600
-    unit, each = ("Days", 24) if hours.min() > 48 else ("Hours", 1)
+    hours = tokens / options["tokens_per_s"] / SECONDS_PER_HOUR
+    unit, each = time_unit(hours.median())
     points = options.assign(x=hours / each, y=options["cost_per_mtok"] * tokens / 1e6)
     for index, (gpu, own) in enumerate(points.groupby("gpu")):
         colour, leaders = canvas.colour(index), own.drop_duplicates("gpus").sort_values("gpus")
@@ -44,15 +46,17 @@ def _draw_options(axes: Axes, plan: TrainingPlan) -> None:
         axes.plot(leaders["x"], leaders["y"], "o", color=colour, label=canvas.plain(gpu, 30))
     front = points[points["on_frontier"]]
     axes.plot(front["x"], front["y"], "--", color=canvas.INK, linewidth=1, label="Frontier")
-    best = points[points["meets_days"]].head(1)
-    if len(best):
+    if plan.best_row is not None:
+        best = points.loc[plan.best_row]
         ring = {"markersize": 13, "markerfacecolor": "none", "color": canvas.INK}
         axes.plot(best["x"], best["y"], "o", label="Cheapest", **ring)  # type: ignore[arg-type]
     if plan.days_limit:
-        axes.axvline(plan.days_limit * 24 / each, color=canvas.GREY, linestyle=":", label="Limit")
+        axes.axvline(
+            plan.days_limit * HOURS_PER_DAY / each, color=canvas.GREY, linestyle=":", label="Limit"
+        )
     axes.set(xscale="log", yscale="log")
     what = "" if plan.tokens else " for a billion tokens"
-    x_label = f"{unit}{what}; numbers count GPUs, and slanted lines are intervals"
+    x_label = f"{unit.capitalize()}{what}; numbers count GPUs, and slanted lines are intervals"
     canvas.tidy(axes, x_label, "Cost" if plan.is_priced else "GPU-hours")
     canvas.log_ticks(axes.xaxis)
     canvas.log_ticks(axes.yaxis)

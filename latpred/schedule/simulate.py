@@ -103,7 +103,9 @@ class _Player(Generic[K]):
                 if event is not None:
                     clocks[event] = end_ms
                 if sm_share:
-                    clocks[_compute_of(stream.rank)] += sm_share * (end_ms - ready_ms)
+                    compute = _compute_of(stream.rank)
+                    taken_ms = sm_share * (end_ms - ready_ms)
+                    clocks[compute] = max(clocks[compute], queued_ms) + taken_ms
                 if self.watch:
                     self.watch(Span(item, queued_ms, ready_ms + gap_ms, end_ms))
             elif isinstance(item, Block):
@@ -175,10 +177,10 @@ class _Player(Generic[K]):
             if 2 * beat > min(len(history), rounds_left):
                 continue
             advances = _advances(history[-beat], clocks)
-            if _agree(advances, _advances(history[-2 * beat], history[-beat])):
-                if self._skip([*body] * beat, clocks, advances, rounds_left // beat):
-                    rounds_left %= beat
-                    break
+            is_steady = _agree(advances, _advances(history[-2 * beat], history[-beat]))
+            if is_steady and self._skip([*body] * beat, clocks, advances, rounds_left // beat):
+                rounds_left %= beat
+                break
         for _ in range(rounds_left):
             self.play(body, clocks)
 

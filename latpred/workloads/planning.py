@@ -28,7 +28,7 @@ def distinct_gpus(names: Iterable[object]) -> list[GpuSpec]:
     gpus: list[GpuSpec] = []
     for gpu in map(resolve_gpu, names):
         if gpu.id in (other.id for other in gpus):
-            raise QueryError(f"{gpu.id} has two prices. Give it once.")
+            raise QueryError(f"{gpu.id} is given twice, and may have two prices. Give it once.")
         gpus.append(gpu)
     return gpus
 

@@ -10,5 +10,6 @@ pipeline.py       the order of the passes, which gives the step's schedule
 memory.py         the peak on the fullest GPU
 timing.py         playing the schedule, with the fitted `constants`
 predict.py        `predict_training`, which gives a `prediction`
-plan.py           `plan_training`, over the layouts of a `search`
+plan.py           `plan_training`, over the counts of `scale` and the layouts of a `search`,
+                  with the `ties` among them
 """

@@ -43,6 +43,12 @@ class _Core(NamedTuple):
     head_dim: int
     v_dim: int
     window: int = 0
+    top_k: int = 0  # keys from anywhere, which are priced as a window of so many
+
+    @property
+    def reach(self) -> int:
+        """The keys that a query reads; 0 for all."""
+        return self.window or self.top_k
 
     @property
     def kv_width(self) -> int:
@@ -78,8 +84,9 @@ def _grouped(tape: Tape, heads: Heads) -> None:
     pointwise.rotary(tape, heads.q_width, heads.k_width)
     if heads.indexer:
         _indexer(tape, heads.indexer, hidden)
-    window = heads.window or heads.top_k
-    core = _Core(heads.n_heads, heads.kv_heads, heads.head_dim, heads.v_dim, window)
+    core = _Core(
+        heads.n_heads, heads.kv_heads, heads.head_dim, heads.v_dim, heads.window, heads.top_k
+    )
     _core(tape, core)
     if heads.gate_dim:
         pointwise.activation(tape, "attention_gate", tokens * core.out_width, gated=True)
@@ -111,7 +118,7 @@ def _latent(tape: Tape, heads: LatentHeads) -> None:
     tape.record(joins, joins)
     if heads.indexer:
         _indexer(tape, heads.indexer, heads.q_rank or hidden)
-    core = _Core(n_heads, n_heads, head_dim, heads.v_dim, heads.top_k)
+    core = _Core(n_heads, n_heads, head_dim, heads.v_dim, top_k=heads.top_k)
     _core(tape, core)
     _output(tape, core)
 
@@ -123,14 +130,14 @@ def _indexer(tape: Tape, indexer: Indexer, query_width: int) -> None:
     linear(tape, Linear("indexer_k_proj", (width, n_heads), tape.model.hidden))
     # Q K^T alone is as much work as heads of half the width.
     scores = _Core(n_heads, 1, max(width // 2, 1), max(width // 2, 1))
-    name, seq, kv_len = "indexer_scores", tape.seq, tape.recipe.seq
+    name, seq, kv_len = "indexer_scores", tape.seq, (tape.recipe.seq + tape.seq) // 2
     forward, backward = (_flash(tape, scores, seq, kv_len, name, backward=x) for x in (False, True))
     tape.record([forward], [backward])
 
 
 def _core(tape: Tape, core: _Core) -> None:
     seq = tape.recipe.seq
-    window = min(core.window or seq, seq)
+    window = min(core.reach or seq, seq)
     keys = window - window * (window - 1) / (2 * seq) if tape.model.causal else window
     tape.flops += 6 * tape.tokens * keys * core.n_heads * (core.head_dim + core.v_dim)
     input_bytes = HALF_BYTES * tape.tokens * (core.n_heads * core.head_dim + core.kv_width)
@@ -169,7 +176,7 @@ def _flash(
         kv_heads=core.kv_heads,
         head_dim=core.head_dim,
         causal=causal,
-        window=core.window if causal and core.window < kv_len else 0,
+        window=core.reach if causal and core.reach < kv_len else 0,
         dropout=tape.style.attention_dropout,
         backward=backward,
     )
@@ -187,15 +194,17 @@ def _flash_pass(tape: Tape, core: _Core, *, backward: bool) -> Launches:
     own = _flash(tape, core, seq, seq, backward=backward)
     if cp == 1:
         return [own]
-    turns = cp - 1
-    if core.window:  # each of its two parts needs the keys of a window before it
+    turns, queries, keys = cp - 1, seq, seq // 2 if tape.model.causal else seq
+    if core.window:  # the first queries of each of its two parts reach back to another GPU's keys
         turns = min(turns, -(-2 * core.window // seq))
-    keys = min(seq // 2 if tape.model.causal else seq, core.window or seq)
-    other = _flash(tape, core._replace(window=0), seq, keys, backward=backward, whole=True)
+        queries, keys = min(queries, core.window), min(keys, core.window)
+    elif core.top_k:  # its own turn was priced with all the scores
+        keys = 1
+    other = _flash(tape, core, queries, keys, backward=backward, whole=True)
     # Backward, their gradients travel with them.
     values = tape.tokens * core.kv_width * (1 + backward)
     kernel = network.send("context_send", tape.recipe.dtype, values)
-    ranks = tape.layout.context_ranks
+    ranks = tape.context_ranks
     send = communicate(kernel, (ranks[0], ranks[-1]))
     if backward:
         merge = tape.moving("context_merge", tape.tokens * (core.out_width + core.kv_width), ADD)
@@ -258,7 +267,7 @@ def _recurrent(tape: Tape, heads: RecurrentHeads) -> None:
     tape.add_weight(heads.conv_width, heads.conv_taps)
     tape.flops += 3 * 4 * tokens * heads.v_width * heads.head_dim
     # With context parallelism, GPUs trade their tokens for whole sequences of some heads.
-    ranks = tape.layout.context_ranks
+    ranks = tape.context_ranks
     trade = tape.collective("context_trade", "all_to_all", tokens * heads.conv_width, ranks)
     for name, stage in (("causal_conv", "conv"), ("linear_attention", "scan")):
         kernel = tape.op(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from latpred.architectures.architecture import Layer
 from latpred.errors import QueryError
@@ -20,10 +21,18 @@ _VOCAB_PADDING = 128  # Megatron rounds each GPU's part up to a multiple of this
 def pieces_of(recipe: Recipe, layout: TrainingLayout) -> tuple[Piece, ...]:
     """The embedding, each layer, and the head. Layers that are alike are one object."""
     # A plan's many layouts differ mostly in what a layer does not see.
-    own = layout._replace(gpus=1, pp=1, virtual_stages=1, zero=0, grad_accum=1)
+    own = layout._replace(pp=1, virtual_stages=1, zero=0, grad_accum=1)
+    # Its groups' places in their nodes repeat after so many GPUs.
+    groups = (layout.tp * layout.cp, layout.tp * layout.ep, recipe.node_gpus)
+    own = own._replace(gpus=min(layout.gpus, math.lcm(*groups)))
     layers = _layers(recipe, own)
     # The ends are never run again, and a head on another stage has a table of its own.
-    ends = own._replace(ep=1, checkpointing="none", pp=min(layout.pp, 2))
+    ends = own._replace(
+        gpus=min(layout.gpus, math.lcm(layout.tp, recipe.node_gpus)),
+        ep=1,
+        checkpointing="none",
+        pp=min(layout.pp, 2),
+    )
     pieces = (_embedding(recipe, ends), *layers, _head(recipe, ends))
     if not any(piece.trained_values for piece in pieces):
         raise QueryError(f"{recipe.model.name} has no linear layer for LoRA to adapt.")
@@ -113,14 +122,13 @@ def _head(recipe: Recipe, layout: TrainingLayout) -> Piece:
         return Piece(tape)
     if style.encoder:
         linear(
-            tape, Linear("head_transform", (model.hidden,), model.hidden, bias=True, kind="router")
+            tape, Linear("head_transform", (model.hidden,), model.hidden, bias=True, kind="other")
         )
         pointwise.activation(tape, "head_activation", tape.numel, gated=False)
         pointwise.norm(tape, "head_norm")
     vocab = _vocab_shard(tape)
-    linear(tape, Linear("lm_head", (vocab,), model.hidden, "columns", kind="lm_head"))
-    if style.tied and tape.layout.pp == 1:
-        tape.weights.pop()
+    head = Linear("lm_head", (vocab,), model.hidden, "columns", kind="lm_head")
+    linear(tape, head._replace(is_tied=style.tied and layout.pp == 1))
     if model.capped_logits:
         numel = tape.tokens * vocab
         cap = tape.moving("logit_softcap", numel, *[COPY] * (0 if tape.recipe.fused else 3))

@@ -66,7 +66,7 @@ def _experts(tape: Tape, experts: Experts) -> None:
     if experts.count % layout.ep:
         raise QueryError(f"ep={layout.ep} must divide the model's {experts.count} experts.")
     inter, width = tape.split(experts.inter, "expert width"), experts.latent or hidden
-    linear(tape, Linear("router", (experts.count,), hidden, kind="router"))
+    linear(tape, Linear("router", (experts.count,), hidden, kind="other"))
     routing = tape.moving("routing", tape.rows * experts.count, Move(4, 4))
     routing *= _ROUTING_KERNELS[is_fused]
     tape.record(routing, routing[: len(routing) // 2])
@@ -74,7 +74,7 @@ def _experts(tape: Tape, experts: Experts) -> None:
         linear(tape, Linear("latent_down_proj", (width,), hidden, kind="mlp"))
 
     sent, rows = tape.rows * experts.top_k * width, tape.tokens * experts.top_k
-    exchange = tape.collective("expert_exchange", "all_to_all", sent, layout.expert_ranks)
+    exchange = tape.collective("expert_exchange", "all_to_all", sent, tape.expert_ranks)
     if layout.splits_sequence:
         gather = tape.collective("expert_gather", "all_gather", rows * width)
         total = tape.collective("expert_sum", "reduce_scatter", rows * width)

@@ -24,6 +24,8 @@ class Framework(NamedTuple):
     overlaps_zero_1: bool = True  # the same there, and its gather with the first forward pass
     overlaps_tensor_parallel: bool = True  # each collective, with its own GEMM
     overlaps_sends: bool = True  # of 1F1B. An interleaved pipeline's always overlap
+    # The fitted constant that is the host's time for a launch. With none it is an eager step's.
+    launch_constant: str | None = "megatron_launch_us"
     # In launches, for each pass: fetching the batch, masks and positions, and starting autograd.
     pass_host_cost: float = 30.0
     reads_expert_counts: bool = False  # on the host, which then launches a GEMM for each expert
@@ -37,7 +39,10 @@ class Framework(NamedTuple):
     spells_out_gelu: bool = False  # gelu_new is eight operators
     stops_recomputing_early: bool = False  # torch's checkpoint does, once it has what was saved
     balances_head: bool = False  # the last stage gets fewer layers, for lm_head's work
-    splits_layers: bool = True  # it has tensor and pipeline parallelism for a plan to try
+
+    # What a plan tries, unless it is told otherwise.
+    zero_stages: tuple[int, ...] = (1, 2, 3)
+    splits_layers: bool = True  # with tensor, context and expert parallelism
 
 
 TUNED = Framework("tuned", "a well-tuned stack")
@@ -48,10 +53,12 @@ MEGATRON = Framework(
     overlaps_tensor_parallel=False,
     overlaps_sends=False,
     reads_expert_counts=True,
+    zero_stages=(1,),
 )
 NANOTRON = MEGATRON._replace(
     name="nanotron",
     title="nanotron",
+    launch_constant="nanotron_launch_us",
     accumulates_in_gemm=False,
     caches_fp8_weights=False,
     overlaps_zero_1=False,
@@ -66,6 +73,7 @@ FSDP = Framework(
     "fsdp",
     "FSDP",
     casts_master_shard=True,
+    launch_constant=None,
     pass_host_cost=10.0,
     keeps_gradients=False,
     accumulates_in_gemm=False,
@@ -75,6 +83,7 @@ FSDP = Framework(
     flash_package=True,
     fuses_optimizer=False,
     stops_recomputing_early=True,
+    zero_stages=(2, 3),
 )
 # The step that `predict_step` traces, of a model that was loaded in 16 bits. LoRA is PEFT's.
 TRANSFORMERS = FSDP._replace(
@@ -88,6 +97,7 @@ TRANSFORMERS = FSDP._replace(
     merges_projections=False,
     flash_package=False,
     spells_out_gelu=True,
+    zero_stages=(0, 2, 3),
     splits_layers=False,
 )
 

@@ -1,7 +1,8 @@
 """How a job is spread over GPUs and cut into micro-batches, and the rules that this must keep.
 
 Ranks are numbered as in Megatron: tensor parallelism first, so that it stays in a node, then
-context, data (with the experts' inside it) and pipeline parallelism.
+context, data and pipeline parallelism. Experts are shared out among the nearest of a stage's
+tensor-parallel groups.
 """
 
 from __future__ import annotations
@@ -72,18 +73,6 @@ class TrainingLayout(NamedTuple):
         """Whether each GPU of a tensor-parallel group has its own tokens, between the GEMMs."""
         return self.sequence_parallel and self.tp > 1
 
-    @property
-    def tensor_ranks(self) -> range:
-        return range(self.tp)
-
-    @property
-    def context_ranks(self) -> range:
-        return range(0, self.tp * self.cp, self.tp)
-
-    @property
-    def expert_ranks(self) -> range:
-        return range(0, self.tp * self.ep, self.tp)
-
     def replica_ranks(self, *, of_experts: bool) -> range:
         """Those that hold the same weights. GPUs that split a sequence do."""
         return range(0, self.gpus // self.pp, self.tp * (self.ep if of_experts else 1))
@@ -153,3 +142,8 @@ class TrainingLayout(NamedTuple):
             yield f"sequence_parallel needs tp={tp} to divide seq / cp = {seq // cp}."
         if self.micro_batch * seq > MAX_SIZE >> 6:
             yield f"micro_batch * seq is {self.micro_batch * seq:,}, and may be {MAX_SIZE >> 6:,}."
+
+
+def describe(option: Mapping[str, Any]) -> str:
+    """A row of a plan."""
+    return f"{option['gpus']:,} x {option['gpu']}, {TrainingLayout.of(option).in_full}"

@@ -36,11 +36,12 @@ class Linear(NamedTuple):
     # "columns" splits the outputs among the tensor-parallel GPUs, and "rows" the inputs.
     split: Literal["", "columns", "rows"] = ""
     bias: bool = False
-    # Those of a "layer" may be quantised, adapted or in fp8. The others stay as they are.
-    kind: Literal["attention", "mlp", "experts", "router", "lm_head"] = "attention"
+    # An "other" one, such as a router, and lm_head are never quantised, adapted or in fp8.
+    kind: Literal["attention", "mlp", "experts", "other", "lm_head"] = "attention"
     rows: int = 0  # if not the tape's own
     groups: int = 0  # experts, which share the rows evenly
     input_is_saved: bool = False  # already, by the operation that made it
+    is_tied: bool = False  # its weight is the embedding's
 
 
 class _Gemms(NamedTuple):
@@ -72,8 +73,8 @@ def linear(tape: Tape, layer: Linear) -> None:
     elif (is_adapted or not recipe.lora_rank) and not layer.input_is_saved:
         saved_bytes += HALF_BYTES * kept_values
     scratch_bytes = HALF_BYTES * layer.rows * (sum(layer.widths) + layer.k)
-    if recipe.quant:
-        scratch_bytes += HALF_BYTES * max(widths) * layer.k
+    if _quant(tape, layer):
+        scratch_bytes += HALF_BYTES * max(widths) * layer.k * max(layer.groups, 1)
     forward, backward = _with_collectives(tape, layer, gemms)
     # It saves its input before it multiplies, so a recomputation can stop there.
     tape.record(saved_bytes=saved_bytes)
@@ -83,7 +84,11 @@ def linear(tape: Tape, layer: Linear) -> None:
 
 
 def _is_in_fp8(tape: Tape, layer: Linear) -> bool:
-    return tape.recipe.precision == "fp8" and layer.kind not in ("router", "lm_head")
+    return tape.recipe.precision == "fp8" and layer.kind not in ("other", "lm_head")
+
+
+def _quant(tape: Tape, layer: Linear) -> str | None:
+    return tape.recipe.quant if layer.kind in tape.recipe.quantised else None
 
 
 def _gemm(
@@ -109,7 +114,7 @@ def _grouped_host_cost(tape: Tape, groups: int) -> float:
 
 def _base(tape: Tape, layer: Linear, n: int, gemms: _Gemms) -> None:
     recipe, name, rows, k = tape.recipe, layer.name, layer.rows, layer.k
-    quant = None if layer.kind in ("router", "lm_head") else recipe.quant
+    quant = _quant(tape, layer)
     in_fp8, trained = _is_in_fp8(tape, layer), not recipe.lora_rank
     weight = Weight(
         (layer.groups, n, k) if layer.groups else (n, k),
@@ -119,7 +124,7 @@ def _base(tape: Tape, layer: Linear, n: int, gemms: _Gemms) -> None:
         in_fp8=in_fp8 and not quant and tape.framework.caches_fp8_weights,
         is_table=layer.kind == "lm_head",
     )
-    tape.weights.append(weight)
+    tape.weights += [] if layer.is_tied else [weight]
     tape.flops += 2 * rows * n * k * (3 if trained else 2)
     dtype = "fp8" if in_fp8 else recipe.dtype
     # bitsandbytes makes a 16-bit copy of the weight for each GEMM.
@@ -200,7 +205,8 @@ def _with_collectives(tape: Tape, layer: Linear, gemms: _Gemms) -> tuple[Launche
     forward, before, input_gradient, weight_gradient = gemms
     if not layer.split or tape.layout.tp == 1:
         return forward, [*before, *input_gradient, *weight_gradient]
-    name, numel = layer.name, tape.tokens * tape.model.hidden
+    name = layer.name
+    numel = tape.tokens * (layer.k if layer.split == "columns" else sum(layer.widths))
     if not tape.layout.splits_sequence:
         total = tape.collective(name, "all_reduce", numel)
         if layer.split == "rows":

@@ -60,8 +60,8 @@ def peak_of(step: StepSchedule, stage: int) -> Held:
         own_bytes = FULL_BYTES * weight.numel if is_master else weight.bytes
         if layout.zero == 3:
             own_bytes /= replicas.count(weight)
-        elif weight.in_fp8 and not (layout.zero and weight.trained):
-            # A byte each, and again transposed. A sharded optimizer gathers these alone.
+        elif weight.in_fp8 and not (layout.zero and weight.trained and replicas.count(weight) > 1):
+            # A byte each, and again transposed. With a sharded optimizer these are all.
             own_bytes += 2 * weight.numel
         weight_bytes += count * own_bytes
     if layout.zero == 3 and framework.casts_master_shard:
@@ -121,9 +121,14 @@ def _buffer_bytes(step: StepSchedule, stage: int, weights: Counter[Weight]) -> f
     if recipe.framework.keeps_gradients:
         # Autograd wants a 16-bit gradient of each shape, though the sums are elsewhere.
         buffer_bytes += sum(HALF_BYTES * math.prod(x.sizes[-2:]) for x in trained)
-    if zero > 1 and step.replicas.are_several:
-        buffer_bytes += max(sum(gradient_bytes(recipe, x) for x in each.weights) for each in pieces)
-    if zero == 3 and step.replicas.are_several:
-        largest = sorted(each.stored_bytes for each, n in pieces.items() for _ in range(min(n, 2)))
-        buffer_bytes += sum(largest[-_GATHERED_PIECES:])
+
+    def travelling(piece: Piece) -> list[Weight]:
+        return [weight for weight in piece.weights if step.replicas.count(weight) > 1]
+
+    if zero > 1:
+        sizes = [sum(gradient_bytes(recipe, x) for x in travelling(each)) for each in pieces]
+        buffer_bytes += max(sizes, default=0.0)
+    if zero == 3:
+        sizes = sorted(sum(x.bytes for x in travelling(each)) for each in pieces.elements())
+        buffer_bytes += sum(sizes[-_GATHERED_PIECES:])
     return buffer_bytes

@@ -111,11 +111,12 @@ class StepSchedule:
         """All that one stage launches, as if it never waited for another."""
         items: Launches = []
         last = self.layout.grad_accum - 1
+        # The first micro-batch, those between, and the last, with how many there are of each.
+        alike = [(0, 1), (1, last - 1), (last, 1)] if last else [(0, 1)]
         for chunk in range(stage, self.layout.chunks, self.layout.pp):
             items += self._gather(chunk, 0)
             for backward in (False, True):
-                times = {1: max(last - 1, 0)} | {0: 1, last: 1}
-                for micro_batch, count in times.items():
+                for micro_batch, count in alike:
                     exchanges = self._exchanges(Pass(backward, chunk, micro_batch))
                     body = self._body(backward, self.stages.chunks[chunk], exchanges, None)
                     receive = self._receive(backward, chunk)
@@ -202,7 +203,7 @@ class StepSchedule:
             items += self.replicas.reduce(self.stages.weights_of(stage).items())
         table = self.stages.pieces[0].weights[0]
         if self.recipe.model.style.tied and layout.pp > 1 and stage in (0, layout.pp - 1):
-            ends = range(0, layout.gpus, layout.gpus - layout.gpus // layout.pp)[:2]
+            ends = layout.stage_ranks(0, layout.pp - 1)
             whole_bytes = gradient_bytes(self.recipe, table)
             items += collective(
                 "tied_reduce", "all_reduce", self.recipe.dtype, whole_bytes, ends, DATA

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
 from latpred.core.gpu_spec import GpuSpec
 from latpred.errors import QueryError
-from latpred.ops.base import MAX_NUMEL, Field
+from latpred.ops.base import Field
 from latpred.ops.query import check_value
 from latpred.schedule.network import NODE_GPUS
 from latpred.schedule.pricing import PredictorLike, as_predictor
@@ -27,14 +27,12 @@ from latpred.workloads.training.predict import (
 )
 from latpred.workloads.training.prediction import HOURS_PER_DAY, TrainingPrediction
 from latpred.workloads.training.recipe import Recipe
+from latpred.workloads.training.scale import search_counts, step_sequences
 from latpred.workloads.training.search import LayoutSearch, Tried
-from latpred.workloads.training.ties import too_close
+from latpred.workloads.training.ties import nearly_as_cheap, too_close
 
 _SECONDS_PER_DAY = HOURS_PER_DAY * planning.SECONDS_PER_HOUR
-_USUAL_SEQUENCES = 32  # in a step, where no batch is given
-# With no limit on the count, it doubles to so many times the fewest that fit, and on until the
-# job takes so many days or less.
-_USUAL_GROWTH, _USUAL_DAYS, _MOST_UNASKED_GPUS = 8, 30, 1 << 14
+_USUAL_DAYS = 30  # that the count of GPUs grows to meet, where nothing limits either
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,6 +44,8 @@ class TrainingPlan:
     days_limit: float | None
     is_priced: bool
     options: pd.DataFrame = dataclasses.field(repr=False)
+    best_row: int | None  # in `options`
+    fastest_row: int
     # The whole predictions for `best` and for `fastest`.
     best_job: TrainingPrediction | None = dataclasses.field(repr=False)
     fastest_job: TrainingPrediction = dataclasses.field(repr=False)
@@ -55,11 +55,11 @@ class TrainingPlan:
     @property
     def best(self) -> dict[str, Any] | None:
         """The cheapest option that ends within `days`, if any does."""
-        return _first(self.options[self.options["meets_days"]])
+        return None if self.best_row is None else _record(self.options, self.best_row)
 
     @property
     def fastest(self) -> dict[str, Any]:
-        return _first(self.frontier[::-1]) or {}
+        return _record(self.options, self.fastest_row)
 
     @property
     def frontier(self) -> pd.DataFrame:
@@ -73,8 +73,9 @@ class TrainingPlan:
         return values | {"best": self.best, "fastest": self.fastest, "options": options}
 
 
-def _first(options: pd.DataFrame) -> dict[str, Any] | None:
-    return next(iter(options.head(1).to_dict("records")), None)
+def _record(options: pd.DataFrame, row: int) -> dict[str, Any]:
+    record: dict[str, Any] = options.loc[[row]].to_dict("records")[0]
+    return record
 
 
 @without_full_collections()
@@ -115,8 +116,8 @@ def plan_training(
     Args:
         prices: For each GPU to try (a name, a spec file or a `GpuSpec`), the price of one for an
             hour. With None for every price, the cheapest is the one of the fewest GPU-hours.
-        batch_tokens: In one optimizer step. By default 32 sequences, or two for each GPU that is
-            given; but if `grad_accum` is given, whatever that makes.
+        batch_tokens: In one optimizer step. By default it grows with `tokens`, from 32 sequences to
+            4 million tokens for a trillion; but if `grad_accum` is given, it is what that makes.
         gpus: The count. By default it tries powers of two, up to `max_gpus`.
         max_gpus: By default 8 times the fewest that fit, or more until the job ends within `days`,
             or else within 30.
@@ -129,11 +130,8 @@ def plan_training(
     given = check_fields(
         {name: arguments[name] for name in TrainingLayout._fields if arguments[name] is not None}
     )
-    recipe, hourly, tokens = (
-        Recipe.checked(config, arguments),
-        _hourly(prices),
-        check_tokens(tokens),
-    )
+    recipe = Recipe.checked(config, arguments)
+    hourly, tokens = _hourly(prices), check_tokens(tokens)
     days = None if days is None else planning.check_positive("days", days)
     if days and not tokens:
         raise QueryError("days is a limit on the whole job, so it needs tokens.")
@@ -141,51 +139,89 @@ def plan_training(
         max_gpus = int(check_value(Field("max_gpus", maximum=MOST_GPUS), max_gpus))
         if given.get("gpus", 1) > max_gpus:
             raise QueryError(f"gpus={given['gpus']} is more than max_gpus={max_gpus}.")
-    sequences, notes = _sequences(recipe.seq, batch_tokens, given, max_gpus)
+    sequences = step_sequences(recipe.seq, batch_tokens, tokens, given)
+
     predictor = as_predictor(predictor)
-    searches: dict[LayoutSearch, Budget] = {}
+    budgets: dict[LayoutSearch, Budget] = {}
     left_out: list[str] = []
     for gpu, price in hourly.items():
         cluster = cluster_of(gpu, gpus_per_node, network_gbit, predictor)
         try:
-            searches[LayoutSearch(recipe.on(gpu), cluster, given, sequences)] = Budget(
-                tokens, price
+            if gpu.mem_gb is None and (len(hourly) > 1 or "gpus" not in given):
+                raise QueryError(
+                    f"{gpu.id} is left out: add mem_gb to its spec, to tell what fits."
+                )
+            search = LayoutSearch(
+                recipe.on(gpu, cluster.network.node_gpus), cluster, given, sequences
             )
+            budgets[search] = Budget(tokens, price)
         except QueryError as error:
             left_out.append(str(error))
     wanted_tokens_per_s = (tokens or 0) / ((days or _USUAL_DAYS) * _SECONDS_PER_DAY)
-    most_gpus = _try_counts(list(searches), given, max_gpus, wanted_tokens_per_s)
-    left_out += [search.why_none() for search in searches if not search.found]
-    tried = [(each, budget) for search, budget in searches.items() for each in search.found]
+    if budgets:
+        search_counts(list(budgets), given, sequences, max_gpus, wanted_tokens_per_s)
+    left_out += [search.why_none() for search in budgets if not search.found]
+    tried = [(each, budget) for search, budget in budgets.items() for each in search.found]
     if not tried:
         raise QueryError(f"There is no way to train {recipe.model.name}. {' '.join(left_out)}")
-    if "gpus" not in given and not max_gpus:
-        notes.append(f"Up to {most_gpus:,} GPUs were tried: max_gpus sets that.")
 
+    plan = _ranked(tried, _title(recipe, sequences, tokens, days), days)
+    plan.notes[:0] = left_out
+    if sequences:
+        plan.notes.extend(_batch_notes(plan, sequences * recipe.seq, batch_tokens is None))
+    if "gpus" not in given and not max_gpus:
+        most = plan.options["gpus"].max()
+        plan.notes.append(
+            f"Up to {most:,} GPUs were tried. max_gpus sets that, and a larger batch_tokens lets "
+            "more of them help."
+        )
+    return plan
+
+
+def _ranked(tried: list[tuple[Tried, Budget]], title: str, days: float | None) -> TrainingPlan:
     options = pd.DataFrame([_row(*each, days) for each in tried])
     options = options.sort_values(["cost_per_mtok", "gpus"], kind="stable")
+    tried, options = [tried[at] for at in options.index], options.reset_index(drop=True)
     options["on_frontier"] = planning.pareto(1 / options["tokens_per_s"])
     timely = options[options["meets_days"]]
-    shown = (*timely.index[:1], options.index[options["on_frontier"]][-1])
-    *best_jobs, fastest_job = jobs = [
-        as_prediction(t.played, t.held, b) for t, b in (tried[at] for at in shown)
-    ]
-    if options["batch_tokens"].nunique() > 1 and sequences:
-        notes.append("Some layouts round the batch to what divides evenly: see `batch_tokens`.")
+    best_row = int(timely.index[0]) if len(timely) else None
+    fastest_row = int(options["tokens_per_s"].idxmax())
+
+    jobs = {}
+    for row in dict.fromkeys(x for x in (best_row, fastest_row) if x is not None):
+        (played, held), budget = tried[row]
+        jobs[row] = as_prediction(played, held, budget)
+    best_job = None if best_row is None else jobs[best_row]
+    ties = too_close("cheapest", timely, timely["cost_per_mtok"])
+    if best_row != fastest_row or options["gpu"].nunique() > 1:
+        ties += too_close("fastest", options, 1 / options["tokens_per_s"])
+    notes = list(dict.fromkeys(note for job in jobs.values() for note in job.notes))
+    if days and best_job and (best_job.hours_high or 0) > days * HOURS_PER_DAY:
+        notes.insert(0, "The cheapest may not end in time: its interval reaches past the limit.")
     return TrainingPlan(
-        title=_title(recipe, sequences, tokens, days),
-        tokens=tokens,
+        title=title,
+        tokens=budget.tokens,
         days_limit=days,
-        is_priced=None not in hourly.values(),
-        options=options.reset_index(drop=True),
-        best_job=next(iter(best_jobs), None),
-        fastest_job=fastest_job,
-        too_close=[
-            *too_close("cheapest", timely, timely["cost_per_mtok"]),
-            *too_close("fastest", options, 1 / options["tokens_per_s"]),
-        ],
-        notes=list(dict.fromkeys([*left_out, *(x for job in jobs for x in job.notes), *notes])),
+        is_priced=budget.price is not None,
+        options=options,
+        best_row=best_row,
+        fastest_row=fastest_row,
+        best_job=best_job,
+        fastest_job=jobs[fastest_row],
+        too_close=[*ties, *nearly_as_cheap(timely)],
+        notes=notes,
     )
+
+
+def _batch_notes(plan: TrainingPlan, batch_tokens: int, is_assumed: bool) -> Iterator[str]:
+    if is_assumed:
+        yield f"A step is taken to have {batch_tokens:,} tokens. batch_tokens sets that."
+    if (plan.options["batch_tokens"] != batch_tokens).any():
+        which, row = ("cheapest", plan.best) if plan.best else ("fastest", plan.fastest)
+        yield (
+            f"To divide evenly, some layouts round the batch. The {which} has "
+            f"{row['batch_tokens']:,} tokens a step, and `batch_tokens` in the options has all."
+        )
 
 
 def _hourly(prices: object) -> Mapping[GpuSpec, float | None]:
@@ -194,46 +230,6 @@ def _hourly(prices: object) -> Mapping[GpuSpec, float | None]:
             raise QueryError("Only some of the GPUs have a price. Give one for each, or for none.")
         return dict.fromkeys(planning.distinct_gpus(prices))
     return planning.check_prices(prices)
-
-
-def _sequences(
-    seq: int, batch_tokens: object, given: Mapping[str, Any], max_gpus: int | None
-) -> tuple[int | None, list[str]]:
-    """Those of a step, and a note if they are not just what was asked."""
-    if batch_tokens is None and "grad_accum" in given:
-        return None, []
-    if batch_tokens is None:
-        each = 2 * given.get("micro_batch", 1)
-        sequences = max(_USUAL_SEQUENCES, each * given.get("gpus", max_gpus or 1))
-        return sequences, [
-            f"A step is taken to have {sequences:,} sequences: batch_tokens sets that."
-        ]
-    asked = planning.check_positive("batch_tokens", batch_tokens, MAX_NUMEL)
-    if asked < seq:
-        raise QueryError(f"batch_tokens={asked:,.0f} must hold at least one sequence of seq={seq}.")
-    sequences = round(asked / seq)
-    return sequences, [f"A step has {sequences:,} whole sequences."] * (sequences * seq != asked)
-
-
-def _try_counts(
-    searches: list[LayoutSearch],
-    given: Mapping[str, Any],
-    max_gpus: int | None,
-    wanted_tokens_per_s: float,
-) -> int:
-    """Every card up to the same count, which it returns, so that the fastest is a fair one."""
-    gpus: int = given.get("gpus") or math.prod(given.get(x, 1) for x in ("tp", "pp", "cp", "ep"))
-    last: int = given.get("gpus") or max_gpus or max(gpus, _MOST_UNASKED_GPUS)
-    fewest, gpus = 0, min(gpus, last)
-    while True:
-        found = [each for search in searches for each in search.on(gpus)]
-        fewest = fewest or gpus * bool(found)
-        is_enough = gpus >= _USUAL_GROWTH * fewest and any(
-            each.played.tokens_per_s >= wanted_tokens_per_s for each in found
-        )
-        if gpus == last or (not max_gpus and fewest and (is_enough or not found)):
-            return gpus
-        gpus = min(2 * gpus, last)
 
 
 def _row(tried: Tried, budget: Budget, days: float | None) -> dict[str, Any]:
@@ -252,9 +248,5 @@ def _title(recipe: Recipe, sequences: int | None, tokens: float | None, days: fl
     words = [str(recipe)]
     words += [f"{sequences * recipe.seq:,} tokens a step"] if sequences else []
     words += [f"{tokens:,.0f} in all" if sequences else f"{tokens:,.0f} tokens"] if tokens else []
-    words += [f"within {days:g} days"] if days else []
+    words += [f"within {days:g} day{'s' * (days != 1)}"] if days else []
     return f"{recipe.model.name}: {'; '.join(words)}"
-
-
-def describe(option: Mapping[str, Any]) -> str:
-    return f"{option['gpus']} x {option['gpu']}, {TrainingLayout.of(option).in_full}"

@@ -121,6 +121,8 @@ def rotary(tape: Tape, *widths: int) -> None:
     """Of Q and of K, which are so wide."""
     if tape.style.positions != "rotary":
         return
+    forward: tuple[Move, ...]
+    backward: tuple[Move, ...]
     forward, backward = ((_SCALE,), (_SCALE,)) if tape.recipe.fused else (_ROTARY, _ROTARY_BACKWARD)
     if tape.style.partial_rotary and not tape.recipe.fused:
         forward, backward = _PARTIAL_ROTARY, _PARTIAL_ROTARY_BACKWARD

@@ -85,9 +85,9 @@ def predict_training(
     """
     given = locals()
     layout = TrainingLayout(**check_fields({name: given[name] for name in TrainingLayout._fields}))
-    spec = resolve_gpu(gpu)
-    step = StepSchedule(Stages(Recipe.checked(config, given).on(spec), layout))
-    cluster = cluster_of(spec, gpus_per_node, network_gbit, predictor)
+    cluster = cluster_of(resolve_gpu(gpu), gpus_per_node, network_gbit, predictor)
+    recipe = Recipe.checked(config, given).on(cluster.gpu, cluster.network.node_gpus)
+    step = StepSchedule(Stages(recipe, layout))
     budget = Budget(check_tokens(tokens), None if price is None else check_positive("price", price))
     return as_prediction(PlayedJob(PricedJob(step, cluster)), fullest(step), budget)
 

@@ -16,6 +16,13 @@ from latpred.workloads.training.layout import TrainingLayout
 HOURS_PER_DAY = 24
 
 
+def time_unit(hours: float) -> tuple[str, float]:
+    """The one to show such a time in, and its length in hours."""
+    if hours > 2 * HOURS_PER_DAY:
+        return "days", HOURS_PER_DAY
+    return ("hours", 1.0) if hours >= 1 else ("minutes", 1 / 60)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class TrainingPrediction:
     """One optimizer step of a job, and with `tokens` the whole job."""

@@ -13,11 +13,15 @@ from latpred.errors import QueryError
 from latpred.ops.base import Field
 from latpred.ops.query import check_value
 from latpred.ops.sdpa import torch_choice
+from latpred.schedule.network import NODE_GPUS
 from latpred.workloads.torch.optimizers import OPTIMIZERS
 from latpred.workloads.training.frameworks import FRAMEWORKS, TUNED, Framework
 
 # The bytes of a frozen weight. NF4 has a scale for each 64 values, itself quantised to 8 bits.
-QUANT_BYTES = {"nf4": 0.516, "int8": 1.0}
+# A checkpoint in fp8 is expanded for each GEMM as NF4 is.
+QUANT_BYTES = {"nf4": 0.516, "int8": 1.0, "fp8": 1.0}
+# Each kind of linear layer, and what a checkpoint may call it.
+_KINDS = {"attention": {"qkv", "out"}, "mlp": {"up", "shared_up"}, "experts": {"experts"}}
 _PRECISIONS = ("bf16", "fp16", "fp8")
 _SEQ, _LORA_RANK = Field("seq", maximum=1 << 24), Field("lora_rank", "count", maximum=1 << 12)
 
@@ -35,6 +39,8 @@ class Recipe(NamedTuple):
     lora_targets: str
     quant: str | None
     optimizer: str
+    quantised: frozenset[str]  # the kinds of linear layer that `quant` stores
+    node_gpus: int = NODE_GPUS
 
     @classmethod
     def checked(cls, config: object, given: Mapping[str, Any]) -> Recipe:
@@ -47,11 +53,13 @@ class Recipe(NamedTuple):
         if given["framework"] is not None:
             stack = FRAMEWORKS[choice("framework", FRAMEWORKS)]
         rank = int(check_value(_LORA_RANK, given["lora_rank"]))
-        quant = _stored_quant(model) if rank else None
+        quant, quantised = _stored_quant(model) if rank else (None, frozenset[str]())
         if given["quant"] is not None:
-            quant = choice("quant", QUANT_BYTES)
+            quant, quantised = choice("quant", ("nf4", "int8")), frozenset(_KINDS)
             if not rank:
                 raise QueryError("quant stores frozen weights, so it needs LoRA: give lora_rank.")
+        if (targets := choice("lora_targets", ("attention", "all"))) == "all" and not rank:
+            raise QueryError("lora_targets says what LoRA adapts, so it needs lora_rank.")
         if (precision := resolve_dtype(given["precision"])) not in _PRECISIONS:
             raise QueryError(f"precision={precision!r} must be one of: {', '.join(_PRECISIONS)}.")
         optimizer = choice("optimizer", OPTIMIZERS)
@@ -64,8 +72,9 @@ class Recipe(NamedTuple):
             fused=bool(check_value(Field("fused", "flag"), fused)),
             framework=stack,
             lora_rank=rank,
-            lora_targets=choice("lora_targets", ("attention", "all")),
+            lora_targets=targets,
             quant=quant,
+            quantised=quantised,
             optimizer=(stack.fuses_optimizer and OPTIMIZERS[optimizer].fused_twin) or optimizer,
         )
 
@@ -74,7 +83,7 @@ class Recipe(NamedTuple):
         """Of the activations. With fp8, only the layers' GEMMs take 8 bits."""
         return "fp16" if self.precision == "fp16" else "bf16"
 
-    def on(self, gpu: GpuSpec) -> Recipe:
+    def on(self, gpu: GpuSpec, node_gpus: int = NODE_GPUS) -> Recipe:
         """As this card runs it. Cards that run it alike give equal recipes."""
         for dtype in (self.precision, self.dtype):
             if not gpu.supports(dtype):
@@ -83,12 +92,10 @@ class Recipe(NamedTuple):
                 raise QueryError(f"{gpu.id} has no {dtype} units. {remedy}")
         if self.quant == "int8" and not gpu.supports("int8"):
             raise QueryError(f"{gpu.id} has no int8 units. Set quant to nf4.")
-        if self.attention == "eager":
-            return self
-        backend = torch_choice(gpu, self.dtype)
+        backend = "eager" if self.attention == "eager" else torch_choice(gpu, self.dtype)
         if backend == "cudnn" and self.framework.flash_package:
             backend = "flash"
-        return self._replace(attention=backend)
+        return self._replace(attention=backend, node_gpus=node_gpus)
 
     def __str__(self) -> str:
         words = [f"seq={self.seq}", self.precision]
@@ -119,7 +126,13 @@ class Recipe(NamedTuple):
         return notes
 
 
-def _stored_quant(model: Architecture) -> str | None:
+def _stored_quant(model: Architecture) -> tuple[str | None, frozenset[str]]:
     """LoRA leaves a quantised checkpoint as it is stored."""
-    stored_bytes = model.checkpoint and model.checkpoint.main.stored_bytes
-    return None if not stored_bytes or stored_bytes > 1.5 else "nf4" if stored_bytes < 1 else "int8"
+    stored = model.checkpoint
+    if not stored or not stored.main.stored_bytes or stored.main.stored_bytes > 1.5:
+        return None, frozenset()
+    parts = {part for layer in stored.layers for part in layer}
+    kinds = frozenset(kind for kind, names in _KINDS.items() if names & parts)
+    if stored.main.stored_bytes < 1:
+        return "nf4", kinds
+    return "int8" if stored.main.dtype == "int8" else "fp8", kinds

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from latpred.core.memory import Fit
 from latpred.errors import QueryError
-from latpred.schedule.network import NODE_GPUS
 from latpred.workloads.planning import powers_of_two
 from latpred.workloads.training.layout import MOST_MICRO_BATCHES, TrainingLayout
 from latpred.workloads.training.memory import Held, fullest
@@ -17,12 +18,12 @@ from latpred.workloads.training.recipe import Recipe
 from latpred.workloads.training.stages import Stages
 from latpred.workloads.training.timing import Cluster, PlayedJob, PricedJob, hoped_tokens_per_s
 
-BATCH_TOLERANCE = 0.1  # by which a step may miss the batch that was asked for, to divide evenly
+_BATCH_TOLERANCE = 0.1  # by which a step may miss the batch that was asked for, to divide evenly
 _LEAST_CP_TOKENS = 4096  # of a sequence on each GPU; with fewer, the ring's sends show
 _MOST_VIRTUAL_STAGES = 8
 _NEGLIGIBLE_BUBBLE = 0.02  # of a step, which is not worth interleaving for
 _PIPELINE_DEPTHS = 2  # that fit without checkpointing, beyond which a deeper one only idles more
-_EXPERT_DEGREES = 4  # the largest so many
+_UNBOUNDED_TOKENS = 1 << 15  # of a micro-batch, on a card whose memory is unknown
 # For each count it plays layouts, the most promising first, until it has made so much effort. Each
 # costs 1, and a pipeline more. After that it plays only those that could still win.
 _EFFORT, _PASSES_PER_EFFORT = 100, 16
@@ -46,22 +47,30 @@ class LayoutSearch:
     def __init__(
         self, recipe: Recipe, cluster: Cluster, given: Mapping[str, Any], sequences: int | None
     ) -> None:
-        self._recipe, self._cluster, self._given, self._sequences = (
-            recipe,
-            cluster,
-            given,
-            sequences,
-        )
-        self.found: list[Tried] = []  # at every count so far
+        self._recipe, self._cluster = recipe, cluster
+        self._given, self._sequences = given, sequences
+        self._by_count: dict[int, list[Tried]] = {}
+        self._try = functools.cache(self._check)
         # Why there may be no result: the first rule that was broken, and the least memory.
         self._refusal: str | None = None
-        self._smallest: tuple[float, TrainingLayout] | None = None
+        self._smallest: tuple[float, TrainingLayout, Fit] | None = None
 
     def _choices(self, name: str, usual: list[Any]) -> list[Any]:
         return [self._given[name]] if name in self._given else usual
 
+    @property
+    def found(self) -> list[Tried]:
+        """At every count so far."""
+        return [each for found in self._by_count.values() for each in found]
+
     def on(self, gpus: int) -> list[Tried]:
         """The better layouts that fit. Tight fits count only where there is no other."""
+        if gpus not in self._by_count:
+            self._by_count[gpus] = self._play(gpus)
+            self._try.cache_clear()
+        return self._by_count[gpus]
+
+    def _play(self, gpus: int) -> list[Tried]:
         fitting = [each for split in self._splits(gpus) for each in self._pipelines(split)]
         fitting = [each for each in fitting if not each.is_tight] or fitting
         hoped = {each.step: hoped_tokens_per_s(each.step, self._cluster) for each in fitting}
@@ -74,17 +83,19 @@ class LayoutSearch:
                     break
             found.append(Tried(PlayedJob(PricedJob(step, self._cluster)), held))
             effort += 1 + step.layout.pp * step.layout.chunks / _PASSES_PER_EFFORT
-        self.found += found
         return found
 
     def why_none(self) -> str:
         gpu = self._cluster.gpu.id
         if self._smallest is None:
             return f"On {gpu}, no layout can exist: {self._refusal}"
-        needed_bytes, layout = self._smallest
+        _, layout, fit = self._smallest
+        recipe = self._recipe
+        more = "" if recipe.quant else " or quant" if recipe.lora_rank else " or LoRA"
         return (
-            f"It does not fit on {layout.gpus:,} x {gpu}: the least is {needed_bytes / 1e9:,.1f} "
-            f"GB on each ({layout.in_full}). Try more GPUs, a shorter seq, LoRA, or quant with it."
+            f"It does not fit on {layout.gpus:,} x {gpu}: the least is "
+            f"{fit.needed_bytes / 1e9:,.1f} GB on each ({layout.in_full}), of "
+            f"{(fit.usable_bytes or 0) / 1e9:,.1f}. Try more GPUs, a shorter seq{more}."
         )
 
     def _pipelines(self, split: TrainingLayout) -> Iterator[_Fitting]:
@@ -100,11 +111,11 @@ class LayoutSearch:
     def _splits(self, gpus: int) -> Iterator[TrainingLayout]:
         """The ways to split each layer and each sequence."""
         recipe, splits = self._recipe, self._recipe.framework.splits_layers
-        most_tp = min(gpus, self._cluster.network.node_gpus, NODE_GPUS) if splits else 1
+        most_tp = self._cluster.network.node_gpus if splits else 1
         most_cp = recipe.seq // _LEAST_CP_TOKENS if splits and recipe.attention != "eager" else 1
         for tp, cp in itertools.product(
-            self._choices("tp", powers_of_two(most_tp)),
-            self._choices("cp", powers_of_two(max(min(most_cp, gpus), 1))),
+            self._choices("tp", _divisors(gpus, most_tp)),
+            self._choices("cp", _divisors(gpus, max(most_cp, 1))),
         ):
             [splits_sequence] = self._choices(
                 "sequence_parallel", [tp > 1 and recipe.seq // cp % tp == 0]
@@ -113,31 +124,55 @@ class LayoutSearch:
 
     def _depths(self, split: TrainingLayout) -> Iterator[list[TrainingLayout]]:
         """Ever deeper pipelines, each with its ways to spread the experts."""
-        model, groups = self._recipe.model, max(split.gpus // (split.tp * split.cp), 1)
-        most_pp = len(model.layers) if self._recipe.framework.splits_layers else 1
-        for pp in self._choices("pp", [x for x in _divisors(groups) if x <= most_pp]):
+        layers, framework = self._recipe.model.layers, self._recipe.framework
+        groups = max(split.gpus // (split.tp * split.cp), 1)
+        # A pipeline's many micro-batches would each pay for sharded gradients.
+        has_pipelines = (
+            framework.splits_layers and min(self._choices("zero", [*framework.zero_stages])) < 2
+        )
+        depths = _divisors(groups, len(layers) if has_pipelines else 1)
+        if self._given.get("virtual_stages", 1) > 1:
+            depths = _divisors(groups, len(layers))[1:] or depths
+        experts = math.gcd(*(layer.experts.count for layer in layers if layer.experts))
+        for pp in self._choices("pp", depths):
             layout = split._replace(pp=pp)
-            experts = math.gcd(*(layer.experts.count for layer in model.layers if layer.experts))
-            spreads = self._recipe.framework.splits_layers and experts
-            degrees = _divisors(math.gcd(max(layout.dp, 1), experts)) if spreads else [1]
-            yield [layout._replace(ep=ep) for ep in self._choices("ep", degrees[-_EXPERT_DEGREES:])]
+            spread = (
+                math.gcd(max(layout.dp, 1), experts) if framework.splits_layers and experts else 1
+            )
+            yield [
+                layout._replace(ep=ep)
+                for ep in self._choices("ep", self._expert_degrees(spread, split.tp))
+            ]
+
+    def _expert_degrees(self, spread: int, tp: int) -> list[int]:
+        """None; the two most that stay in a node, and the next; and the two most of all."""
+        degrees = _divisors(spread, spread)
+        local = len(_divisors(spread, max(self._cluster.network.node_gpus // tp, 1)))
+        return sorted({1, *degrees[max(local - 2, 0) : local + 1], *degrees[-2:]})
 
     def _micro_batches(self, layout: TrainingLayout) -> Iterator[_Fitting]:
-        """Doubling ones, for as long as they fit."""
+        """Ever larger ones, for as long as they fit."""
         for micro_batch in self._micro_batch_sizes(max(layout.dp, 1)):
-            sized = self._interleavings(layout._replace(micro_batch=micro_batch))
-            found = [each for interleaved in sized for each in self._savings(interleaved)]
-            if sized and not found:
+            if not (sized := self._interleavings(layout._replace(micro_batch=micro_batch))):
+                continue
+            zero, checkpointing = self._zeros(layout)[-1], self._checkpointings[-1]
+            if not self._try(sized[0]._replace(zero=zero, checkpointing=checkpointing)):
                 return
-            yield from found
+            yield from (each for interleaved in sized for each in self._savings(interleaved))
 
     def _micro_batch_sizes(self, dp: int) -> list[int]:
+        most = MOST_MICRO_BATCHES
+        if self._cluster.gpu.mem_gb is None:
+            most = max(_UNBOUNDED_TOKENS // self._recipe.seq, 1)
         if self._sequences is None:
-            return self._choices("micro_batch", powers_of_two(MOST_MICRO_BATCHES))
+            return self._choices("micro_batch", powers_of_two(most))
         own = max(round(self._sequences / dp), 1)  # sequences of one replica
         if "grad_accum" in self._given:
             return self._choices("micro_batch", [max(round(own / self._given["grad_accum"]), 1)])
-        return self._choices("micro_batch", powers_of_two(min(own, MOST_MICRO_BATCHES)))
+        # Where powers of two do not divide them, so many parts of them do.
+        sizes = {*powers_of_two(own), *(-(-own // parts) for parts in powers_of_two(own))}
+        sizes |= {own // 3} if own % 3 == 0 else set()
+        return self._choices("micro_batch", sorted(x for x in sizes if x <= most))
 
     def _interleavings(self, layout: TrainingLayout) -> list[TrainingLayout]:
         """Plain 1F1B, and where its bubble matters the fewest and the most virtual stages."""
@@ -159,11 +194,11 @@ class LayoutSearch:
             return int(self._given["grad_accum"])
         exact = self._sequences / (max(layout.dp, 1) * layout.micro_batch)
         [count] = self._choices("grad_accum", [max(round(exact / multiple), 1) * multiple])
-        if abs(count / exact - 1) <= BATCH_TOLERANCE and count <= MOST_MICRO_BATCHES:
+        if abs(count / exact - 1) <= _BATCH_TOLERANCE and count <= MOST_MICRO_BATCHES:
             return int(count)
         self._refuse(
-            f"{self._sequences:,} sequences a step do not divide into {layout.dp:,} replicas' "
-            f"micro-batches of {layout.micro_batch}: change batch_tokens."
+            f"dp * grad_accum * micro_batch = {layout.dp:,} * {count:,} * {layout.micro_batch:,}, "
+            f"but the sequences of a step are {self._sequences:,}. Change batch_tokens."
         )
         return None
 
@@ -173,11 +208,18 @@ class LayoutSearch:
         middle = ["selective"] if self._recipe.attention == "eager" else []
         return self._choices("checkpointing", ["none", *middle, "full"])
 
+    def _zeros(self, layout: TrainingLayout) -> list[int]:
+        """LoRA's few weights gain nothing from sharding, but the frozen ones do."""
+        stages = self._recipe.framework.zero_stages
+        if layout.dp * layout.cp == 1:
+            stages = (0,)
+        elif self._recipe.lora_rank:
+            stages = (0, *(x for x in stages if x == 3))
+        return self._choices("zero", [*stages[: 1 if layout.pp > 1 else None]])
+
     def _savings(self, layout: TrainingLayout) -> Iterator[_Fitting]:
         """The least sharding that fits at each checkpointing, until it needs no more of either."""
-        least = 1 if layout.dp * layout.cp > 1 and not self._recipe.lora_rank else 0
-        more = [] if layout.pp > 1 or layout.dp * layout.cp == 1 else [2, 3] if least else [3]
-        zeros = self._choices("zero", [least, *more])
+        zeros = self._zeros(layout)
         for checkpointing in self._checkpointings:
             for zero in zeros:
                 found = self._try(layout._replace(zero=zero, checkpointing=checkpointing))
@@ -187,7 +229,7 @@ class LayoutSearch:
                         return
                     break
 
-    def _try(self, layout: TrainingLayout) -> _Fitting | None:
+    def _check(self, layout: TrainingLayout) -> _Fitting | None:
         try:
             step = StepSchedule(Stages(self._recipe, layout))
         except QueryError as error:
@@ -195,7 +237,8 @@ class LayoutSearch:
             return None
         held = fullest(step)
         if (fit := held.fit(self._cluster.gpu, layout.gpus)).fits is False:
-            self._smallest = min(self._smallest or (math.inf, layout), (sum(held), layout))
+            if not self._smallest or sum(held) < self._smallest[0]:
+                self._smallest = sum(held), layout, fit
             return None
         return _Fitting(step, held, fit.is_tight)
 
@@ -203,6 +246,5 @@ class LayoutSearch:
         self._refusal = self._refusal or reason
 
 
-def _divisors(number: int) -> list[int]:
-    small = [x for x in range(1, math.isqrt(number) + 1) if number % x == 0]
-    return sorted({*small, *(number // x for x in small)})
+def _divisors(number: int, most: int) -> list[int]:
+    return [x for x in range(1, min(number, most) + 1) if number % x == 0]

@@ -46,11 +46,10 @@ class Stages:
 
     @property
     def flops(self) -> float:
-        """That the model needs in a step, on all the GPUs together."""
+        """That the model needs in a step. Work that GPUs repeat counts once."""
         layout = self.layout
-        return (
-            sum(piece.flops for piece in self.pieces) * layout.grad_accum * layout.gpus / layout.pp
-        )
+        sequences = layout.dp * layout.grad_accum * layout.micro_batch
+        return sequences * sum(piece.flops for piece in pieces_of(self.recipe, TrainingLayout()))
 
 
 def _even_counts(layers: int, chunks: int) -> list[int]:

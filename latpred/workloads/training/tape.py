@@ -22,6 +22,7 @@ from latpred.schedule.launches import (
     Stream,
     map_kernels,
 )
+from latpred.schedule.network import spanned
 from latpred.workloads.torch.graph import BACKWARD, FORWARD
 from latpred.workloads.torch.launches import GAP_MS
 from latpred.workloads.training.layout import TrainingLayout
@@ -29,6 +30,7 @@ from latpred.workloads.training.recipe import Recipe
 
 HALF_BYTES, FULL_BYTES = 2, 4  # of a 16-bit value and of an fp32 one
 _COLLECTIVE_SM_SHARE = 0.2  # NCCL runs 16 to 32 channels, each on an SM of its own
+Ranks = range | tuple[int, ...]
 Launches = list[Item[Kernel]]
 
 
@@ -83,16 +85,14 @@ def moving(name: str, dtype: str, numel: float, *moves: Move) -> list[Launch[Ker
     return launches
 
 
-def communicate(
-    kernel: Kernel, ranks: range | tuple[int, ...], stream: Stream = COMMUNICATION
-) -> Launch[Kernel]:
+def communicate(kernel: Kernel, ranks: Ranks, stream: Stream = COMMUNICATION) -> Launch[Kernel]:
     """It starts once the kernels before it have ended."""
     kernel = kernel._replace(ranks=ranks, backend="nccl")
     return Launch(kernel, stream, (COMPUTE._replace(rank=stream.rank),), 1.0, GAP_MS)
 
 
 def collective(
-    name: str, op: str, dtype: str, whole_bytes: float, ranks: range, stream: Stream = COMMUNICATION
+    name: str, op: str, dtype: str, whole_bytes: float, ranks: Ranks, stream: Stream = COMMUNICATION
 ) -> list[Launch[Kernel]]:
     """Nothing among one GPU. Only the bytes matter, so they are counted as 16-bit values."""
     if len(ranks) < 2 or not whole_bytes:
@@ -119,7 +119,6 @@ class Piece:
         self.backward = in_phase(tape.backward, BACKWARD)
         self.saved_bytes, self.peak_bytes = tape.saved_bytes, tape.peak_bytes
         self.flops, self.weights = tape.flops, tuple(tape.weights)
-        self.stored_bytes = sum(weight.bytes for weight in self.weights)
         self.trained_values = sum(weight.numel for weight in self.weights if weight.trained)
 
 
@@ -132,6 +131,9 @@ class Tape:
         # The tokens that it has between the GEMMs, and their values.
         self.rows = self.tokens // layout.tp if layout.splits_sequence else self.tokens
         self.numel = self.rows * self.model.hidden
+        self.tensor_ranks = self._slowest(layout.tp, 1)
+        self.context_ranks = self._slowest(layout.cp, layout.tp)
+        self.expert_ranks = self._slowest(layout.ep, layout.tp)
         self.forward: Launches = []
         self.backward: Launches = []
         self.weights: list[Weight] = []
@@ -139,6 +141,13 @@ class Tape:
         self.peak_bytes = 0.0  # at any moment of either pass, with what it has saved by then
         self.flops = 0.0  # that the model needs, in both passes
         self.recomputed = 0  # how many of the forward launches it takes to make all that is saved
+
+    def _slowest(self, size: int, stride: int) -> range:
+        """Of the groups of so many ranks, the one that spans the most nodes. All wait for it."""
+        span, node_gpus = size * stride, self.recipe.node_gpus
+        starts = range(0, max(min(self.layout.gpus, math.lcm(span, node_gpus)) - span, 0) + 1, span)
+        groups = (range(start, start + span, stride) for start in starts)
+        return max(groups, key=lambda ranks: spanned(ranks, node_gpus))
 
     def record(
         self,
@@ -168,7 +177,7 @@ class Tape:
         self, name: str, op: str, numel: float, ranks: range | None = None
     ) -> list[Launch[Kernel]]:
         """Of 16-bit values, among the tensor-parallel GPUs unless `ranks` are given."""
-        ranks = ranks or self.layout.tensor_ranks
+        ranks = ranks or self.tensor_ranks
         return collective(name, op, self.recipe.dtype, HALF_BYTES * numel, ranks)
 
     def add_weight(self, *sizes: int, is_table: bool = False) -> None:

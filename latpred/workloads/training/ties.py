@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import pandas as pd
 
+from latpred.schedule.own_data import percent
+from latpred.workloads.training.layout import describe
+
 # Two layouts on one card err mostly alike, so they can be told apart well inside their intervals.
 # docs/training-accuracy.md has how often real runs keep the order of those that are this far apart.
 LAYOUT_MARGIN = 0.05
+_NOTED_GAIN = 1.5
 
 
 def too_close(superlative: str, options: pd.DataFrame, scores: pd.Series) -> list[str]:
@@ -29,3 +33,17 @@ def too_close(superlative: str, options: pd.DataFrame, scores: pd.Series) -> lis
             f"layout{'s' * (count > 1)} on {gpu}, within {LAYOUT_MARGIN:.0%} of it."
         )
     return sentences
+
+
+def nearly_as_cheap(options: pd.DataFrame) -> list[str]:
+    """More GPUs often cost next to nothing more, and then the cheapest is seldom the best buy."""
+    if options.empty:
+        return []
+    cheapest = options.iloc[0]
+    near = options[options["cost_per_mtok"] <= cheapest["cost_per_mtok"] * (1 + LAYOUT_MARGIN)]
+    quickest = near.loc[near["tokens_per_s"].idxmax()]
+    if (gain := quickest["tokens_per_s"] / cheapest["tokens_per_s"]) < _NOTED_GAIN:
+        return []
+    more = percent(float(quickest["cost_per_mtok"] / cheapest["cost_per_mtok"]) - 1)
+    where = describe(near.loc[[quickest.name]].to_dict("records")[0])
+    return [f"For {more} more than the cheapest, it runs {gain:.1f} times as fast on {where}."]

@@ -19,7 +19,6 @@ from latpred.schedule.simulate import simulate
 from latpred.schedule.timeline import Timeline
 from latpred.workloads.torch.launches import LAUNCH_US
 from latpred.workloads.training.constants import TrainingConstants
-from latpred.workloads.training.frameworks import FSDP, NANOTRON, TRANSFORMERS
 from latpred.workloads.training.pipeline import StepSchedule
 from latpred.workloads.training.tape import Piece
 
@@ -94,12 +93,8 @@ class PlayedJob:
 
     @property
     def launch_ms(self) -> float:
-        own_us = {
-            FSDP: LAUNCH_US,
-            TRANSFORMERS: LAUNCH_US,
-            NANOTRON: self._constants.nanotron_launch_us,
-        }
-        return own_us.get(self.job.step.recipe.framework, self._constants.megatron_launch_us) / 1e3
+        fitted = self.job.step.recipe.framework.launch_constant
+        return float(getattr(self._constants, fitted) if fitted else LAUNCH_US) / 1e3
 
     @property
     def tokens_per_s(self) -> float:
