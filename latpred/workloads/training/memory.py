@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from typing import NamedTuple
 
 from latpred.core.gpu_spec import GpuSpec
 from latpred.core.memory import Fit, Live, count_memory, training_reserve
 from latpred.workloads.training.data_parallel import gradient_bytes
-from latpred.workloads.training.pipeline import StepSchedule
+from latpred.workloads.training.pipeline import StepSchedule, under_way
 from latpred.workloads.training.stages import Chunk
 from latpred.workloads.training.tape import FULL_BYTES, HALF_BYTES, Piece, Weight
 
@@ -88,19 +89,14 @@ def _fullest_pass(
     step: StepSchedule, stage: int, late_bytes: dict[Piece, float]
 ) -> tuple[float, float]:
     """The activations at the peak, and the gradients that do not exist by then."""
-    order, chunks = step.order, step.stages.chunks
-    own = range(stage, len(chunks), step.layout.pp)
-    saved_bytes = {at: sum(piece.saved_bytes for piece in chunks[at]) for at in own}
-    peaks = {at: _fullest_piece(chunks[at], late_bytes) for at in own}
-    live_bytes, most = 0.0, (0.0, 0.0)
-    # Once the backward passes have gone round, the pattern repeats.
-    for tick in range(order.ticks.start, min(order.steady.start + order.period, order.ticks.stop)):
-        for backward, chunk, _ in order.passes(stage, tick):
-            live_bytes += -saved_bytes[chunk] if backward else saved_bytes[chunk]
-            own_bytes, absent_bytes = peaks[chunk]
-            if backward and live_bytes + own_bytes - absent_bytes > most[0] - most[1]:
-                most = live_bytes + own_bytes, absent_bytes
-    return most
+    layout, chunks = step.layout, step.stages.chunks_of(stage)
+    saved_bytes = [sum(piece.saved_bytes for piece in chunk) for chunk in chunks]
+    peaks = [_fullest_piece(chunk, late_bytes) for chunk in chunks]
+    moments = (
+        (sum(map(operator.mul, waiting, saved_bytes)) + peaks[turn][0], peaks[turn][1])
+        for turn, waiting in under_way(layout.pp, layout.virtual_stages, layout.grad_accum, stage)
+    )
+    return max(moments, key=lambda moment: moment[0] - moment[1])
 
 
 def _fullest_piece(chunk: Chunk, late_bytes: dict[Piece, float]) -> tuple[float, float]:

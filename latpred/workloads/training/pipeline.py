@@ -72,6 +72,23 @@ class Order:
                 yield Pass(backward, turn * self._pp + stage, group * self._pp + member)
 
 
+@functools.lru_cache(maxsize=4096)
+def under_way(
+    pp: int, virtual_stages: int, grad_accum: int, stage: int
+) -> frozenset[tuple[int, tuple[int, ...]]]:
+    """As each backward pass of a stage starts: which of its chunks that is for, and how many other
+    micro-batches each of them has saved activations for."""
+    order = Order(TrainingLayout(pp=pp, virtual_stages=virtual_stages, grad_accum=grad_accum))
+    waiting, moments = [0] * virtual_stages, set()
+    # Once the backward passes have gone round, the pattern repeats.
+    for tick in range(order.ticks.start, min(order.steady.start + order.period, order.ticks.stop)):
+        for backward, chunk, _ in order.passes(stage, tick):
+            waiting[chunk // pp] += -1 if backward else 1
+            if backward:
+                moments.add((chunk // pp, tuple(waiting)))
+    return frozenset(moments)
+
+
 class StepSchedule:
     def __init__(self, stages: Stages) -> None:
         self.stages, self.recipe, self.layout = stages, stages.recipe, stages.layout

@@ -122,6 +122,7 @@ def figures_of(played: PlayedJob, held: Held, budget: Budget) -> dict[str, Any]:
         "batch_tokens": batch_tokens,
         **dict(zip(("step_ms", "low_ms", "high_ms"), interval, strict=True)),
         "tokens_per_s": played.tokens_per_s,
+        "power_slowdown": played.slowdown,
         "mfu": step.stages.flops / peak_flops,
     }
     for end, step_ms in zip(("", "_low", "_high"), interval, strict=True):
@@ -167,11 +168,6 @@ def _time_notes(played: PlayedJob) -> list[str]:
         )
     if layout.gpus > network.node_gpus:
         notes.append(f"{gpu.id} is taken to be in {network}.")
-    if played.slowdown >= 1 + NOTED_SHARE:
-        notes.append(
-            f"At its power limit, {gpu.id} is taken to multiply {played.slowdown - 1:.0%} more "
-            "slowly than in a short benchmark."
-        )
     kernels = [row for row in job.prices.rows if not row.kernel.ranks]
     unseen_ms = sum(row.time_ms for row in kernels if row.answer.support == "unseen")
     if (share := unseen_ms / sum(row.time_ms for row in kernels)) >= NOTED_SHARE:

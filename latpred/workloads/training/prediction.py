@@ -48,6 +48,7 @@ class TrainingPrediction:
     high_ms: float
     tokens_per_s: float  # on all the GPUs
     mfu: float  # the model's FLOPs, over what the GPUs' peak rate does in the step
+    power_slowdown: float  # the products' time at the power limit, over that in a short benchmark
     hours: float | None  # these three with `tokens`
     hours_low: float | None
     hours_high: float | None

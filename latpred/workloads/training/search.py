@@ -91,11 +91,11 @@ class LayoutSearch:
             return f"On {gpu}, no layout can exist: {self._refusal}"
         _, layout, fit = self._smallest
         recipe = self._recipe
-        more = "" if recipe.quant else " or quant" if recipe.lora_rank else " or LoRA"
+        more = "" if recipe.quant else "quant, " if recipe.lora_rank else "LoRA, "
         return (
             f"It does not fit on {layout.gpus:,} x {gpu}: the least is "
             f"{fit.needed_bytes / 1e9:,.1f} GB on each ({layout.in_full}), of "
-            f"{(fit.usable_bytes or 0) / 1e9:,.1f}. Try more GPUs, a shorter seq{more}."
+            f"{(fit.usable_bytes or 0) / 1e9:,.1f}. Try {more}more GPUs or a shorter seq."
         )
 
     def _pipelines(self, split: TrainingLayout) -> Iterator[_Fitting]:
@@ -151,7 +151,7 @@ class LayoutSearch:
         return sorted({1, *degrees[max(local - 2, 0) : local + 1], *degrees[-2:]})
 
     def _micro_batches(self, layout: TrainingLayout) -> Iterator[_Fitting]:
-        """Ever larger ones, for as long as they fit."""
+        """Ever larger ones, for as long as they fit and can gain."""
         for micro_batch in self._micro_batch_sizes(max(layout.dp, 1)):
             if not (sized := self._interleavings(layout._replace(micro_batch=micro_batch))):
                 continue
@@ -159,6 +159,8 @@ class LayoutSearch:
             if not self._try(sized[0]._replace(zero=zero, checkpointing=checkpointing)):
                 return
             yield from (each for interleaved in sized for each in self._savings(interleaved))
+            if all(2 * (each.pp - 1) > each.grad_accum * each.virtual_stages for each in sized):
+                return  # a larger one would leave the pipeline more idle than busy
 
     def _micro_batch_sizes(self, dp: int) -> list[int]:
         most = MOST_MICRO_BATCHES
