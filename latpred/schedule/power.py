@@ -23,7 +23,7 @@ _MOST_TFLOPS_PER_W = 1.35  # of any run that the rule was fitted to
 
 # Products take `1 + POWER_LOSS * load**2` times as long, at a load in TFLOP/s for each watt.
 # `benchmarks/training.py --update` fits it to whole training runs, and writes it here.
-POWER_LOSS = 0.33
+POWER_LOSS = 0.339
 
 
 def slowdown(load_tflops_per_w: float, loss: float = POWER_LOSS) -> float:

@@ -31,6 +31,11 @@ from latpred.workloads.training.tape import (
 )
 
 _RESHAPE = Move(2, 2, "strided")
+# Unfused, what comes before the softmax, and after its gradient. `transformers` scales the scores and
+# adds a mask. Megatron widens them first, and its masked_fill copies them and then fills.
+_HALF_MASK = (COPY, _RESHAPE, WIDEN), (NARROW, COPY)
+_SCALE_AND_FILL = (Move(4, 4), Move(4, 4), Move(5, 4, "strided"))
+_FP32_MASK = (WIDEN, *_SCALE_AND_FILL), (*_SCALE_AND_FILL, NARROW)
 _GATE_KERNELS = {True: 2, False: 18}  # for a scan's decay and step size, by whether they are fused
 _MERGE = Move(6, 4, "strided")  # a ring's partial result into the fp32 sum of the others
 
@@ -233,10 +238,9 @@ def _eager(tape: Tape, core: _Core) -> tuple[Launches, Launches, float, float]:
             tape.op(name, "softmax", dtype="fp32", rows=matrices * seq, hidden=seq, backward=each)
             for each in (False, True)
         )
-        forward = [*tape.moving(name, scores, COPY, _RESHAPE, WIDEN), softmax]
-        forward += tape.moving(name, scores, NARROW)
-        backward = [*tape.moving(name, scores, WIDEN), gradient]
-        backward += tape.moving(name, scores, NARROW, COPY)
+        before, after = _FP32_MASK if tape.framework.masks_in_fp32 else _HALF_MASK
+        forward = [*tape.moving(name, scores, *before), softmax, *tape.moving(name, scores, NARROW)]
+        backward = [*tape.moving(name, scores, WIDEN), gradient, *tape.moving(name, scores, *after)]
         saved_bytes, scratch_bytes = FULL_BYTES + HALF_BYTES, 2 * FULL_BYTES
     if tape.style.attention_dropout:
         forward += tape.moving(name, scores, pointwise.DROPOUT)

@@ -10,8 +10,8 @@ from latpred.schedule.power import POWER_LOSS
 class TrainingConstants(NamedTuple):
     # The host's time for each kernel, with the framework's Python around it. FSDP and
     # `transformers` call torch's operators directly, and take an eager step's time.
-    megatron_launch_us: float = 56.0
-    nanotron_launch_us: float = 92.0
+    megatron_launch_us: float = 54.6
+    nanotron_launch_us: float = 89.0
     # The error that none of a step's kernels has, as a factor each way.
-    own_factor: float = 1.2
+    own_factor: float = 1.21
     power_loss: float = POWER_LOSS

@@ -36,6 +36,7 @@ class Framework(NamedTuple):
     fuses_loss: bool = True  # these two where `fused` is on
     fuses_gate: bool = True
     fuses_optimizer: bool = True  # "adamw" and "sgd" are one kernel, and not torch's foreach ones
+    masks_in_fp32: bool = True  # where eager attention is not fused
     spells_out_gelu: bool = False  # gelu_new is eight operators
     stops_recomputing_early: bool = False  # torch's checkpoint does, once it has what was saved
     balances_head: bool = False  # the last stage gets fewer layers, for lm_head's work
@@ -96,6 +97,7 @@ TRANSFORMERS = FSDP._replace(
     fp32_adapters=True,
     merges_projections=False,
     flash_package=False,
+    masks_in_fp32=False,
     spells_out_gelu=True,
     zero_stages=(0, 2, 3),
     splits_layers=False,
