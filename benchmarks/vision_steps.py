@@ -30,9 +30,10 @@ from latpred.predicting.estimator import make_estimator
 from latpred.predicting.model.evaluator import Evaluator
 from latpred.predicting.model.kernel_model import SHARED, family_key
 from latpred.predicting.predictor import Predictor, selector_of
+from latpred.schedule import power
 from latpred.schedule.interval import TORCH_FACTOR, Interval
 from latpred.schedule.pricing import Pricer
-from latpred.schedule.simulate import simulate
+from latpred.schedule.timeline import Timeline
 from latpred.workloads.torch.launches import LAUNCH_US
 from latpred.workloads.torch.step import Choices, TorchStep
 
@@ -151,13 +152,13 @@ class Card:
         self.rows, self.gpu = rows, resolve_gpu(rows["gpu"].iloc[0])
         self.key = family_key(self.gpu.family)
         pricer, columns, cells, other_ms = Pricer(self.gpu, "torch", predictor), {}, Counter(), []
-        for at, schedule in enumerate(rows["schedule"]):
-            prices = pricer.price(schedule)
+        for at, step in enumerate(rows.itertuples()):
+            prices = pricer.price(step.schedule)
             modelled = [row for row in prices.rows if row.kernel.op in OPS]
             for kernel, calls, _ in modelled:
                 query = kernel.op, kernel.dtype, kernel.shape
                 cells[at, columns.setdefault(query, len(columns))] += calls
-            other_ms.append(wall_ms(schedule, prices) - sum(row.time_ms for row in modelled))
+            other_ms.append(wall_ms(step, self.gpu, prices) - sum(row.time_ms for row in modelled))
         self.counts = sparse.csr_array((list(cells.values()), np.array(list(cells)).T), dtype=float)
         self.other_ms = np.array(other_ms)  # gaps, waits for the host and unmodelled kernels
         self.batches = list(self._batches(columns, selector_of(predictor)))
@@ -213,8 +214,9 @@ class Card:
         return log_ms, slopes
 
 
-def wall_ms(schedule, prices):
-    return simulate(schedule, prices.time_ms, LAUNCH_US / 1e3).wall_ms
+def wall_ms(row, gpu, prices):
+    burst = Timeline(gpu.id, row.schedule, prices.time_ms, LAUNCH_US / 1e3)
+    return (power.at_limit(burst, gpu, prices) if row.train else burst).wall_ms
 
 
 def refit(cards, chosen, lines, around):
@@ -290,7 +292,7 @@ def score(rows, predictor):
     scores = []
     for row in rows.itertuples():
         prices = pricers[row.gpu].price(row.schedule)
-        predicted_ms = wall_ms(row.schedule, prices)
+        predicted_ms = wall_ms(row, pricers[row.gpu].gpu, prices)
         kernels = Interval.total(prices.parts, TORCH_FACTOR)
         low_ms, high_ms = (predicted_ms + x - kernels.ms for x in (kernels.low_ms, kernels.high_ms))
         scores.append(

@@ -15,6 +15,7 @@ from latpred.core.gpu_spec import GpuSpec
 from latpred.ops import OPS
 from latpred.schedule.kernel import Kernel
 from latpred.schedule.pricing import Prices
+from latpred.schedule.timeline import Timeline
 
 _PRODUCTS = frozenset(
     name for name, op in OPS.items() if op.kind in ("matmul", "attention", "convolution")
@@ -49,6 +50,12 @@ def _is_narrow(dtype: str) -> bool:
 def sustained(time_ms: Callable[[Kernel], float], factor: float) -> Callable[[Kernel], float]:
     """Each kernel's time at the lower clock, as `simulate` asks for it."""
     return functools.partial(_sustained_ms, time_ms, factor)
+
+
+def at_limit(burst: Timeline[Kernel], gpu: GpuSpec, prices: Prices) -> Timeline[Kernel]:
+    """The same step, as one of many in a row."""
+    factor = slowdown(tflops_per_w(gpu, prices, burst.wall_ms))
+    return burst._replace(time_ms=sustained(burst.time_ms, factor))
 
 
 def _sustained_ms(time_ms: Callable[[Kernel], float], factor: float, kernel: Kernel) -> float:

@@ -87,10 +87,7 @@ class TorchStep:
     ) -> Timeline[Kernel]:
         """A training step is one of many in a row, and so meets the card's power limit."""
         burst = Timeline(gpu.id, schedule, prices.time_ms, choices.launch_us / 1e3)
-        if not self.graph.train:
-            return burst
-        factor = power.slowdown(power.tflops_per_w(gpu, prices, burst.wall_ms))
-        return burst._replace(time_ms=power.sustained(prices.time_ms, factor))
+        return power.at_limit(burst, gpu, prices) if self.graph.train else burst
 
     def _lower(self, compiled: bool, tf32: bool | None) -> list[Launches]:
         if plans := self._fusions(compiled):

@@ -1,5 +1,7 @@
 """Collectives under a fake process group."""
 
+from dataclasses import replace
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -10,6 +12,7 @@ from torch.distributed.tensor import parallel  # noqa: E402
 from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: E402
 
 import latpred  # noqa: E402
+from latpred.core.catalog import resolve_gpu  # noqa: E402
 from small_modules import calls, linear, meta, step  # noqa: E402
 
 nn, BF16 = torch.nn, torch.bfloat16
@@ -63,10 +66,12 @@ def test_only_an_asynchronous_collective_overlaps(mesh):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_fsdp_shards_the_memory_and_hides_most_of_its_collectives(mesh, compiled):
     model, x = layers(), meta(16384, WIDTH, dtype=BF16)
-    whole = step(model, x, train=True, compiled=compiled)
+    # With no power limit, the wall time differs from the kernels' by the overlap alone.
+    options = {"train": True, "compiled": compiled, "gpu": replace(resolve_gpu("H100"), tdp_w=None)}
+    whole = step(model, x, **options)
     for part in [*model, model]:
         fully_shard(part, mesh=mesh)
-    sharded = step(model, x, train=True, compiled=compiled)
+    sharded = step(model, x, **options)
     assert calls(sharded, "op", "phase", numel=WIDTH**2, gpus=GPUS) == {
         ("all_gather", "forward"): LAYERS,
         ("all_gather", "backward"): LAYERS,
@@ -78,7 +83,7 @@ def test_fsdp_shards_the_memory_and_hides_most_of_its_collectives(mesh, compiled
     assert sharded.peak_memory_gb < whole.peak_memory_gb
     sent_ms = time_ms(sharded, "all_gather", "reduce_scatter")
     assert sharded.gpu_time_ms - 1.1 * sent_ms < sharded.wall_ms < sharded.gpu_time_ms - sent_ms / 2
-    assert step(model, x, train=True, compiled=compiled).wall_ms == sharded.wall_ms
+    assert step(model, x, **options).wall_ms == sharded.wall_ms
 
 
 def test_tensor_parallelism_multiplies_shards_and_waits_for_their_sum(mesh):
