@@ -264,9 +264,9 @@ def _eager(tape: Tape, core: _Core) -> tuple[Launches, Launches, float, float]:
 def _recurrent(tape: Tape, heads: RecurrentHeads) -> None:
     """Nothing times a scan's backward pass. Like a product's, it is taken as twice the forward."""
     hidden, tokens = tape.model.hidden, tape.tokens
-    gates = heads.n_heads * (2 if heads.kind == "gated delta net" else 1)
-    linear(tape, Linear("in_proj", (heads.conv_width, heads.v_width, gates), hidden, "columns"))
-    small = tape.moving("gates", tokens * gates, *[COPY] * _GATE_KERNELS[tape.recipe.fused])
+    gates = (heads.n_heads,) * (2 if heads.kind == "gated delta net" else 1)
+    linear(tape, Linear("in_proj", (heads.conv_width, heads.v_width, *gates), hidden, "columns"))
+    small = tape.moving("gates", tokens * sum(gates), *[COPY] * _GATE_KERNELS[tape.recipe.fused])
     tape.record(small, small)
     tape.add_weight(heads.conv_width, heads.conv_taps)
     tape.flops += 3 * 4 * tokens * heads.v_width * heads.head_dim

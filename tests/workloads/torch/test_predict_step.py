@@ -224,3 +224,13 @@ def test_bad_input(options, words):
 def test_a_step_with_no_kernels():
     result = step(nn.Identity(), meta(8), compiled=True)
     assert (result.gpu_time_ms, result.wall_ms, result.launches, result.advice) == (0, 0, 0, [])
+
+
+def test_only_a_training_step_runs_at_the_power_limit():
+    def busy(train):
+        layer = linear(8192, 8192, bias=False, dtype=torch.bfloat16)
+        return step(layer, meta(32768, 8192, dtype=torch.bfloat16), train=train)
+
+    inference, training = busy(False), busy(True)
+    assert inference.wall_ms == pytest.approx(inference.gpu_time_ms, rel=0.02)
+    assert 1.1 < training.wall_ms / training.gpu_time_ms < 1.5
