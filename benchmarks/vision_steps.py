@@ -152,13 +152,14 @@ class Card:
         self.rows, self.gpu = rows, resolve_gpu(rows["gpu"].iloc[0])
         self.key = family_key(self.gpu.family)
         pricer, columns, cells, other_ms = Pricer(self.gpu, "torch", predictor), {}, Counter(), []
-        for at, step in enumerate(rows.itertuples()):
-            prices = pricer.price(step.schedule)
+        for at, schedule in enumerate(rows["schedule"]):
+            prices = pricer.price(schedule)
             modelled = [row for row in prices.rows if row.kernel.op in OPS]
             for kernel, calls, _ in modelled:
                 query = kernel.op, kernel.dtype, kernel.shape
                 cells[at, columns.setdefault(query, len(columns))] += calls
-            other_ms.append(wall_ms(step, self.gpu, prices) - sum(row.time_ms for row in modelled))
+            wall_ms = burst(schedule, self.gpu, prices).wall_ms
+            other_ms.append(wall_ms - sum(row.time_ms for row in modelled))
         self.counts = sparse.csr_array((list(cells.values()), np.array(list(cells)).T), dtype=float)
         self.other_ms = np.array(other_ms)  # gaps, waits for the host and unmodelled kernels
         self.batches = list(self._batches(columns, selector_of(predictor)))
@@ -214,9 +215,9 @@ class Card:
         return log_ms, slopes
 
 
-def wall_ms(row, gpu, prices):
-    burst = Timeline(gpu.id, row.schedule, prices.time_ms, LAUNCH_US / 1e3)
-    return (power.at_limit(burst, gpu, prices) if row.train else burst).wall_ms
+def burst(schedule, gpu, prices):
+    """The fit leaves out the power limit, which these light steps hardly reach."""
+    return Timeline(gpu.id, schedule, prices.time_ms, LAUNCH_US / 1e3)
 
 
 def refit(cards, chosen, lines, around):
@@ -291,8 +292,9 @@ def score(rows, predictor):
     pricers = {gpu: Pricer(resolve_gpu(gpu), "torch", predictor) for gpu in set(rows["gpu"])}
     scores = []
     for row in rows.itertuples():
-        prices = pricers[row.gpu].price(row.schedule)
-        predicted_ms = wall_ms(row, pricers[row.gpu].gpu, prices)
+        gpu, prices = pricers[row.gpu].gpu, pricers[row.gpu].price(row.schedule)
+        played = burst(row.schedule, gpu, prices)
+        predicted_ms = (power.at_limit(played, gpu, prices) if row.train else played).wall_ms
         kernels = Interval.total(prices.parts, TORCH_FACTOR)
         low_ms, high_ms = (predicted_ms + x - kernels.ms for x in (kernels.low_ms, kernels.high_ms))
         scores.append(
@@ -300,7 +302,7 @@ def score(rows, predictor):
                 "error": abs(predicted_ms / row.wall_ms - 1),
                 "inside": low_ms <= row.wall_ms <= high_ms,
                 "width": high_ms / low_ms,
-                "baseline": abs(baseline_ms(prices, pricers[row.gpu].gpu) / row.wall_ms - 1),
+                "baseline": abs(baseline_ms(prices, gpu) / row.wall_ms - 1),
             }
         )
     return pd.DataFrame(scores, rows.index)

@@ -31,8 +31,8 @@ from latpred.workloads.training.tape import (
 )
 
 _RESHAPE = Move(2, 2, "strided")
-# Unfused, what comes before the softmax, and after its gradient. `transformers` scales the scores and
-# adds a mask. Megatron widens them first, and its masked_fill copies them and then fills.
+# Unfused, what comes before the softmax, and after its gradient. `transformers` scales the scores
+# and adds a mask. Megatron widens them first, and its masked_fill copies them and then fills.
 _HALF_MASK = (COPY, _RESHAPE, WIDEN), (NARROW, COPY)
 _SCALE_AND_FILL = (Move(4, 4), Move(4, 4), Move(5, 4, "strided"))
 _FP32_MASK = (WIDEN, *_SCALE_AND_FILL), (*_SCALE_AND_FILL, NARROW)
