@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 import pandas as pd
-from pages import replace_section
+from pages import markdown, replace_section
 
 from latpred.fitting.evaluation import kernel_sets
 
@@ -29,12 +29,6 @@ FAMILIES = {
 UNSEEN_GPUS = {"gpu": "The GPU", "vendor": "Every AMD card", "fp32": "These three GPUs' fp32 rows"}
 VENDORS = {"vendors-unseen": "All these tables", "vendors-shapes": "A third of the shape families"}
 SOURCES = {"source": "This source of the GPU", "qwen72b": "Qwen-72B's shapes, in Vidur's rows"}
-
-
-def markdown(headers, rows, text_columns=1):
-    rule = ["---"] * text_columns + ["--:"] * (len(headers) - text_columns)
-    head, *body = (f"| {' | '.join(map(str, row))} |" for row in (headers, *rows))
-    return "\n".join([head, f"|{'|'.join(rule)}|", *body])
 
 
 def figures(line):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from accuracy import ROOT, markdown
-from pages import replace_section
+from accuracy import ROOT
+from pages import markdown, replace_section
 
 from latpred.core.catalog import resolve_gpu
 from latpred.core.progress import silent

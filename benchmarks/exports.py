@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pages import replace_section
+from pages import markdown, replace_section
 
 import latpred
 from latpred.core.catalog import resolve_gpu
@@ -43,10 +43,8 @@ def source_files(source):
     return fetched.files
 
 
-def markdown(rows):
-    header = list(rows[0])
-    lines = [header, ["---"] * len(header), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+def table_of(records):
+    return markdown(records[0], [each.values() for each in records], len(records[0]))
 
 
 def block_ms(table):
@@ -98,7 +96,7 @@ def vidur_blocks(profiles):
             row[f"{title}: bias"] = f"{own[title].groupby(own['model']).mean().mean():+.1%}"
             row[f"{title}: worst model"] = f"{by_model.max():.1%} ({by_model.idxmax()})"
         rows.append(row)
-    return markdown(rows)
+    return table_of(rows)
 
 
 def vidur_runs(profiles, python, scratch):
@@ -122,7 +120,7 @@ def vidur_runs(profiles, python, scratch):
             for name, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms")):
                 row[f"{title}: {name}"] = f"{ours[key] / measured[key] - 1:+.1%}"
         rows.append(row)
-    return markdown(rows)
+    return table_of(rows)
 
 
 def layer_sums(path):
@@ -167,7 +165,7 @@ def servingsim_tables(scratch, predictor):
         row["Attention, one phase"] = mean_error(predicted, measured[~mixed])
         row["Attention, mixed"] = mean_error(predicted, measured[mixed])
         rows.append(row)
-    return markdown(rows)
+    return table_of(rows)
 
 
 def main():

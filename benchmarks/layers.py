@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from pages import replace_section
+from pages import markdown, replace_section
 from scipy import optimize
-from vision_steps import baseline_ms, markdown
+from vision_steps import baseline_ms
 
 import latpred
 from latpred.core.catalog import resolve_gpu

@@ -6,6 +6,13 @@ from pathlib import Path
 import latpred
 
 
+def markdown(headers, rows, text_columns=1):
+    """The columns after the first `text_columns` hold numbers, and are aligned to the right."""
+    rule = ["---"] * text_columns + ["--:"] * (len(headers) - text_columns)
+    head, *body = (f"| {' | '.join(map(str, row))} |" for row in (headers, *rows))
+    return "\n".join([head, f"|{'|'.join(rule)}|", *body])
+
+
 def replace_section(path: Path, marker: str, text: str) -> None:
     """Put `text` between `<!-- marker -->` and `<!-- /marker -->`."""
     start, end = f"<!-- {marker} -->", f"<!-- /{marker} -->"

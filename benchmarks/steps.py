@@ -16,7 +16,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 import transformers
-from pages import replace_section
+from pages import markdown, replace_section
 from torch import nn
 
 import latpred
@@ -113,11 +113,6 @@ def compare(run, step):
         "peak": (step.peak_memory_gb + idle_state_gb) / run["peak_gb"] - 1,
         "launches": step.launches / run["launches"] - 1,
     }
-
-
-def markdown(headers, rows):
-    rule = ["---", *["--:"] * (len(headers) - 1)]
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [headers, rule, *rows])
 
 
 def totals(rows):

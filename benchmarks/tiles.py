@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pages import replace_section
+from pages import markdown, replace_section
 
 import latpred
 from latpred.core import paths
@@ -45,12 +45,6 @@ OWN_OPS = {
     ),
     "layer_norm": (["rows", "hidden"], ["backward"]),
 }
-
-
-def markdown(headers, rows):
-    rule = ["---", *["--:"] * (len(headers) - 1)]
-    lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in (headers, *rows)]
-    return "\n".join([lines[0], f"|{'|'.join(rule)}|", *lines[1:]])
 
 
 def own_rows(op):

@@ -24,8 +24,8 @@ import numpy as np
 import pandas as pd
 import replay
 import serving
-from accuracy import ROOT, markdown
-from pages import replace_section
+from accuracy import ROOT
+from pages import markdown, replace_section
 
 import latpred
 from latpred.architectures.builtin import load_architecture

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from pages import replace_section
+from pages import markdown, replace_section
 from scipy.optimize import least_squares
 
 import latpred
@@ -146,12 +146,9 @@ def score(runs):
     return timed, folds, final
 
 
-def markdown(rows):
-    table = pd.DataFrame(rows).fillna("")
-    rule = ["---", *["--:"] * (len(table.columns) - 1)]
-    return "\n".join(
-        f"| {' | '.join(map(str, x))} |" for x in (table.columns, rule, *table.to_numpy())
-    )
+def table_of(records):
+    table = pd.DataFrame(records).fillna("")
+    return markdown(table.columns, table.to_numpy())
 
 
 def error(runs, column):
@@ -184,7 +181,7 @@ def time_table(timed):
     }
     rows |= {name: time_figures(timed[own]) for name, own in parts.items()}
     formats = {"Runs": ",.0f", "Inside": ".0%", "High over low": ".2f"}
-    return markdown(
+    return table_of(
         {"Source": name} | {key: format(x, formats.get(key, ".1%")) for key, x in dict(row).items()}
         for name, row in rows.items()
     )
@@ -201,7 +198,7 @@ def memory_table(runs):
             row |= {"Peaks": f"{len(errors):,}", "Their kind": own["peak_kind"].dropna().iloc[0]}
             row |= {"Error": f"{errors.abs().mean():.1%}", "Signed": f"{errors.mean():+.1%}"}
         rows.append(row)
-    return markdown(rows)
+    return table_of(rows)
 
 
 def jobs_of(timed):
@@ -234,11 +231,11 @@ def choice_table(timed):
                 "Closer": right.get(False),
             }
         )
-    return markdown(rows)
+    return table_of(rows)
 
 
 def constants_table(folds, final):
-    return markdown(
+    return table_of(
         {"Held out": name} | {f"`{key}`": f"{x:.3g}" for key, x in fitted._asdict().items()}
         for name, fitted in (folds | {"Nothing: as shipped": final}).items()
     )

@@ -9,7 +9,7 @@ import itertools
 from pathlib import Path
 
 import pandas as pd
-from pages import replace_section
+from pages import markdown, replace_section
 
 import latpred
 from latpred.workloads.torch.hugging_face import build
@@ -57,15 +57,13 @@ def compare(model, bs, seq, micro_batches, checkpointing):
 
 
 def table(cases):
-    lines = [
-        "| Model | Cases | Time: mean gap | Largest | Memory: mean gap | Largest |",
-        "| --- | --: | --: | --: | --: | --: |",
-    ]
+    rows = []
     for model, own in [*cases.groupby("model", sort=False), ("All", cases)]:
-        gaps = (own[name] for name in ("time", "memory"))
-        cells = [f"{x.abs().mean():.1%} | {max(x, key=abs):+.1%}" for x in gaps]
-        lines.append(f"| {model} | {len(own)} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+        rows.append([model, len(own)])
+        for gaps in (own["time"], own["memory"]):
+            rows[-1] += [f"{gaps.abs().mean():.1%}", f"{max(gaps, key=abs):+.1%}"]
+    headers = ["Model", "Cases", "Time: mean gap", "Largest", "Memory: mean gap", "Largest"]
+    return markdown(headers, rows)
 
 
 def main():

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import timm_traces
-from pages import replace_section
+from pages import markdown, replace_section
 from scipy import linalg, optimize, sparse
 from timm_traces import Trace
 
@@ -308,11 +308,6 @@ def score(rows, predictor):
     return pd.DataFrame(scores, rows.index)
 
 
-def markdown(headers, rows, left=1):
-    rule = ["---"] * left + ["--:"] * (len(headers) - left)
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [headers, rule, *rows])
-
-
 def errors_table(rows):
     def line(name, own):
         errors = own["error"]
@@ -344,7 +339,7 @@ def factors_table(cards, logs):
         [each.meaning, f"`{each.kernel_model}`", *(f"{x:.2f}" for x in np.exp(own))]
         for each, own in zip(MECHANISMS, logs.T, strict=True)
     ]
-    return markdown(headers, lines, left=2)
+    return markdown(headers, lines, text_columns=2)
 
 
 def write_factors(entries):
