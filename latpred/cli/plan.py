@@ -97,7 +97,8 @@ def plan(
     own = ("context", "config", "gpu", "out", "plot", "as_json")
     settings = {name: value for name, value in context.params.items() if name not in own}
     prices = options.parse_prices(gpu)
-    for name in (name for name, price in prices.items() if price is None):
+    if None in prices.values():
+        name = next(name for name, price in prices.items() if price is None)
         raise QueryError(f"--gpu {name} needs the price of one for an hour: --gpu {name}=2.50.")
     result = plan_deployment(config, prices, **settings)
     if as_json:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from latpred.plotting import canvas
-from latpred.workloads.planning import SECONDS_PER_HOUR
+from latpred.workloads.planning import SECONDS_PER_HOUR, TOKENS_PRICED
 from latpred.workloads.training.layout import TrainingLayout
 from latpred.workloads.training.plan import TrainingPlan
 from latpred.workloads.training.prediction import HOURS_PER_DAY, time_unit
@@ -33,7 +33,7 @@ def _draw_options(axes: Axes, plan: TrainingPlan) -> None:
     options, tokens = plan.options, plan.tokens or 1e9
     hours = tokens / options["tokens_per_s"] / SECONDS_PER_HOUR
     unit, each = time_unit(hours.median())
-    points = options.assign(x=hours / each, y=options["cost_per_mtok"] * tokens / 1e6)
+    points = options.assign(x=hours / each, y=options["cost_per_mtok"] * tokens / TOKENS_PRICED)
     for index, (gpu, own) in enumerate(points.groupby("gpu")):
         colour, leaders = canvas.colour(index), own.drop_duplicates("gpus").sort_values("gpus")
         axes.plot(own["x"], own["y"], ".", color=colour, alpha=0.3, markersize=4)

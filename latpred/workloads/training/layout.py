@@ -102,7 +102,7 @@ class TrainingLayout(NamedTuple):
 
     def check(self, recipe: Recipe) -> None:
         """A width that `tp` does not divide is found later, as the layers are recorded."""
-        for rule in self._broken_rules(recipe):
+        if rule := next(self._broken_rules(recipe), None):
             raise QueryError(rule)
 
     def _broken_rules(self, recipe: Recipe) -> Iterator[str]:
